@@ -1,0 +1,27 @@
+"""Which worker gets a request. Free of I/O."""
+
+from .base import Policy, Prompt, Role, Target
+from .cache_aware import CacheAware
+from .manual import Manual
+from .options import ASSIGNMENT_MODES, PolicyOptions
+from .simple import PowerOfTwo, Random, RoundRobin
+
+__all__ = ["ASSIGNMENT_MODES", "POLICY_NAMES", "Policy", "PolicyOptions", "Prompt", "Role", "Target", "make_policy"]
+
+POLICY_NAMES = ("random", "round_robin", "cache_aware", "power_of_two", "manual")
+
+
+def make_policy(name: str, role: Role, options: PolicyOptions) -> Policy:
+    """A new policy for the workers of one role."""
+    match name:
+        case "random":
+            return Random()
+        case "round_robin":
+            return RoundRobin()
+        case "cache_aware":
+            return PowerOfTwo() if role == "decode" else CacheAware(options)
+        case "power_of_two":
+            return PowerOfTwo()
+        case "manual":
+            return Manual(options)
+    raise ValueError(f"policy {name!r} is not one of {', '.join(POLICY_NAMES)}")

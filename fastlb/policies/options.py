@@ -1,0 +1,18 @@
+"""The settings that policies read."""
+
+from dataclasses import dataclass
+
+ASSIGNMENT_MODES = ("random", "min_load", "min_group")
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyOptions:
+    """Named, and set by default, as in `RouterArgs`."""
+
+    cache_threshold: float = 0.3
+    balance_abs_threshold: int = 64
+    balance_rel_threshold: float = 1.5
+    max_tree_size: int = 2**26
+    eviction_interval_secs: int = 60
+    assignment_mode: str = "random"
+    max_idle_secs: int = 4 * 3600
