@@ -1,0 +1,166 @@
+"""One stand-in server: its settings, its state, and the handles that tests pull."""
+
+import asyncio
+import itertools
+import math
+import socket
+import time
+from dataclasses import dataclass
+from ssl import SSLContext
+from typing import Any
+
+from . import routes
+from .faults import Fault
+from .native import flat_error
+from .wire import Connection
+
+_seeds = itertools.count(1000)
+
+
+@dataclass(eq=False)
+class Engine:
+    cluster: Any
+    role: str
+    bootstrap_port: int
+    host: str = "127.0.0.1"
+    port: int = 0
+    model: str = "standin/model"  # also its first weights
+    version: str = "1.0.1"  # before 0.5.21 there is no begin/end bracket
+    api_key: str | None = None
+    admin_key: str | None = None
+    strict_admin: bool = False  # without an admin key, answer 403 on the routes that demand one, as 1.0.1 does
+    tp_size: int = 1
+    dp_size: int = 1
+    incremental: bool = False  # --incremental-streaming-output
+    context_length: int = 1 << 20
+    token_delay: float = 0
+    keep_alive: float = 5
+    ssl: SSLContext | None = None
+
+    def __post_init__(self):
+        self.launch_role = self.role
+        self.calls = []  # every request so far, across restarts
+        self.connections = set()
+        self.no_fault = Fault()
+        self._faults = []
+        self._server = self._placeholder = None
+
+    def __repr__(self):
+        return f"<{self.role} engine at {self.url}>"
+
+    @property
+    def url(self):
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.ssl else 'http'}://{host}:{self.port}"
+
+    @property
+    def alive(self):
+        return self._server is not None
+
+    @property
+    def has_brackets(self):
+        return tuple(map(int, self.version.split("."))) >= (0, 5, 21)
+
+    @property
+    def generations(self):
+        return [call for call in self.calls if call.path in routes.GENERATION]
+
+    def calls_to(self, path):
+        return [call for call in self.calls if call.path == path]
+
+    async def start(self, **settings):
+        """Start as a new process would, on the same port, with these settings changed."""
+        vars(self).update({"role": self.launch_role, **settings})
+        self.launch_role = self.role
+        self.weights = self.model_path = self.model
+        self.weight_version = "default"
+        self.start_time, self.random_seed = time.time(), next(_seeds)
+        self.jobs, self.pending_aborts, self.sessions = set(), set(), set()
+        self.cache, self.adapters, self.groups, self.responses = {}, {}, {}, {}
+        self.in_bracket = self.memory_released = False
+        self.pause_mode, self.unpaused, self.update_lock = None, asyncio.Event(), asyncio.Lock()
+        self.unpaused.set()
+        self.turns = itertools.count()
+        listener, self._placeholder = self._placeholder or self._bind(), None
+        self.port = listener.getsockname()[1]
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(lambda: Connection(self), sock=listener, ssl=self.ssl, backlog=1024)
+
+    def _bind(self):
+        bound = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((self.host, self.port))
+        return bound
+
+    async def kill(self):
+        """Die at once. The port refuses connections, and stays ours so that nobody else answers there."""
+        if not self.alive:
+            return
+        server, self._server = self._server, None
+        server.close()
+        self._placeholder = self._bind()
+        for connection in list(self.connections):
+            connection.reset()
+        while self.connections:
+            await asyncio.sleep(0)
+
+    async def restart(self, **settings):
+        await self.kill()
+        await self.start(**settings)
+
+    async def close(self):
+        await self.kill()
+        self._placeholder.close()
+
+    def go_stale(self):
+        """Let every idle connection be reset by its next request, as when a keep-alive close is still under way."""
+        for connection in self.connections:
+            connection.stale = connection.task is None
+
+    def inject(self, fault, path=None, times=1):
+        """Apply `fault` to the next calls of `path`: by default any generation route, with "*" every route.
+
+        `times=None` means until `heal`.
+        """
+        self._faults.append([fault, path, math.inf if times is None else times])
+        return fault
+
+    def heal(self):
+        self._faults.clear()
+
+    def _next_fault(self, call):
+        for entry in self._faults:
+            fault, path, left = entry
+            if left and (path in ("*", call.path) if path else call.path in routes.GENERATION):
+                entry[2] -= 1
+                return fault
+        return self.no_fault
+
+    async def serve(self, call):
+        call.fault = self._next_fault(call)
+        if await call.fault.on_request(call):
+            return
+        if status := routes.refusal(self, call):
+            return await call.reply({"error": "Unauthorized" if status == 401 else "Forbidden"}, status)
+        if not (handler := routes.find(self, call.path)):
+            return await call.reply({"detail": "Not Found"}, 404)
+        if call.path in routes.GENERATION and not _is_object(call):
+            return await call.reply(flat_error("JSON decode error"), 400)
+        await handler(self, call)
+
+    async def admit(self):
+        """A paused or updating engine holds new requests."""
+        await self.unpaused.wait()
+        async with self.update_lock:
+            pass
+
+    def abort_all(self):
+        for job in self.jobs:
+            job.abort()
+
+
+def _is_object(call):
+    try:
+        return isinstance(call.json, dict)
+    except (ValueError, RecursionError):
+        return False
