@@ -1,0 +1,1 @@
+"""Load tests, the comparison with other routers, and trace replay."""
