@@ -1,0 +1,231 @@
+"""Every option of the router. The flags and docs/options.md derive from these declarations."""
+
+import argparse
+import dataclasses
+import ipaddress
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from .http.address import Address
+from .options import add_flag, checked, declared, option, word
+from .policies import POLICY_NAMES, Policy
+
+_LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")
+_ASSIGNMENT_MODES = ("random", "min_load", "min_group")
+_NEVER_PREFIXED = ("host", "port", "worker_urls")
+_ONLY_PREFIXED = ("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector")
+
+
+def _secs(default: float, help: str, low: float = 0.001) -> Any:
+    return option(default, help, float, low=low)
+
+
+def _count(default: int, help: str, low: int = 1) -> Any:
+    return option(default, help, int, low=low)
+
+
+# fmt: off
+@dataclass
+class RouterArgs:
+    # Listening
+    host: str = option("127.0.0.1", "Address to listen on")
+    port: int = option(30000, "Port to listen on; 0 takes a free one", int, low=0, high=65535)
+    server_cert_path: str | None = option(None, "Certificate chain (PEM) for serving HTTPS", flag="tls-cert-path")
+    server_key_path: str | None = option(None, "Private key (PEM) of that certificate", flag="tls-key-path")
+    cors_allowed_origins: list[str] = option([], "Origins whose web pages may call the router, or *")
+    shutdown_grace_period_secs: float = _secs(180, "Time that running requests get after SIGTERM", low=0)
+
+    # Workers
+    worker_urls: list[str] = option([], "Plain workers")
+    pd_disaggregation: bool = option(False, "Send each request to a prefill and a decode worker")
+    prefill_urls: list[tuple[str, int | None]] = option(
+        [], "A prefill worker and its bootstrap port, which is read from the worker if left out or 'none'",
+        flag="prefill", repeated="URL PORT")
+    decode_urls: list[str] = option([], "A decode worker", flag="decode", repeated="URL URL")
+    worker_startup_timeout_secs: float = _secs(600, "Exit if the listed workers leave the router unready this long")
+    worker_startup_check_interval: float = _secs(30, "Longest wait, in seconds, between tries at a worker that is down")
+    dp_aware: bool = option(False, "Route to each data-parallel rank of a worker")
+    test_external_dp_routing: bool = option(False, "As --dp-aware, and fail a /generate that another rank answered")
+    client_cert_path: str | None = option(None, "Certificate chain (PEM) to present to https:// workers")
+    client_key_path: str | None = option(None, "Private key (PEM) of that certificate")
+    ca_cert_paths: list[str] = option([], "Authorities (PEM) to trust for https:// workers, besides the system's")
+
+    # Routing
+    policy: str | Policy = option("cache_aware", "How to choose a worker", word, choices=POLICY_NAMES)
+    prefill_policy: str | Policy | None = option(None, "--policy for prefill workers", word, choices=POLICY_NAMES)
+    decode_policy: str | Policy | None = option(None, "--policy for decode workers", word, choices=POLICY_NAMES)
+    mini_lb: bool = option(False, "Use the random policy, as MiniLB does")
+    cache_threshold: float = option(
+        0.3, "cache_aware: the cached share of a prompt that makes a worker warm", float, low=0, high=1)
+    balance_abs_threshold: int = _count(64, "cache_aware: balance by load when loads differ by more than this", low=0)
+    balance_rel_threshold: float = option(1.5, "cache_aware: ...and by more than this factor", float, low=1)
+    eviction_interval_secs: float = _secs(120, "cache_aware: how often the prefix index is aged")
+    max_tree_size: int = _count(2**26, "cache_aware: bound on the prefix index")
+    assignment_mode: str = option("random", "manual: where a new routing key goes", word, choices=_ASSIGNMENT_MODES)
+    max_idle_secs: float = _secs(14400, "manual: forget a routing key that is unused this long")
+
+    # Keys
+    api_key: str | None = option(None, "Key that clients must present, and that workers get", env="FASTLB_API_KEY")
+    admin_api_key: str | None = option(None, "Key for the admin routes", env="FASTLB_ADMIN_API_KEY")
+    worker_admin_api_key: str | None = option(
+        None, "The workers' admin key, if it is not --admin-api-key", env="FASTLB_WORKER_ADMIN_API_KEY")
+    admin_allow: list[str] = option(
+        [], "Networks (CIDR) that may use the admin routes while there is no admin key", env="FASTLB_ADMIN_ALLOW")
+
+    # Limits
+    max_payload_size: int = _count(512 * 2**20, "Largest request body, in bytes")
+    max_buffered_bytes: int = _count(4 * 2**30, "Limit on all buffered request bodies together")
+    max_concurrent_requests: int = _count(-1, "Requests that may run at once; -1 or 0 for no limit", low=-1)
+    rate_limit_tokens_per_second: float | None = option(None, "Requests that may start per second", float, low=0)
+    queue_size: int = _count(100, "Requests that may wait for those two limits", low=0)
+    queue_timeout_secs: float = _secs(60, "Longest wait in that queue")
+    request_timeout_secs: float = _secs(1800, "Longest life of a request, streaming included")
+    client_timeout_secs: float = _secs(30, "Longest stall of a client that is sending or being sent to")
+    hold_timeout_secs: float = _secs(300, "Longest hold for a weight update or pause, and longest silence of a trainer")
+
+    # Retries
+    retry_max_retries: int = _count(5, "Tries per request, the first included", low=0)
+    retry_initial_backoff_ms: float = option(50, "Wait before the second try", float, low=0)
+    retry_max_backoff_ms: float = option(30000, "Longest wait between tries", float, low=0)
+    retry_backoff_multiplier: float = option(1.5, "Growth of that wait with each try", float, low=1)
+    retry_jitter_factor: float = option(0.2, "Share by which that wait varies at random", float, low=0, high=1)
+    disable_retries: bool = option(False, "Try each request once")
+
+    # Health checks
+    health_check_endpoint: str = option("/health", "Path that is probed")
+    health_check_interval_secs: float = _secs(60, "Time between probes of a worker that produced no output")
+    health_check_timeout_secs: float = _secs(5, "Time that a probe may take")
+    health_failure_threshold: int = _count(3, "Failed probes in a row that eject a worker")
+    health_success_threshold: int = _count(2, "Good probes in a row that bring it back")
+    disable_health_check: bool = option(False, "Send no probes")
+
+    # Circuit breaker
+    cb_failure_threshold: int = _count(10, "Failed requests in a row that open a worker's breaker")
+    cb_window_duration_secs: float = _secs(120, "Time after which a failure no longer counts")
+    cb_timeout_duration_secs: float = _secs(60, "Time until an open breaker lets requests through on trial")
+    cb_success_threshold: int = _count(3, "Good requests on trial that close it")
+    disable_circuit_breaker: bool = option(False, "Never open a breaker")
+
+    # Kubernetes
+    service_discovery: bool = option(False, "Find workers among Kubernetes pods")
+    selector: dict[str, str] = option({}, "Labels (KEY=VALUE) of plain workers' pods")
+    prefill_selector: dict[str, str] = option({}, "Labels of prefill workers' pods")
+    decode_selector: dict[str, str] = option({}, "Labels of decode workers' pods")
+    service_discovery_port: int = option(80, "Port that those pods serve on", int, low=1, high=65535)
+    service_discovery_namespace: str | None = option(None, "Namespace to look in; all if left out")
+    bootstrap_port_annotation: str = option(
+        "sglang.ai/bootstrap-port", "Pod annotation that holds a prefill worker's bootstrap port", flag="")
+
+    # gRPC workers
+    model_path: str | None = option(None, "Folder or hub name of the model, for the tokenizer of grpc:// workers")
+    tokenizer_path: str | None = option(None, "Folder or hub name of the tokenizer, if it is not the model's")
+    chat_template: str | None = option(None, "File with a Jinja chat template, if it is not the tokenizer's")
+
+    # Logs and metrics
+    log_level: str | None = option(None, "Least level that is logged", word, choices=_LOG_LEVELS, cli_default="info")
+    log_dir: str | None = option(None, "Folder for log files, besides the console")
+    request_id_headers: list[str] | None = option(None, "Headers to take the request id from", many=True)
+    prometheus_host: str | None = option(None, "Address to serve metrics on", cli_default="127.0.0.1")
+    prometheus_port: int | None = option(None, "Port to serve metrics on", int, low=0, high=65535, cli_default=29000)
+    prometheus_duration_buckets: list[float] | None = option(None, "Histogram bounds, in seconds", float, many=True)
+    # fmt: on
+
+    @staticmethod
+    def add_cli_args(
+        parser: argparse.ArgumentParser, use_router_prefix: bool = False, exclude_host_port: bool = False
+    ) -> None:
+        """Add the router's flags to `parser`, as --router-... with `use_router_prefix`."""
+        defaults = RouterArgs()
+        for name, flag, spec in declared(RouterArgs):
+            if flag and not (exclude_host_port and name in ("host", "port")):
+                prefix = "router-" if use_router_prefix and name not in _NEVER_PREFIXED else ""
+                add_flag(parser, f"--{prefix}{flag}", spec, getattr(defaults, name))
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace, use_router_prefix: bool = False) -> "RouterArgs":
+        """Take each field from its prefixed attribute or, if there is none, from the plain one."""
+        given, prefix, values = vars(args), "router_" if use_router_prefix else "", {}
+        for name, flag, _ in declared(cls):
+            attribute = flag.replace("-", "_") or name
+            value = given.get(prefix + attribute, None if name in _ONLY_PREFIXED else given.get(attribute))
+            if value is not None:
+                values[name] = value
+        values["prefill_urls"] = [_prefill(*entry) for entry in values.get("prefill_urls", ())]
+        values["decode_urls"] = [url for entry in values.get("decode_urls", ()) for url in entry]
+        for name in ("selector", "prefill_selector", "decode_selector"):
+            values[name] = _labels(values.get(name, ()))
+        return cls(**values)
+
+    def resolved(self) -> "RouterArgs":
+        """A checked copy, with the environment's values filled in. Raises ValueError."""
+        args = dataclasses.replace(self)
+        for name, flag, spec in declared(self):
+            value = getattr(self, name)
+            if spec.env and not value:
+                value = os.environ.get(spec.env) or value
+            setattr(args, name, checked(flag, spec, value))
+        for name in ("api_key", "admin_api_key", "worker_admin_api_key"):
+            key = (getattr(args, name) or "").strip()
+            if not key.isprintable():
+                raise ValueError(f"--{name.replace('_', '-')} holds a line break or another control character")
+            setattr(args, name, key or None)
+        args.admin_allow = [_network(text) for text in _words(args.admin_allow)]
+        args.cors_allowed_origins = [origin.lower().rstrip("/") for origin in _words(args.cors_allowed_origins)]
+        args.worker_urls = [_url(url) for url in _words(args.worker_urls)]
+        args.decode_urls = [_url(url) for url in _words(args.decode_urls)]
+        prefills = [_prefill(each) if isinstance(each, str) else _prefill(*each) for each in args.prefill_urls]
+        args.prefill_urls = [(_url(url), port) for url, port in prefills]
+        args.health_check_endpoint = "/" + args.health_check_endpoint.strip().lstrip("/")
+        args.dp_aware = args.dp_aware or args.test_external_dp_routing
+        if args.mini_lb:
+            args.policy, args.prefill_policy, args.decode_policy = "random", None, None
+        args._check_combinations()
+        return args
+
+    def _check_combinations(self) -> None:
+        pairs = self.prefill_urls or self.decode_urls or self.prefill_selector or self.decode_selector
+        if pairs and not self.pd_disaggregation:
+            raise ValueError("prefill and decode workers need --pd-disaggregation")
+        if bool(self.selector or self.prefill_selector or self.decode_selector) != self.service_discovery:
+            raise ValueError("--service-discovery goes with --selector, --prefill-selector or --decode-selector")
+        if self.server_key_path and not self.server_cert_path:
+            raise ValueError("--tls-key-path needs --tls-cert-path")
+        if self.client_key_path and not self.client_cert_path:
+            raise ValueError("--client-key-path needs --client-cert-path")
+        roles = [set(self.worker_urls), set(self.decode_urls), {url for url, _ in self.prefill_urls}]
+        if twice := roles[0] & roles[1] | roles[0] & roles[2] | roles[1] & roles[2]:
+            raise ValueError(f"{min(twice)} is listed in two roles")
+
+
+def _words(values: str | list[str]) -> list[str]:
+    return (values if isinstance(values, str) else " ".join(values)).replace(",", " ").split()
+
+
+def _url(text: str) -> str:
+    return str(Address.parse(text))
+
+
+def _network(text: str) -> str:
+    try:
+        return str(ipaddress.ip_network(text, strict=False))
+    except ValueError:
+        raise ValueError(f"--admin-allow takes networks such as 10.0.0.0/8, not {text!r}") from None
+
+
+def _prefill(url: str, port: str | int | None = None, *more: str) -> tuple[str, int | None]:
+    if more:
+        raise ValueError(f"--prefill takes one URL and one port, not also {more[0]!r}: repeat the flag")
+    if port is None or word(str(port)) == "none":
+        return url, None
+    if not (str(port).strip().isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"the bootstrap port of --prefill {url} must be a port number or 'none', not {port!r}")
+    return url, int(port)
+
+
+def _labels(items: list[str]) -> dict[str, str]:
+    pairs = [item.partition("=") for item in _words(items)]
+    for key, equals, _ in pairs:
+        if not (key and equals):  # dropping it would select more pods than were meant
+            raise ValueError(f"a selector is KEY=VALUE, not {key + equals!r}")
+    return {key: value.removeprefix("=") for key, _, value in pairs}

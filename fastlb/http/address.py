@@ -1,0 +1,44 @@
+"""A worker's URL, as people type it."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+_DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": None}
+_HOST = re.compile(r"[a-z0-9_.-]+|[0-9a-f:.]+(%[a-z0-9_.-]+)?")
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    scheme: str
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        text = url.strip()
+        if "@" in text:  # not quoted back: it may hold a password
+            raise ValueError("a worker URL cannot hold '@': give keys with --api-key, and ranks with --dp-aware")
+        try:
+            parts = urlsplit(text if "://" in text else f"http://{text}")
+            port = _DEFAULT_PORTS.get(parts.scheme) if parts.port is None else parts.port
+        except ValueError as error:
+            raise ValueError(f"bad worker URL {url!r}: {error}; write http://HOST:PORT or http://[IPV6]:PORT") from None
+        if parts.scheme not in _DEFAULT_PORTS:
+            raise ValueError(f"bad worker URL {url!r}: the scheme must be http, https or grpc")
+        if not (parts.hostname and _HOST.fullmatch(parts.hostname) and port and text.isprintable()):
+            raise ValueError(f"bad worker URL {url!r}: write http://HOST:PORT or http://[IPV6]:PORT")
+        if parts.path.strip("/") or parts.query or parts.fragment:
+            raise ValueError(f"bad worker URL {url!r}: leave out the path, as in http://HOST:PORT")
+        return cls(parts.scheme, parts.hostname, port)
+
+    @property
+    def authority(self) -> str:
+        return f"{bracketed(self.host)}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}"

@@ -1,0 +1,82 @@
+"""The chunked transfer coding, without I/O."""
+
+import re
+
+from .errors import FramingError
+
+LAST_CHUNK = b"0\r\n\r\n"
+_MAX_LINE = 8192
+_SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[^\r\n]*)?\r\n")
+_SIZE, _DATA_END, _TRAILER = range(3)
+
+
+def chunk(payload: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b""
+
+
+# By the length of a read: the size line that it starts with if it is exactly one chunk.
+SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 4096)}
+
+
+def are_whole_chunks(data: bytes) -> bool:
+    """Whether `data`, read from a chunk boundary, is nothing but whole chunks, none of them the last."""
+    at = 0
+    while line := _SIZE_LINE.match(data, at):
+        size = int(line[1], 16)
+        at = line.end() + size + 2
+        if not size or not data.startswith(b"\r\n", at - 2):
+            return False
+    return at == len(data)
+
+
+class ChunkDecoder:
+    """Takes the framing off one chunked body, for any split of its bytes. Trailers are dropped."""
+
+    __slots__ = ("_expected", "_left", "_line", "_trailer_size", "done")
+
+    def __init__(self) -> None:
+        self.done = False
+        self._expected = _SIZE
+        self._left = self._trailer_size = 0
+        self._line = b""
+
+    @property
+    def between_chunks(self) -> bool:
+        return self._expected == _SIZE and not self._line
+
+    def feed(self, data: bytes, at: int) -> tuple[bytes, int]:
+        """The payload in `data[at:]`, and where the body's bytes stop."""
+        pieces = []
+        while at < len(data) and not self.done:
+            if self._left:
+                pieces.append(piece := data[at : at + self._left])
+                self._left -= len(piece)
+                at += len(piece)
+                continue
+            end = data.find(b"\n", at) + 1 or len(data)
+            line = self._line + data[at:end]
+            at = end
+            if len(line) > _MAX_LINE:
+                raise FramingError("a line of the chunk framing is too long")
+            if line.endswith(b"\n"):
+                self._line = b""
+                self._take_line(line)
+            else:
+                self._line = line
+        return b"".join(pieces), at
+
+    def _take_line(self, line: bytes) -> None:
+        if self._expected == _SIZE:
+            if not (size := _SIZE_LINE.fullmatch(line)):
+                raise FramingError("bad chunk size")
+            self._left = int(size[1], 16)
+            self._expected = _DATA_END if self._left else _TRAILER
+        elif self._expected == _DATA_END:
+            if line != b"\r\n":
+                raise FramingError("a chunk is longer than its size")
+            self._expected = _SIZE
+        else:
+            self._trailer_size += len(line)
+            if self._trailer_size > _MAX_LINE or not line.endswith(b"\r\n"):
+                raise FramingError("bad trailer")
+            self.done = line == b"\r\n"

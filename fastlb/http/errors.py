@@ -1,0 +1,15 @@
+"""What can be wrong with a message."""
+
+
+class HttpError(Exception):
+    """A request that is refused, with the status and the words to refuse it with."""
+
+    def __init__(self, status: int, message: str, headers: bytes = b"") -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.headers = headers
+
+
+class FramingError(Exception):
+    """Bytes that are not HTTP/1.1, or a message that ends too early."""

@@ -1,0 +1,63 @@
+"""A whole request and answer as one await, for everything but generation."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from .response import Response
+from .upstream import Message, Pool, Transfer
+
+JSON = b"content-type: application/json\r\n"
+TEXT = b"content-type: text/plain; charset=utf-8\r\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int = 200
+    body: bytes = b""
+    headers: bytes = b""
+
+    @classmethod
+    def of(cls, document: object, status: int = 200) -> "Reply":
+        return cls(status, orjson.dumps(document), JSON)
+
+    def json(self) -> Any:
+        """The body, or None if it is not JSON."""
+        try:
+            return orjson.loads(self.body)
+        except orjson.JSONDecodeError:
+            return None
+
+    def fields(self) -> dict[str, Any]:
+        """The body, or nothing if it is not a JSON object."""
+        document = self.json()
+        return document if isinstance(document, dict) else {}
+
+
+class _Fetch(Transfer):
+    def __init__(self, message: Message) -> None:
+        self.message, self.streams = message, False
+        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+
+    def on_response(self, response: Response, body: bytes) -> None:
+        if not self.reply.done():
+            self.reply.set_result(Reply(response.status, body, response.headers))
+
+    def on_failure(self, error: Exception) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error if isinstance(error, OSError) else ConnectionError(str(error)))
+
+
+async def fetch(pool: Pool, message: Message, timeout: float) -> Reply:
+    """Raises OSError if there is no whole answer in time."""
+    transfer = _Fetch(message)
+    pool.send(transfer)
+    try:
+        async with asyncio.timeout(timeout):
+            return await transfer.reply
+    except TimeoutError:
+        raise TimeoutError(f"no answer within {timeout:g} s") from None
+    finally:
+        transfer.cancel()
