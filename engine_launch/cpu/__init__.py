@@ -1,0 +1,1 @@
+"""Stock SGLang on a machine with no GPU."""

@@ -1,0 +1,68 @@
+"""Lets the stock SGLang wheel run a text model with no GPU. Python loads it in each engine process, by PYTHONPATH.
+
+SGLang imports GPU and vision libraries that a text model on the CPU never calls. Only import statements inside
+sglang get a placeholder, so torch and transformers still see these libraries as absent.
+"""
+
+import builtins
+from typing import Any
+
+ABSENT = {
+    "compressed_tensors",
+    "gguf",
+    "IPython",
+    "sentencepiece",
+    "sgl_kernel",
+    "sglang.srt.multimodal.exact_gpu_image_preprocess",  # reaches torchvision through transformers
+    "soundfile",
+    "torchvision",
+    "triton",
+    "tvm_ffi",
+    "xgrammar",
+}
+real_import = builtins.__import__
+
+
+class Placeholder(type):
+    """Serves as a module, base class or decorator, but never silently skips a kernel."""
+
+    __version__ = "3.0.0"  # SGLang parses triton's
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__") or name == "driver":  # without a triton driver SGLang picks the CPU
+            raise AttributeError(name)
+        return Placeholder(f"{cls.__name__}.{name}", (), {})
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls.__name__.startswith("sgl_kernel"):
+            raise RuntimeError(f"{cls.__name__} is a placeholder and cannot run")
+        return cls
+
+    def __getitem__(cls, grid: Any) -> Any:
+        raise RuntimeError(f"{cls.__name__} is a placeholder and cannot run")
+
+
+def adapt_nixl(binding: Any) -> None:
+    # SGLang labels the KV pool as VRAM even on the CPU, and NIXL refuses host memory so labelled.
+    binding.VRAM_SEG = binding.DRAM_SEG
+    # NIXL's Python API sets the poll timeout of its progress thread to 0, which spins a whole core.
+    delay = binding.nixlAgentConfig.pthrDelay
+    binding.nixlAgentConfig.pthrDelay = property(delay.fget, lambda self, _: delay.fset(self, 100_000))
+
+
+def import_for_cpu(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    importer = (globals or {}).get("__name__", "")
+    if level or not importer.startswith("sglang"):
+        return real_import(name, globals, locals, fromlist, level)
+    # openai/protocol.py has its own fallback for a missing xgrammar, and pydantic rejects a placeholder.
+    if (name in ABSENT or name.partition(".")[0] in ABSENT) and not importer.endswith("openai.protocol"):
+        return Placeholder(name, (), {})
+    module: Any = real_import(name, globals, locals, fromlist, level)
+    if name == "nixl._api":
+        adapt_nixl(module.nixlBind)
+    if name == "sglang.srt.mem_cache.pool_host.common" and importer == "sglang.srt.state_capturer.base":
+        module._cuda_host_register = lambda *args, **kwargs: None  # it would pin the routed-experts buffer
+    return module
+
+
+builtins.__import__ = import_for_cpu

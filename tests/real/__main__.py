@@ -1,0 +1,55 @@
+"""`python -m tests.real [PYTEST ARGUMENTS]`: install the engines and the model, then run these tests in isolation.
+
+The tests get a network namespace with loopback alone and a PID namespace, so no engine can reach the network, signal
+a stranger or outlive the run. This needs no root.
+"""
+
+import asyncio
+import fcntl
+import logging
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+from engine_launch import SMALL_MODEL, LaunchError
+from engine_launch.cpu.install import VERSIONS, download, install
+
+HERE = Path(__file__).parent
+UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+
+
+async def prepare():
+    pythons = [await install(version) for version in VERSIONS]
+    await download(pythons[0], SMALL_MODEL)
+
+
+def init(arguments):
+    """The namespace's first process: it runs pytest and reaps orphans, and its exit ends all that is left."""
+    with socket.socket() as probe:
+        fcntl.ioctl(probe, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"], check=True)  # killed engines leave files there
+    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    env |= {"HF_HUB_OFFLINE": "1", "FASTLB_TEST_NAMESPACE": os.readlink("/proc/self/ns/pid")}
+    command = [sys.executable, "-m", "pytest", "--timeout=600", "-o", f"testpaths={HERE}", *arguments]
+    signal.signal(signal.SIGINT, lambda *_: None)  # pytest gets Ctrl-C too, and reports
+    pytest = subprocess.Popen(command, env=env, cwd=HERE.parent.parent)
+    while True:
+        pid, status = os.wait()
+        if pid == pytest.pid:
+            return os.waitstatus_to_exitcode(status)
+
+
+if __name__ == "__main__":
+    if os.getpid() == 1 and sys.argv[1:2] == ["--init"]:
+        sys.exit(init(sys.argv[2:]))
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        asyncio.run(prepare())
+    except LaunchError as error:
+        sys.exit(str(error))
+    os.execvp("unshare", [*UNSHARE, sys.executable, "-m", "tests.real", "--init", *sys.argv[1:]])
