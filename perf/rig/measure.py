@@ -1,0 +1,130 @@
+"""Runs a scenario against a router and reads off what it cost."""
+
+import http.client
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from perf.rig.fleet import FLOOR, Router, call
+from perf.rig.processes import (
+    CLIENT_CORE,
+    WORKERS_CORE,
+    Process,
+    RigError,
+    compiled,
+    cpu_seconds,
+    pinned,
+    resident_mib,
+    wait_for,
+)
+from perf.rig.scenarios import SCENARIOS, Scenario
+
+HURRIED_STEP_US = 200  # for streams that are not being timed
+
+
+class BadAnswers(RigError):
+    """The router failed requests, or left something out of its answers."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    cpu_us: float  # per request, or per token of a stream
+    per_second: float
+    latency_p50_us: float
+    latency_p99_us: float
+    delay_p50_us: float  # from a worker's write of a chat event to the client's read
+    delay_p99_us: float
+    router_busy: float  # the share of its core that it used
+    load_busy: float  # the same for the busiest core of the workers and the client
+
+
+@dataclass(frozen=True)
+class Memory:
+    idle_mib: float
+    open_mib: float
+    streams: int
+
+    @property
+    def kib_per_stream(self) -> float:
+        return (self.open_mib - self.idle_mib) * 1024 / self.streams
+
+
+class Load:
+    """A scenario aimed at a router. One answer is parsed and checked; all later ones must equal it in size."""
+
+    def __init__(self, router: Router, scenario: Scenario) -> None:
+        self.router, self.scenario = router, scenario
+        router.workers.set_step(HURRIED_STEP_US)
+        try:
+            status, answer = call(router.port, scenario.path, scenario.body)
+        except (OSError, http.client.HTTPException) as error:
+            raise BadAnswers(f"broken answer ({type(error).__name__})") from error
+        if status != 200:
+            raise BadAnswers(f"status {status}")
+        if not replace(scenario, prompt_logprobs=False).is_whole(answer):
+            raise BadAnswers("incomplete answer")
+        if scenario.prompt_logprobs and router.name != FLOOR and not scenario.is_whole(answer):
+            raise BadAnswers("the prompt's logprobs are missing")
+        self._answer_bytes = len(answer)
+
+    @contextmanager
+    def client(self, seconds: float, requests: int = sys.maxsize) -> Iterator[Process]:
+        """The running client; `outcome` waits for it."""
+        scenario = self.scenario
+        command = [compiled("client"), self.router.port, scenario.path, scenario.connections, seconds, requests]
+        command += [int(scenario.reconnect), self._answer_bytes, scenario.events]
+        with pinned(CLIENT_CORE, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+            assert client.stdin
+            with client.stdin:
+                client.stdin.write(scenario.body)
+            yield client
+
+    def measure(self, seconds: float, requests: int = sys.maxsize, warm_up_seconds: float = 0.15) -> Measurement:
+        router, workers = self.router, self.router.workers
+        if warm_up_seconds:
+            workers.set_step(HURRIED_STEP_US)
+            with self.client(warm_up_seconds) as client:
+                outcome(client)
+        workers.set_step(self.scenario.step_us if self.scenario.streamed else 0)
+        router_before, workers_before = cpu_seconds(router.process), cpu_seconds(workers.process)
+        with self.client(seconds, requests) as client:
+            run = outcome(client)
+        router_cpu = cpu_seconds(router.process) - router_before
+        load_cpu = [cpu_seconds(workers.process) - workers_before, run["cpu_seconds"]]
+        operations = run["requests"] * (self.scenario.tokens if self.scenario.streamed else 1)
+        return Measurement(
+            cpu_us=router_cpu * 1e6 / operations,
+            per_second=operations / run["seconds"],
+            router_busy=router_cpu / run["seconds"],
+            load_busy=(sum(load_cpu) if CLIENT_CORE == WORKERS_CORE else max(load_cpu)) / run["seconds"],
+            **{key: run[key] for key in ("latency_p50_us", "latency_p99_us", "delay_p50_us", "delay_p99_us")},
+        )
+
+
+def outcome(client: Process) -> dict[str, float]:
+    assert client.stdout
+    report = client.stdout.read()
+    if client.wait():
+        raise BadAnswers("the client could not connect")
+    run: dict[str, float] = json.loads(report)
+    if run["errors"]:
+        raise BadAnswers(f"{run['errors']} of {run['errors'] + run['requests']} answers failed")
+    return run
+
+
+def hold_streams(router: Router, streams: int) -> Memory:
+    """The router's peak memory from opening `streams` at once, holding them and ending them. It should be fresh."""
+    load = Load(router, replace(SCENARIOS["tokens"], connections=streams))
+    idle = resident_mib(router.process)
+    router.workers.set_step(0)
+    with load.client(0) as client:
+        wait_for(lambda: client.poll() is not None or router.workers.streams() == streams, 50)
+        opened = router.workers.streams()
+        router.workers.set_step(max(HURRIED_STEP_US, streams * 10))
+        outcome(client)
+    if opened != streams:
+        raise BadAnswers(f"only {opened} of {streams} streams were open at once")
+    return Memory(idle, resident_mib(router.process, peak=True), streams)

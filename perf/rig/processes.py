@@ -1,0 +1,72 @@
+"""Programs pinned to a core, and what they use."""
+
+import atexit
+import functools
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+CORES = sorted(os.sched_getaffinity(0))
+ROUTER_CORE, WORKERS_CORE, CLIENT_CORE = (CORES[min(index, len(CORES) - 1)] for index in range(3))
+
+Process = subprocess.Popen[bytes]
+
+
+class RigError(Exception):
+    """A measurement could not be taken."""
+
+
+@functools.cache
+def compiled(name: str) -> str:
+    """The path of one of the rig's programs, which is built on first use."""
+    if not shutil.which("cc"):
+        raise RigError("the load rig needs a C compiler, and `cc` is not on PATH")
+    folder = tempfile.mkdtemp(prefix="fastlb-rig-")
+    atexit.register(shutil.rmtree, folder)
+    subprocess.run(["cc", "-O2", "-o", f"{folder}/{name}", Path(__file__).with_name(f"{name}.c")], check=True)
+    return f"{folder}/{name}"
+
+
+@contextmanager
+def pinned(core: int, command: Sequence[object], **options: Any) -> Iterator[Process]:
+    """Runs `command` on one core, with as many descriptors as are allowed, and kills it afterwards."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with subprocess.Popen(["taskset", "-c", str(core), *map(str, command)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def cpu_seconds(process: Process) -> float:
+    """User and system time of all its threads, ended ones included."""
+    return time.clock_gettime(~process.pid << 3 | 2)  # the clock that clock_getcpuclockid(3) returns
+
+
+def resident_mib(process: Process, *, peak: bool = False) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) / 1024
+
+
+def wait_for(condition: Callable[[], object], seconds: float = 60) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def hardware() -> str:
+    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip(" \t:")
+    system = os.uname()
+    return f"{cpu or system.machine}, {len(CORES)} cores, Linux {system.release}, Python {sys.version.split()[0]}"

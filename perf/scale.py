@@ -1,0 +1,145 @@
+"""Shows how fastlb's memory and cost grow, and writes the tables.
+
+The rig and the checks of each answer are those of perf.bench: the router has one core, the stand-in workers and the
+client have the others. Each test starts a fresh router, by default with its default policy and log level.
+
+tests:
+  streams  peak resident memory with 5,000 streams open at once
+  soak     resident memory after each tenth of a million 1 KB chats, no two alike
+  workers  CPU per 1 KB chat with 2 to 256 workers, half of them prefill; they take turns, median of 3
+  bodies   CPU per request for chats and token ids of 10 KB to 100 MB, one at a time
+  stall    the longest delay of a stream's tokens (1,000 a second) while the largest allowed body passes;
+           with only two cores the client that sends it and the workers that read it add to that delay
+
+Needs Linux, a C compiler, two idle cores and, for stall, about 6 GB of memory. All traffic stays on loopback.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from fastlb.args import RouterArgs
+from perf.options import names_from, positive
+from perf.report import FOLDER, figure, table, verdict
+from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
+from perf.rig.measure import BadAnswers, Load, hold_streams, outcome
+from perf.rig.processes import RigError, hardware, resident_mib
+from perf.rig.scenarios import SCENARIOS, Scenario, of_size
+
+TARGET_STREAMS, TARGET_MIB = 5000, 150
+FLEET_SIZES = (2, 4, 16, 64, 256)
+BODY_SIZES = (10**4, 10**5, 10**6, 10**7, 10**8)
+SHAPES = ("chat", "ids")
+
+
+@contextmanager
+def fresh(name: str, pairs: int = 2) -> Iterator[Router]:
+    with start_workers(pairs) as workers, start_router(name, workers) as router:
+        yield router
+
+
+def streams(options: argparse.Namespace) -> str:
+    with fresh(options.router) as router:
+        held = hold_streams(router, options.streams)
+    row = [f"{held.streams:,}", *map(figure, (held.idle_mib, held.open_mib, held.kib_per_stream))]
+    row.append(f"{TARGET_MIB} {verdict(held.open_mib < TARGET_MIB)}" if held.streams == TARGET_STREAMS else "")
+    return table(["open streams", "idle MiB", "peak MiB", "KiB per stream", "target MiB"], [row])
+
+
+def soak(options: argparse.Namespace) -> str:
+    tenth, rows = max(options.requests // 10, 1), []
+    with fresh(options.router) as router:
+        load = Load(router, SCENARIOS["chat_small"])
+        for part in tqdm(range(1, 11), "soak", disable=None, leave=False):
+            run = load.measure(float("inf"), tenth, warm_up_seconds=0)
+            rows.append([f"{part * tenth:,}", f"{resident_mib(router.process):.1f}", figure(run.cpu_us)])
+    return table(["requests", "resident MiB", "CPU µs per request"], rows)
+
+
+def workers(options: argparse.Namespace) -> str:
+    with ExitStack() as stack:
+        routers = [stack.enter_context(fresh(options.router, size // 2)) for size in FLEET_SIZES]
+        loads = [Load(router, SCENARIOS["chat_small"]) for router in routers]
+        rounds = [[load.measure(options.seconds, warm_up_seconds=0.5).cpu_us for load in loads] for _ in range(3)]
+    costs = [statistics.median(runs) for runs in zip(*rounds, strict=True)]
+    rows = [[str(size), figure(cost), f"{cost / costs[0]:.2f}"] for size, cost in zip(FLEET_SIZES, costs, strict=True)]
+    return table(["workers", "CPU µs per request", "against 2 workers"], rows)
+
+
+def bodies(options: argparse.Namespace) -> str:
+    rows = []
+    with fresh(options.router) as router:
+        for size in (size for size in BODY_SIZES if size <= options.largest):
+            costs = [Load(router, of_size(shape, size)).measure(options.seconds).cpu_us for shape in SHAPES]
+            rows.append([f"{size / 1e6:g}", *(figure(v) for cost in costs for v in (cost, cost * 1e6 / size))])
+    return table(["body MB", *(f"{shape} {unit}" for shape in SHAPES for unit in ("CPU µs", "µs per MB"))], rows)
+
+
+def stall(options: argparse.Namespace) -> str:
+    def delay_ms(meanwhile: Scenario | None) -> float:
+        large = Load(router, meanwhile) if meanwhile else None
+        stream = Load(router, SCENARIOS["token_latency"])
+        router.workers.set_step(stream.scenario.step_us)
+        with stream.client(float("inf")) as listener:
+            time.sleep(0.1 if large else options.seconds)
+            if large:
+                with large.client(0) as sender:
+                    outcome(sender)
+            listener.terminate()
+            run = outcome(listener)
+        # A stall between two streams holds up no token, but makes the next answer late.
+        return max(run["delay_max_us"], run["first_byte_max_us"]) / 1000
+
+    with fresh(options.router) as router:
+        rows = [["nothing", figure(delay_ms(None)), ""]]
+        for shape in SHAPES:
+            delay = delay_ms(of_size(shape, options.largest))
+            peak = resident_mib(router.process, peak=True)
+            rows.append([f"{shape}, {options.largest / 2**20:,.0f} MiB", figure(delay), figure(peak)])
+    return table(["meanwhile", "longest delay, ms", "peak MiB so far"], rows)
+
+
+TESTS: dict[str, Callable[[argparse.Namespace], str]] = {
+    test.__name__: test for test in (streams, soak, workers, bodies, stall)
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m perf.scale", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, default = parser.add_argument, "(default: %(default)s)"
+    add("--only", type=names_from(list(TESTS)), default=list(TESTS), help="tests, with commas")
+    add("--router", choices=ROUTERS, default="fastlb-defaults", help=f"see perf.bench {default}")
+    add("--streams", type=positive(int), default=TARGET_STREAMS, help=f"to open {default}")
+    add("--requests", type=positive(int), default=1_000_000, help=f"of the soak {default}")
+    add("--largest", type=positive(int), default=RouterArgs().max_payload_size, help=f"body, in bytes {default}")
+    add("--seconds", type=positive(float), default=1, help=f"of each timed run {default}")
+    add("--out", type=Path, default=FOLDER, help="folder for scale.md")
+    options = parser.parse_args(argv)
+    parts, failed = [f"# How {options.router} scales\n\n{hardware()}.\n"], []
+    print(parts[0], flush=True)
+    for name in options.only:
+        try:
+            result = TESTS[name](options)
+        except BadAnswers as error:
+            result = f"Failed: {error}."
+            failed.append(name)
+        except RigError as error:
+            sys.exit(str(error))
+        parts.append(f"## {name}\n\n{result}\n")
+        print(parts[-1], flush=True)
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "scale.md").write_text("\n".join(parts))
+    if failed:
+        sys.exit(f"answers were not whole in: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
