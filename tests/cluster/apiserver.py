@@ -1,0 +1,121 @@
+"""A real kube-apiserver and etcd on loopback. There is no kubelet, so tests write each pod's status."""
+
+import secrets
+import socket
+import ssl
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import trustme
+import yaml
+
+MANIFEST = list(yaml.safe_load_all((Path(__file__).parents[2] / "docs/examples/kubernetes.yaml").read_text()))
+
+
+@dataclass
+class ApiServer:
+    port: int
+    authority: Path
+    admin: httpx.Client
+
+
+@contextmanager
+def running_apiserver(folder):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        port, store_port, peer_port = (each.getsockname()[1] for each in sockets)
+    authority, token = trustme.CA(), secrets.token_hex()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    authority.private_key_pem.write_to_path(folder / "accounts.key")
+    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    store, peer = f"http://127.0.0.1:{store_port}", f"http://127.0.0.1:{peer_port}"
+    etcd = f"""etcd --data-dir etcd --listen-client-urls {store} --advertise-client-urls {store}
+        --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"""
+    # --min-request-timeout ends every watch within 4 s. This etcd is too old for the watch cache.
+    apiserver = f"""kube-apiserver --etcd-servers {store} --watch-cache=false --min-request-timeout 2
+        --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port {port}
+        --tls-cert-file server.pem --tls-private-key-file server.pem
+        --authorization-mode RBAC --token-auth-file tokens.csv --service-account-issuer fastlb-tests
+        --service-account-key-file accounts.key --service-account-signing-key-file accounts.key
+        --endpoint-reconciler-type none --disable-admission-plugins ServiceAccount"""
+    with ExitStack() as stack:
+        log = stack.enter_context((folder / "log").open("wb"))
+        for command in (etcd, apiserver):
+            process = stack.enter_context(subprocess.Popen(command.split(), cwd=folder, stdout=log, stderr=log))
+            stack.callback(process.kill)
+        admin = httpx.Client(
+            base_url=f"https://127.0.0.1:{port}",
+            headers={"Authorization": f"Bearer {token}"},
+            verify=ssl.create_default_context(cafile=folder / "ca.pem"),
+            trust_env=False,
+            timeout=30,
+        )
+        stack.enter_context(admin)
+        deadline = time.monotonic() + 150
+        while not _is_ready(admin):
+            assert process.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()[-3000:]
+            time.sleep(0.2)
+        yield ApiServer(port, folder / "ca.pem", admin)
+
+
+def _is_ready(admin):
+    with suppress(httpx.TransportError):
+        return admin.get("/readyz").is_success
+
+
+class Namespace:
+    """A new namespace that holds the example manifest."""
+
+    def __init__(self, server):
+        self.server, self.name = server, f"test-{secrets.token_hex(4)}"
+        labels = {"pod-security.kubernetes.io/warn": "restricted"}
+        self.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.name, "labels": labels}})
+        self.pods = f"/api/v1/namespaces/{self.name}/pods"
+        self.warnings = [warning for item in MANIFEST for warning in self.create(item).headers.get_list("warning")]
+        accounts = f"/api/v1/namespaces/{self.name}/serviceaccounts"
+        self.token = self.call("POST", f"{accounts}/fastlb/token", {"spec": {}}).json()["status"]["token"]
+
+    def call(self, method, path, body=None, **params):
+        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
+        response = self.server.admin.request(method, path, json=body, params=params, headers=headers)
+        assert response.is_success, response.text
+        return response
+
+    def create(self, item):
+        group = "/api/v1" if item["apiVersion"] == "v1" else f"/apis/{item['apiVersion']}"
+        scope = "" if item["kind"].startswith("Cluster") else f"/namespaces/{self.name}"
+        return self.call("POST", f"{group}{scope}/{item['kind'].lower()}s", item, fieldValidation="Strict")
+
+    def add_pod(self, name, ip, role, *, ready=True, annotations=None, app="sglang"):
+        metadata = {"name": name, "labels": {"app": app, "role": role}, "annotations": annotations}
+        spec = {"nodeName": "node", "containers": [{"name": "sglang", "image": "sglang"}]}
+        self.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+        self.set_status(name, phase="Running", podIP=ip, podIPs=[{"ip": ip}])
+        self.set_ready(name, ready)
+
+    def set_status(self, name, **status):
+        self.call("PATCH", f"{self.pods}/{name}/status", {"status": status})
+
+    def set_ready(self, name, ready):
+        self.set_status(name, conditions=[{"type": "Ready", "status": str(ready)}])
+
+    def edit_pod(self, name, **metadata):
+        self.call("PATCH", f"{self.pods}/{name}", {"metadata": metadata})
+
+    def delete_pod(self, name, grace_seconds=0):
+        self.call("DELETE", f"{self.pods}/{name}", gracePeriodSeconds=grace_seconds)
+
+    def kubeconfig(self, port):
+        """With the rights of the manifest's service account, and no others."""
+        cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(self.server.authority)}
+        return {
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "fastlb"}}],
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "fastlb", "user": {"token": self.token}}],
+        }
