@@ -125,6 +125,7 @@ def cpu_env(args: LaunchArgs, host: str, position: int) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
+        "TORCH_COMPILE_DISABLE": "1",  # a request with a seed or a penalty would wait for a C++ compiler
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0",  # 0.5.23 would ask for a CUDA event
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{SCRATCH}/store",  # torch's TCP store listens everywhere

@@ -50,6 +50,20 @@ def adapt_nixl(binding: Any) -> None:
     binding.nixlAgentConfig.pthrDelay = property(delay.fget, lambda self, _: delay.fset(self, 100_000))
 
 
+def murmur_hash32(seeds: Any, positions: Any, columns: Any) -> Any:
+    """MurmurHash3 of each (seed, position, column). Seeded sampling needs it, and SGLang's own is in sgl_kernel."""
+    seed, position, column = seeds.numpy()[:, None], positions.numpy()[:, None], columns.numpy()
+    state: Any = 0
+    for word in (seed, seed >> 32, position, column):
+        block = word.astype("uint32") * 0xCC9E2D51
+        state = state ^ (block << 15 | block >> 17) * 0x1B873593
+        state = (state << 13 | state >> 19) * 5 + 0xE6546B64
+    state ^= 16  # bytes hashed
+    state = (state ^ state >> 16) * 0x85EBCA6B
+    state = (state ^ state >> 13) * 0xC2B2AE35
+    return real_import("torch").from_numpy(state ^ state >> 16)
+
+
 def import_for_cpu(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
     importer = (globals or {}).get("__name__", "")
     if level or not importer.startswith("sglang"):
@@ -60,6 +74,8 @@ def import_for_cpu(name: str, globals: Any = None, locals: Any = None, fromlist:
     module: Any = real_import(name, globals, locals, fromlist, level)
     if name == "nixl._api":
         adapt_nixl(module.nixlBind)
+    if name == "sglang.kernels.ops.sampling.murmur_hash":
+        module.murmur_hash32 = murmur_hash32
     if name == "sglang.srt.mem_cache.pool_host.common" and importer == "sglang.srt.state_capturer.base":
         module._cuda_host_register = lambda *args, **kwargs: None  # it would pin the routed-experts buffer
     return module

@@ -1,0 +1,5 @@
+import sys
+
+from engine_launch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,36 @@
+"""One streamed answer, and a command to try next."""
+
+import json
+import shlex
+from typing import Any
+
+from engine_launch.args import LaunchError
+from engine_launch.client import Client
+
+PATH = "/v1/chat/completions"
+QUESTION = "In one sentence, what is a load balancer?"
+
+
+def chat(model: str, question: str) -> dict[str, Any]:
+    return {"model": model, "messages": [{"role": "user", "content": question}], "max_tokens": 48}
+
+
+def stream_answer(client: Client, model: str) -> None:
+    print(f"\n> {QUESTION}", flush=True)
+    with client.open("POST", PATH, chat(model, QUESTION) | {"temperature": 0, "stream": True}) as response:
+        if response.status != 200:
+            raise LaunchError(f"the demo request got {response.status}: {response.read().decode()}")
+        for line in response:
+            if line.startswith(b"data: {"):
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise LaunchError(f"the demo request failed: {event['error']}")
+                for choice in event["choices"]:
+                    print(choice["delta"].get("content") or "", end="", flush=True)
+    print("\n", flush=True)
+
+
+def curl_line(url: str, model: str, *, keyed: bool) -> str:
+    body = json.dumps(chat(model, "What is the capital of France?"))
+    line = shlex.join(["curl", url + PATH, "-H", "Content-Type: application/json", "-d", body])
+    return f'{line} -H "Authorization: Bearer $FASTLB_API_KEY"' if keyed else line

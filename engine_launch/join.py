@@ -1,0 +1,91 @@
+"""Adding this machine's workers to a router that runs elsewhere."""
+
+import asyncio
+import ipaddress
+import json
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from engine_launch.args import LaunchArgs, LaunchError
+from engine_launch.client import TIMEOUT_SECS, Client
+from engine_launch.engines import worker_address
+from engine_launch.process import log
+from engine_launch.worker import Worker
+from fastlb.args import RouterArgs
+from fastlb.http.address import Address
+
+# The router's options that mean something to a machine that only joins.
+JOIN_OPTIONS = {
+    "api_key",
+    "admin_api_key",
+    "worker_admin_api_key",
+    "ca_cert_paths",
+    "log_dir",
+    "log_level",
+    "shutdown_grace_period_secs",
+}
+
+
+class RemoteRouter:
+    def __init__(self, url: str, options: RouterArgs) -> None:
+        self.tls = ssl.create_default_context()
+        try:
+            self.url = str(Address.parse(url))
+            for path in options.ca_cert_paths:
+                self.tls.load_verify_locations(path)
+        except (ValueError, OSError) as error:
+            raise LaunchError(f"--join {url}: {error}") from None
+        self._client = Client(self.url, options.admin_api_key or options.api_key, self.tls)
+
+    async def check(self, args: LaunchArgs) -> str:
+        """Before any engine loads: see that joining can work, and return the address for the workers."""
+        members = (await self._call("GET", "/workers"))["workers"]
+        host = worker_address(args.worker_host or await asyncio.to_thread(self._own_address))
+        if (args.counts["prefill"] or args.counts["decode"]) and not is_loopback(host):
+            for member in members:
+                if member["worker_type"] != "regular" and is_loopback(urlsplit(member["url"]).hostname or ""):
+                    raise LaunchError(
+                        f"the router's worker {member['url']} is on loopback, so no cache could move between it and"
+                        " this machine: start it with --worker-host"
+                    )
+        return host
+
+    @asynccontextmanager
+    async def members(self, workers: list[Worker]) -> AsyncIterator[None]:
+        added = []
+        try:
+            for worker in workers:
+                body: dict[str, Any] = {"url": worker.url, "worker_type": worker.role.replace("plain", "regular")}
+                if worker.role == "prefill":
+                    body["bootstrap_port"] = worker.bootstrap_port
+                added.append((await self._call("POST", "/workers", body))["worker_id"])
+            yield
+        finally:
+            removals = (self._call("DELETE", f"/workers/{worker_id}") for worker_id in added)
+            for outcome in await asyncio.gather(*removals, return_exceptions=True):
+                if isinstance(outcome, Exception):
+                    log.warning("%s", outcome)
+
+    async def _call(self, method: str, path: str, body: Any = None) -> Any:
+        status, text = await self._client.call(method, path, body)
+        if 200 <= status < 300 and text.startswith("{"):
+            return json.loads(text)
+        raise LaunchError(f"{method} {self.url}{path} gave {status or 'no answer'}: {text:.500}")
+
+    def _own_address(self) -> str:
+        """The address from which this machine reaches the router."""
+        parts = urlsplit(self.url)
+        port = parts.port or socket.getservbyname(parts.scheme)
+        with socket.create_connection((parts.hostname, port), TIMEOUT_SECS) as connection:
+            return str(connection.getsockname()[0])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
