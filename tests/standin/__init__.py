@@ -10,7 +10,21 @@ async with Cluster() as cluster:
 
 from .cluster import Cluster
 from .engine import Engine
-from .faults import Cut, FailInside, Fault, Hold, Raw, Refuse, Reset, Stall
+from .faults import Cut, FailInside, Fault, Flood, Hold, LateReply, Raw, Refuse, Reset, Stall
 from .wire import Call
 
-__all__ = ["Call", "Cluster", "Cut", "Engine", "FailInside", "Fault", "Hold", "Raw", "Refuse", "Reset", "Stall"]
+__all__ = [
+    "Call",
+    "Cluster",
+    "Cut",
+    "Engine",
+    "FailInside",
+    "Fault",
+    "Flood",
+    "Hold",
+    "LateReply",
+    "Raw",
+    "Refuse",
+    "Reset",
+    "Stall",
+]

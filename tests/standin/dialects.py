@@ -134,6 +134,8 @@ class Completions(OpenAI):
 
     def prompt(self):
         prompt, top = self.body["prompt"], self.body.get("logprobs")
+        if self.body.get("max_tokens") == 0:
+            raise Invalid("max_tokens must be positive")
         is_text = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], str))
         return {
             "text" if is_text else "input_ids": prompt,
@@ -273,4 +275,4 @@ class Messages(Dialect):
         yield named("message_stop")
 
     def error_events(self, failure):
-        return [named("error", error=self.error(failure.message, failure.status)["error"])]
+        return [named("error", error=self.error(failure.message, failure.status)["error"]), named("message_stop")]

@@ -130,3 +130,24 @@ class Cut(Fault):
         self.hit.set()
         call.connection.transport.close()
         await asyncio.Future()  # until the lost connection cancels us
+
+
+class Flood(Fault):
+    """Stream 200 MB of padded copies of the first event, as fast as the reader takes them."""
+
+    async def on_write(self, call, data):
+        call.fault = Fault()
+        self.hit.set()
+        for _ in range(2000):
+            await call.write(data.replace(b'"text":"', b'"text":"' + b"x" * 100_000, 1))
+            await asyncio.sleep(0)
+
+
+class LateReply(Stall):
+    """Do the work, such as handing the KV over, but write no body until `release`."""
+
+    async def on_request(self, call):
+        pass
+
+    async def on_write(self, call, data):
+        await self.wait()

@@ -11,9 +11,11 @@ TEXT_ROUTES = {
     *("/start_profile", "/stop_profile", "/freeze_gc", "/set_trace_level", "/hicache/storage-backend/clear"),
     *(f"/{verb}_expert_distribution_record" for verb in ("start", "stop", "dump")),
 }
+SCORING_ROUTES = {"/v1/score", "/v1/rerank", "/v1/decisions", "/v1/systemone"}  # prefill answers these alone
 UNPAIRED_ROUTES = {  # no bootstrap fields, so only a plain engine serves them
-    *("/encode", "/classify", "/v1/embeddings", "/v2/embed", "/v1/classify", "/v1/rerank", "/v1/score"),
-    *("/v1/decisions", "/v1/systemone", "/api/chat", "/api/generate", "/v1/audio/transcriptions"),
+    *("/encode", "/classify", "/v1/embeddings", "/v2/embed", "/v1/classify"),
+    *SCORING_ROUTES,
+    *("/api/chat", "/api/generate", "/v1/audio/transcriptions"),
     "/generate_from_file",
 }
 ANY_ROLE_ROUTES = {
@@ -79,6 +81,9 @@ async def server_info(engine, call):
         "pp_size": 1,
         "dp_size": engine.dp_size,
         "attn_dp_size": 1,
+        "prefill_answers_alone": engine.launch_role == "prefill",
+        "enable_response_store": engine.role == "plain",
+        "launch_command": f"sglang serve --api-key {engine.api_key} --admin-api-key={engine.admin_key}",
         "random_seed": engine.random_seed,
         "weight_version": "default",
         "incremental_streaming_output": engine.incremental,
@@ -140,7 +145,7 @@ async def identify(engine, call):
 
 
 async def unpaired(engine, call):
-    if engine.role == "plain":
+    if engine.role == "plain" or (engine.role == "prefill" and call.path in SCORING_ROUTES):
         return await identify(engine, call)
     await call.reply(native.flat_error("Disaggregated request received without bootstrap room id"), 400)
 

@@ -57,7 +57,7 @@ class Sequence:
         meta["weight_version"] = self.engine.weight_version
         if self.fields.get("return_logprob"):
             meta |= self._logprobs(since)
-        output = self.output[: self.limit]
+        output = self.output if self.engine.role == "prefill" else self.output[: self.limit]
         meta |= {"completion_tokens": len(output), "cached_tokens": self.kv.cached_tokens if self.kv else 0}
         meta["dp_rank"] = self.rank if self.engine.dp_size > 1 else None
         if self.fields.get("return_routed_experts") and self.finish_reason and (rows := self._expert_rows()):
@@ -86,8 +86,9 @@ class Sequence:
         found = {"input_token_logprobs": [entry(*place) for place in inputs]}
         if inputs:
             found["input_token_logprobs"][0][0] = None
-        found["output_token_logprobs"] = [entry(*place) for place in outputs]
-        found["output_token_logprobs_length"] = len(self.output)
+        reported = self.limit or self.engine.role != "plain"  # a pair reports its one token even when none is wanted
+        found["output_token_logprobs"] = [entry(*place) for place in outputs if reported]
+        found["output_token_logprobs_length"] = len(self.output) if reported else 0
         if top := self.fields.get("top_logprobs_num"):
             found["input_top_logprobs"] = alternatives(inputs, range(256, 256 + top), True)
             found["output_top_logprobs"] = alternatives(outputs, range(256, 256 + top), False)
@@ -252,8 +253,7 @@ class Job:
     async def _decode(self):
         role = self.engine.role
         for sequence in self.sequences:
-            if sequence.limit or role != "plain":  # a pair samples one token even when none is wanted
-                sequence.output.append(sequence.kv.first_token)
+            sequence.output.append(sequence.kv.first_token)
             if role == "prefill" or sequence.limit <= 1:
                 sequence.finish_reason = {"type": "length", "length": 0 if role == "prefill" else sequence.limit}
             if role != "decode" or sequence.finish_reason:  # decode's first event holds two tokens

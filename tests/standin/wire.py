@@ -51,9 +51,9 @@ class Call:
         await self.write(b"" if self.method == "HEAD" else content)
         self.end()
 
-    def start_stream(self):
+    def start_stream(self, content_type="text/event-stream; charset=utf-8"):
         if self.status is None:
-            self._start(200, [("content-type", "text/event-stream; charset=utf-8")])
+            self._start(200, [("content-type", content_type)])
 
     def _start(self, status, headers):
         self.status = status
