@@ -9,10 +9,9 @@ from typing import Any
 
 from .http.address import Address
 from .options import add_flag, checked, declared, option, word
-from .policies import POLICY_NAMES, Policy
+from .policies import ASSIGNMENT_MODES, POLICY_NAMES, Policy
 
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")
-_ASSIGNMENT_MODES = ("random", "min_load", "min_group")
 _NEVER_PREFIXED = ("host", "port", "worker_urls")
 _ONLY_PREFIXED = ("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector")
 
@@ -62,7 +61,7 @@ class RouterArgs:
     balance_rel_threshold: float = option(1.5, "cache_aware: ...and by more than this factor", float, low=1)
     eviction_interval_secs: float = _secs(120, "cache_aware: how often the prefix index is aged")
     max_tree_size: int = _count(2**26, "cache_aware: bound on the prefix index")
-    assignment_mode: str = option("random", "manual: where a new routing key goes", word, choices=_ASSIGNMENT_MODES)
+    assignment_mode: str = option("random", "manual: where a new routing key goes", word, choices=ASSIGNMENT_MODES)
     max_idle_secs: float = _secs(14400, "manual: forget a routing key that is unused this long")
 
     # Keys

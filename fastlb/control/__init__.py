@@ -1,0 +1,1 @@
+"""The endpoints that the router answers itself, or passes to workers outside the generation path."""

@@ -1,0 +1,76 @@
+"""Calling many workers at once, and answering as one server would."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+import orjson
+
+from ..fleet.registry import Fleet
+from ..fleet.worker import Worker
+from ..http.errors import HttpError
+from ..http.fetch import Reply
+from ..http.upstream import ConnectError
+from ..protocol.errors import error_body
+
+QUICK_SECS = 30  # for calls that only read
+
+
+@dataclass(frozen=True)
+class Outcome:
+    worker: Worker
+    reply: Reply
+    error: OSError | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.reply.status < 300 and self.reply.fields().get("success") is not False
+
+    @property
+    def unsent(self) -> bool:
+        return isinstance(self.error, ConnectError)
+
+    @property
+    def why(self) -> str:
+        if self.error is not None:
+            return str(self.error)
+        fields = self.reply.fields()
+        said = fields.get("message") or fields.get("error_message") or fields.get("error") or fields.get("detail")
+        text = said.get("message") if isinstance(said, dict) else said or self.reply.body.decode(errors="replace")
+        return f"{self.reply.status} {str(text).strip()[:1000]}".strip()
+
+
+async def outcome_of(worker: Worker, call: Awaitable[Reply]) -> Outcome:
+    try:
+        return Outcome(worker, await call)
+    except OSError as error:
+        return Outcome(worker, Reply(504 if isinstance(error, TimeoutError) else 502), error)
+
+
+async def fan_out(workers: Iterable[Worker], call: Callable[[Worker], Awaitable[Reply]]) -> list[Outcome]:
+    """All at once and with no cap: in a collective call each worker waits for the others."""
+    return await asyncio.gather(*(outcome_of(worker, call(worker)) for worker in workers))
+
+
+def members(fleet: Fleet) -> list[Worker]:
+    if not (workers := fleet.known):
+        raise HttpError(503, "No worker is up.")
+    return workers
+
+
+def failure_of(outcomes: list[Outcome], status: int | None = None) -> Reply | None:
+    """A reply that names each worker that failed and why, if any did."""
+    failed = [outcome for outcome in outcomes if not outcome.ok]
+    if not failed:
+        return None
+    statuses = {max(outcome.reply.status, 400) for outcome in failed}
+    status = status or (statuses.pop() if len(statuses) == 1 else 502)
+    message = "; ".join(f"{outcome.worker.url}: {outcome.why}" for outcome in failed)
+    details = [
+        {"url": outcome.worker.url, "status": outcome.reply.status, "message": outcome.why} for outcome in failed
+    ]
+    return Reply.of(orjson.loads(error_body("native", status, message)) | {"failed_workers": details}, status)
+
+
+def as_one(outcomes: list[Outcome]) -> Reply:
+    return failure_of(outcomes) or outcomes[0].reply

@@ -1,0 +1,122 @@
+"""What the router and its workers say about themselves."""
+
+from typing import Any
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from ..fleet.registry import Fleet
+from ..fleet.worker import Worker
+from ..http.errors import HttpError
+from ..http.fetch import Reply
+from ..protocol.redact import without_keys
+from ..relay.relay import STOPPING, Relay
+from ..telemetry.metrics import EXPOSITION
+from .ask import Ask
+from .fanout import QUICK_SECS, Outcome, failure_of, fan_out, members
+
+_NO_STATES = [{"last_gen_throughput": 0.0, "avg_spec_accept_length": None}]  # what benchmark clients look for
+
+
+async def read_info(ask: Ask, worker: Worker, name: bytes) -> Reply:
+    """/server_info or /model_info, by its old name on an old worker."""
+    reply = await ask.forward(worker, b"/" + name, timeout=QUICK_SECS)
+    return await ask.forward(worker, b"/get_" + name, timeout=QUICK_SECS) if reply.status == 404 else reply
+
+
+def redacted(fleet: Fleet, reply: Reply) -> Any:
+    keys = (fleet.args.api_key, fleet.args.admin_api_key, fleet.args.worker_admin_api_key)
+    return without_keys(reply.fields(), [key for key in keys if key])
+
+
+class Info:
+    def __init__(self, fleet: Fleet, relay: Relay) -> None:
+        self._fleet, self._relay = fleet, relay
+
+    async def liveness(self, ask: Ask) -> Reply:
+        return Reply()
+
+    async def readiness(self, ask: Ask) -> Reply:
+        workers = self._fleet.workers.values()
+        healthy = sum(not (worker.barred or worker.ejected) for worker in workers)
+        counts = {"healthy_workers": healthy, "total_workers": len(workers)}
+        if self._fleet.ready and not self._relay.stopping:
+            return Reply.of({"status": "ready", **counts})
+        reason = STOPPING if self._relay.stopping else "Too few workers can serve: see /workers."
+        return Reply.of({"status": "not ready", "reason": reason, **counts}, 503)
+
+    async def ready(self, ask: Ask) -> Reply:
+        """As on one server, and unlike /readiness, a pause counts."""
+        self._check_running()
+        return await self.readiness(ask)
+
+    async def health_generate(self, ask: Ask) -> Reply:
+        self._check_running()
+        members(self._fleet)
+        outcomes = await fan_out(self._fleet.workers.values(), lambda each: ask.forward(each, timeout=QUICK_SECS))
+        return failure_of(outcomes, 503) or Reply()
+
+    def _check_running(self) -> None:
+        if self._fleet.gate.reasons:
+            raise HttpError(503, f"Requests are held: {self._fleet.gate.why}.")
+
+    async def server_info(self, ask: Ask) -> Reply:
+        outcomes = await fan_out(members(self._fleet), lambda worker: read_info(ask, worker, b"server_info"))
+        if failure := failure_of(outcomes):
+            return failure
+        by_role: dict[str, list[Any]] = {"prefill": [], "decode": []}
+        for outcome in outcomes:
+            by_role.setdefault(outcome.worker.role, []).append(redacted(self._fleet, outcome.reply))
+        generating = by_role["decode"] or by_role.get("regular", [])
+        states = [state for info in generating for state in info.get("internal_states") or ()]
+        as_one_server = {} if self._fleet.args.pd_disaggregation else generating[0]
+        return Reply.of({**as_one_server, "internal_states": states or _NO_STATES, **by_role})
+
+    async def loads(self, ask: Ask) -> Reply:
+        return Reply.of({"workers": [{"worker": url, "load": each.load} for url, each in self._fleet.workers.items()]})
+
+    async def total_load(self, ask: Ask) -> Reply:
+        return Reply.of({"load": len(self._relay.live)})
+
+    async def engine_loads(self, ask: Ask) -> Reply:
+        outcomes = await fan_out(members(self._fleet), lambda worker: ask.forward(worker, timeout=QUICK_SECS))
+        if failure := failure_of(outcomes):
+            return failure
+        if ask.query.get("format") == "prometheus":
+            return _joined_metrics(outcomes)
+        loads = [
+            {**load, "worker": outcome.worker.url, "worker_type": outcome.worker.role}
+            for outcome in outcomes
+            for load in outcome.reply.fields().get("loads", ())
+        ]
+        return Reply.of({**outcomes[0].reply.fields(), "loads": loads})
+
+    async def engine_metrics(self, ask: Ask) -> Reply:
+        outcomes = await fan_out(members(self._fleet), lambda worker: _read_metrics(ask, worker))
+        good = [outcome for outcome in outcomes if outcome.ok]  # one dead worker must not blank a dashboard
+        return _joined_metrics(good) if good else failure_of(outcomes) or Reply()
+
+
+async def _read_metrics(ask: Ask, worker: Worker) -> Reply:
+    reply = await ask.forward(worker, b"/metrics", timeout=QUICK_SECS)
+    return await ask.forward(worker, b"/metrics/", timeout=QUICK_SECS) if reply.status == 307 else reply
+
+
+class _Families(Collector):
+    def __init__(self) -> None:
+        self.by_name: dict[str, Metric] = {}
+
+    def collect(self) -> list[Metric]:
+        return list(self.by_name.values())
+
+
+def _joined_metrics(outcomes: list[Outcome]) -> Reply:
+    families = _Families()
+    for outcome in outcomes:
+        label = {"worker_addr": outcome.worker.url}
+        for family in text_string_to_metric_families(outcome.reply.body.decode(errors="replace")):
+            samples, family.samples = family.samples, []
+            joined = families.by_name.setdefault(family.name, family)
+            joined.samples += [sample._replace(labels=sample.labels | label) for sample in samples]
+    return Reply(200, generate_latest(families), EXPOSITION)

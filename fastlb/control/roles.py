@@ -1,0 +1,95 @@
+"""Turning a prefill worker into a decode worker, or back."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from ..fleet.monitor import UnfitError
+from ..fleet.registry import Fleet
+from ..fleet.worker import Worker
+from ..http.errors import HttpError
+from ..http.fetch import Reply
+from ..options import word
+from ..policies import Role
+from .ask import Ask
+from .fanout import Outcome, outcome_of
+from .membership import Port
+
+_RETRY_SECS = 0.25
+_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
+
+
+class _Switch(msgspec.Struct):
+    worker_url: str
+    new_role: str
+    bootstrap_port: Port | None = None
+    decode_cuda_graph_bs: Any = None
+    decode_cuda_graph_memory_gb: Any = None
+    drain: bool = True
+    drain_timeout_secs: float = 300
+
+
+class Roles:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._one_at_a_time = asyncio.Lock()
+
+    async def switch_role(self, ask: Ask) -> Reply:
+        fleet, switch = self._fleet, ask.read(_Switch)
+        if (role := _ROLES.get(word(switch.new_role))) is None:
+            raise HttpError(400, f"new_role must be prefill or decode, not {switch.new_role!r}.")
+        try:
+            stranger = fleet.create(switch.worker_url, role, switch.bootstrap_port)
+        except ValueError as error:
+            raise HttpError(400, str(error)) from None
+        async with self._one_at_a_time:
+            worker = fleet.workers.get(stranger.url, stranger)
+            worker.switching = True
+            fleet.refresh()
+            try:
+                outcome = await self._ask_worker(ask, worker, role, switch)
+                if outcome.ok:
+                    await self._take_role(worker, role, switch.bootstrap_port)
+                elif not _changed_nothing(outcome):
+                    worker.stuck = f"its role switch failed half way ({outcome.why}); restart or readmit it"
+            finally:
+                worker.switching = False
+                fleet.refresh()
+            if outcome.ok and worker is stranger:
+                try:
+                    await fleet.add(worker)
+                except UnfitError as error:
+                    raise HttpError(400, f"It switched, but cannot join: {error}") from None
+        if outcome.error is not None or not outcome.reply.fields():
+            raise HttpError(
+                502 if outcome.error or outcome.ok else outcome.reply.status, f"{worker.url}: {outcome.why}"
+            )
+        return outcome.reply
+
+    async def _ask_worker(self, ask: Ask, worker: Worker, role: Role, switch: _Switch) -> Outcome:
+        graphs = {name: getattr(switch, name) for name in ("decode_cuda_graph_bs", "decode_cuda_graph_memory_gb")}
+        body = {"new_role": role} | {name: value for name, value in graphs.items() if value is not None}
+        deadline = monotonic() + (switch.drain_timeout_secs if switch.drain else 0)
+        while worker.load and monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        while True:
+            outcome = await outcome_of(worker, ask.forward(worker, document=body))
+            if outcome.ok or "not idle" not in outcome.why.lower() or monotonic() >= deadline:
+                return outcome
+            await asyncio.sleep(_RETRY_SECS)
+
+    async def _take_role(self, worker: Worker, role: Role, bootstrap_port: int | None) -> None:
+        self._fleet.forget(worker)
+        worker.role, worker.stuck = role, None
+        worker.given_port = bootstrap_port or worker.given_port
+        worker.seat_ranks()
+        with suppress(UnfitError):  # /workers says why
+            await self._fleet.look_at(worker)
+
+
+def _changed_nothing(outcome: Outcome) -> bool:
+    safe = outcome.reply.fields().get("safe_to_restore")
+    return outcome.unsent or safe is True or (safe is None and 400 <= outcome.reply.status < 500)

@@ -1,0 +1,25 @@
+"""Holds new generation back while the fleet is paused, asleep or changing weights."""
+
+from collections.abc import Callable
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.reasons: dict[object, str] = {}  # by who closed it; open when empty
+        self.waiting: dict[Callable[[], None], None] = {}  # in order of arrival
+        self.closings = 0
+
+    def close(self, owner: object, reason: str) -> None:
+        self.reasons[owner] = reason
+        self.closings += 1
+
+    def open(self, owner: object) -> None:
+        self.reasons.pop(owner, None)
+        while self.waiting and not self.reasons:
+            waiting, self.waiting = self.waiting, {}
+            for resume in waiting:
+                resume()
+
+    @property
+    def why(self) -> str:
+        return " and ".join(dict.fromkeys(self.reasons.values()))

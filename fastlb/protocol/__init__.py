@@ -1,0 +1,1 @@
+"""SGLang's routes and JSON. Free of I/O."""

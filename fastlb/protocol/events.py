@@ -1,0 +1,43 @@
+"""Server-sent events."""
+
+import re
+from collections.abc import Iterator
+
+DONE = b"[DONE]"
+DONE_EVENT = b"data: [DONE]\n\n"
+# /v1/responses and /v1/messages send these before the engine has produced anything.
+_PREAMBLE = re.compile(
+    rb"(?:(?:event: ?(?:response\.created|response\.in_progress|response\.queued|message_start|ping)\r?\n|:)"
+    rb"[^\n]*\n\r?\n)*"
+)
+
+
+def whole_events_end(stream: bytes | bytearray, delimiter: bytes) -> int:
+    """Where the last whole event ends; 0 if none does."""
+    if stream.endswith(delimiter):
+        return len(stream)
+    for ending in (delimiter, b"\n\r\n"):
+        if (at := stream.rfind(ending)) >= 0:
+            return at + len(ending)
+    return 0
+
+
+def is_preamble(events: bytes | bytearray) -> bool:
+    return _PREAMBLE.fullmatch(events) is not None
+
+
+def split(events: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """For each event: its lines before the data, and its data. SGLang writes one data line per event."""
+    before, at = b"", 0
+    while at < len(events):
+        end = events.find(b"\n", at) + 1 or len(events)
+        if events.startswith(b"data:", at):
+            yield before, events[at + 5 : end].strip()
+            before = b""
+        elif end - at > 2:
+            before += events[at:end]
+        at = end
+
+
+def event(before: bytes, data: bytes) -> bytes:
+    return b"%bdata: %b\n\n" % (before, data)

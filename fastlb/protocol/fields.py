@@ -1,0 +1,137 @@
+"""The top-level request fields that the router looks at, and how the engine reads their values.
+
+Each stays raw: a field that is absent is empty, and so false.
+"""
+
+import msgspec
+from msgspec import Raw
+
+from .splice import decode
+
+ABSENT = Raw()
+_TRUE = frozenset((b"true", b"1", b"1.0", b"on", b"t", b"y", b"yes"))
+
+# Only the router may set these: they name peers that an engine trusts, and some values end it.
+ROUTER_OWNED = (
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
+    "bootstrap_pair_key",
+    "decode_tp_size",
+    "routed_dp_rank",
+    "disagg_prefill_dp_rank",
+    "data_parallel_rank",
+    "http_worker_ipc",
+    "kv_hints",
+    "encoder_urls",
+    "encoder_handoff",
+)
+
+
+class Fields(msgspec.Struct, gc=False):
+    # What nearly every request has.
+    model: Raw = ABSENT
+    messages: Raw = ABSENT
+    stream: Raw = ABSENT
+    max_tokens: Raw = ABSENT
+    text: Raw = ABSENT
+    input_ids: Raw = ABSENT
+    sampling_params: Raw = ABSENT
+    prompt: Raw = ABSENT
+    input: Raw = ABSENT
+    tools: Raw = ABSENT
+    system: Raw = ABSENT
+    instructions: Raw = ABSENT
+    n: Raw = ABSENT
+    seed: Raw = ABSENT
+    rid: Raw = ABSENT
+    request_id: Raw = ABSENT
+    # What a merge depends on.
+    return_logprob: Raw = ABSENT
+    logprob_start_len: Raw = ABSENT
+    token_ids_logprob: Raw = ABSENT
+    return_routed_experts: Raw = ABSENT
+    logprobs: Raw = ABSENT
+    echo: Raw = ABSENT
+    max_completion_tokens: Raw = ABSENT
+    # What separates caches.
+    lora_path: Raw = ABSENT
+    extra_key: Raw = ABSENT
+    cache_salt: Raw = ABSENT
+    # What only a plain worker can do.
+    session_params: Raw = ABSENT
+    return_hidden_states: Raw = ABSENT
+    previous_response_id: Raw = ABSENT
+    background: Raw = ABSENT
+    store: Raw = ABSENT
+    # Other shapes.
+    input_embeds: Raw = ABSENT
+    suffix: Raw = ABSENT
+    instances: Raw = ABSENT
+    parameters: Raw = ABSENT
+    # ROUTER_OWNED.
+    bootstrap_host: Raw = ABSENT
+    bootstrap_port: Raw = ABSENT
+    bootstrap_room: Raw = ABSENT
+    bootstrap_pair_key: Raw = ABSENT
+    decode_tp_size: Raw = ABSENT
+    routed_dp_rank: Raw = ABSENT
+    disagg_prefill_dp_rank: Raw = ABSENT
+    data_parallel_rank: Raw = ABSENT
+    http_worker_ipc: Raw = ABSENT
+    kv_hints: Raw = ABSENT
+    encoder_urls: Raw = ABSENT
+    encoder_handoff: Raw = ABSENT
+
+    def neutralised(self) -> bytes:
+        """Edits that undo the client's values for the router's fields."""
+        if not (
+            self.bootstrap_host
+            or self.bootstrap_port
+            or self.bootstrap_room
+            or self.bootstrap_pair_key
+            or self.decode_tp_size
+            or self.routed_dp_rank
+            or self.disagg_prefill_dp_rank
+            or self.data_parallel_rank
+            or self.http_worker_ipc
+            or self.kv_hints
+            or self.encoder_urls
+            or self.encoder_handoff
+        ):  # spelled out: ten times faster than the loop below
+            return b""
+        return "".join(f',"{name}":null' for name in ROUTER_OWNED if getattr(self, name)).encode()
+
+
+class Sampling(msgspec.Struct, gc=False):
+    max_new_tokens: Raw = ABSENT
+    n: Raw = ABSENT
+    sampling_seed: Raw = ABSENT
+    beam_width: Raw = ABSENT
+
+
+read_fields = msgspec.json.Decoder(Fields).decode
+read_sampling = msgspec.json.Decoder(Sampling | list[Sampling] | None).decode
+
+
+def is_true(value: Raw) -> bool:
+    """Whether pydantic reads `value`, or any item of it, as true."""
+    text = bytes(value).lower()
+    if text.startswith(b"["):
+        return any(item.strip(b'" \t\r\n') in _TRUE for item in text[1:-1].split(b","))
+    return text.strip(b'"') in _TRUE
+
+
+def integer(value: Raw) -> int | None:
+    """`value` as pydantic reads an integer: also from 2.0 and "2"."""
+    if not 0 < len(value) < 64:
+        return None
+    try:
+        number = decode(value)
+        return int(number) if isinstance(number, bool) else msgspec.convert(_stripped(number), int, strict=False)
+    except msgspec.ValidationError:
+        return None
+
+
+def _stripped(number: object) -> object:
+    return number.strip().lstrip("+") if isinstance(number, str) else number

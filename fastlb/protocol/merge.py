@@ -1,0 +1,169 @@
+"""Putting what only prefill knows into decode's answer. Floats are moved as bytes, never parsed or printed."""
+
+import base64
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+import msgspec
+from msgspec import Raw
+
+from . import events
+from .job import Job
+from .splice import GAP, NULL, Members, cut_numbers, decode, encode, is_set, items, members, objects
+
+_ZERO, _NONE = Raw(b"0"), Raw(b"[]")
+_EMPTY_ROWS = (NULL, _NONE)
+# What a worker's answer of another shape raises here.
+MISSHAPEN = (msgspec.DecodeError, LookupError, TypeError, ValueError)
+
+
+class _Item(msgspec.Struct, gc=False):
+    meta_info: Members = {}
+    index: int = 0
+
+
+_read_item = msgspec.json.Decoder(_Item).decode
+
+
+class Merge(ABC):
+    def __init__(self, decode_repeats_prompt_rows: bool) -> None:
+        self._repeats = decode_repeats_prompt_rows
+
+    @abstractmethod
+    def whole(self, answer: bytes) -> bytes: ...
+
+    @abstractmethod
+    def _event(self, before: bytes, data: bytes) -> bytes: ...
+
+    def events(self, stream: bytes) -> bytes:
+        return b"".join([self._event(before, data) for before, data in events.split(stream)])
+
+    def _join_experts(self, prefill: Members, into: Members) -> None:
+        if not is_set(ours := prefill.get("routed_experts")):
+            return
+        assert ours is not None
+        prompt_rows = base64.b64decode(decode(ours))
+        later_rows = base64.b64decode(decode(into.get("routed_experts", NULL)) or "")
+        rows = prompt_rows + (later_rows[len(prompt_rows) :] if self._repeats else later_rows)
+        into["routed_experts"] = Raw(b'"%b"' % base64.b64encode(rows))
+
+
+class _NativeMerge(Merge):
+    def __init__(self, job: Job, prefill: bytes, streamed: bool, repeats: bool) -> None:
+        super().__init__(repeats)
+        self._vertex, self._batch = job.dialect == "vertex", job.batch
+        if streamed:
+            found = [_cut_item(data) for _, data in events.split(prefill) if data != events.DONE]
+            self._prefill = {item.index: item.meta_info for item in found}
+        elif self._batch:
+            self._prefill = {at: _cut_item(bytes(item)).meta_info for at, item in enumerate(self._items(prefill))}
+        else:
+            self._prefill = {0: _cut_item(prefill).meta_info}
+
+    def _items(self, answer: bytes) -> list[Raw]:
+        if answer == b"[]":
+            return []
+        return items(members(answer)["predictions"] if self._vertex else answer)
+
+    def whole(self, answer: bytes) -> bytes:
+        if not self._batch:
+            return self._merged(answer, 0)
+        merged = [Raw(self._merged(item, at)) for at, item in enumerate(self._items(answer))]
+        return encode({"predictions": merged} if self._vertex and merged else merged)
+
+    def _event(self, before: bytes, data: bytes) -> bytes:
+        return events.event(before, data if data == events.DONE else self._merged(data, None))
+
+    def _merged(self, text: bytes | Raw, index: int | None) -> bytes:
+        item = members(text)
+        if "meta_info" not in item:  # an error
+            return bytes(text)
+        meta = members(item["meta_info"])
+        prefill = self._prefill[int(bytes(item.get("index", _ZERO))) if index is None else index]
+        for key, value in prefill.items():
+            if key.startswith("input_"):
+                meta[key] = value
+        if "output_token_ids_logprobs" in meta:
+            rows, first = items(meta["output_token_ids_logprobs"]), items(prefill["output_token_ids_logprobs"])
+            if rows and rows[0] in _EMPTY_ROWS:
+                meta["output_token_ids_logprobs"] = Raw(encode(first[:1] + rows[1:]))
+        if meta.get("completion_tokens") == _ZERO and "output_token_logprobs" in meta:
+            meta["output_token_logprobs"] = _NONE
+            if "output_token_logprobs_length" in meta:
+                meta["output_token_logprobs_length"] = _ZERO
+        if "routed_experts" in prefill and ("routed_experts" in meta or is_set(meta.get("finish_reason"))):
+            self._join_experts(prefill, meta)
+        return encode({**item, "meta_info": meta})
+
+
+def _cut_item(text: bytes) -> _Item:
+    if cut := cut_numbers(text, b'"input_token_logprobs"'):
+        with suppress(msgspec.DecodeError):
+            item = _read_item(cut[0])
+            if item.meta_info.get("input_token_logprobs") == GAP:
+                item.meta_info["input_token_logprobs"] = cut[1]
+                return item
+    return _read_item(text)
+
+
+class _OpenAIMerge(Merge):
+    def __init__(self, job: Job, prefill: bytes, streamed: bool, repeats: bool) -> None:
+        super().__init__(repeats)
+        self._echoes, self._silent = job.echoes, job.silent
+        self._choices: dict[bytes, Members] = {}  # prefill's first of each index, until it is merged
+        self._extension: Members = {}
+        self._last: Members = {}
+        for text in [data for _, data in events.split(prefill) if data != events.DONE] if streamed else [prefill]:
+            answer = members(text)
+            for choice in objects(answer["choices"]):
+                self._choices.setdefault(bytes(choice["index"]), choice)
+            if is_set(answer.get("sglext")) and "routed_experts" in (extension := members(answer["sglext"])):
+                self._extension = extension
+
+    def whole(self, answer: bytes) -> bytes:
+        document = members(answer)
+        choices = [self._choice(choice) for choice in objects(document["choices"])]
+        self._extend(document)
+        return encode({**document, "choices": choices})
+
+    def _event(self, before: bytes, data: bytes) -> bytes:
+        document = {} if data == events.DONE else members(data)
+        if choices := objects(document.get("choices", _NONE)):
+            self._last = document
+            if self._silent and is_set(choices[0].get("logprobs")):
+                return b""
+            if self._echoes and any(bytes(choice["index"]) in self._choices for choice in choices):
+                data = encode({**document, "choices": [self._choice(choice) for choice in choices]})
+        elif self._extension and is_set(document.get("sglext")):
+            self._extend(document)
+            data = encode(document)
+        elif self._extension and "error" not in document:  # after one token decode has no rows, and no chunk for them
+            chunk = {**self._last, "choices": _NONE, "usage": NULL}
+            self._extend(chunk)
+            return events.event(b"", encode(chunk)) + events.event(before, data)
+        return events.event(before, data)
+
+    def _extend(self, document: Members) -> None:
+        if self._extension:
+            extension = members(document["sglext"]) if is_set(document.get("sglext")) else {}
+            self._join_experts(self._extension, extension)
+            document["sglext"], self._extension = Raw(encode(extension)), {}
+
+    def _choice(self, choice: Members) -> Members:
+        prefill = self._choices.pop(bytes(choice["index"]), {})
+        if self._echoes and is_set(prefill.get("logprobs")):
+            prompt, output = members(prefill["logprobs"]), members(choice["logprobs"])
+            joined = {key: items(prompt[key])[:-1] + items(values) for key, values in output.items()}
+            choice["logprobs"] = Raw(encode(joined))
+        if self._silent and is_set(choice.get("logprobs")):
+            choice["logprobs"] = Raw(b'{"content":[]}')
+        if is_set(choice.get("meta_info")) and is_set(prefill.get("meta_info")):
+            meta = members(choice["meta_info"])
+            self._join_experts(members(prefill["meta_info"]), meta)
+            choice["meta_info"] = Raw(encode(meta))
+        return choice
+
+
+def merge_for(job: Job, prefill: bytes, streamed: bool, decode_repeats_prompt_rows: bool) -> Merge:
+    kind = _NativeMerge if job.dialect in ("generate", "vertex") else _OpenAIMerge
+    return kind(job, prefill, streamed, decode_repeats_prompt_rows)

@@ -1,0 +1,1 @@
+"""One request's life: entry, admission, legs, retries and exit."""

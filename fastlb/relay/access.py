@@ -1,0 +1,68 @@
+"""Who may call what."""
+
+import ipaddress
+from hmac import compare_digest
+
+from ..args import RouterArgs
+from ..http.client import ClientConnection
+from ..http.errors import HttpError
+from ..http.request import Head
+from ..protocol.routes import Access
+
+_RELAYED = (b"forwarded", b"via", b"x-real-ip", b"x-forwarded-", b"x-envoy-", b"cf-connecting-ip", b"true-client-ip")
+_FROM_A_PAGE = (b"origin", b"referer", b"sec-fetch-site")
+_CHALLENGE = b"www-authenticate: Bearer\r\n"
+_NOT_TRUSTED = (
+    "With no --admin-api-key, this route is open only to callers on the router's machine or in a network"
+    " given to --admin-allow, and never through a proxy or from a web page."
+)
+
+
+def presents(head: Head, key: str | None) -> bool:
+    if key is None:
+        return False
+    scheme, _, token = head.headers.get(b"authorization", b"").replace(b"\t", b" ").partition(b" ")
+    as_bearer = compare_digest(token.strip(), key.encode()) and scheme.lower() == b"bearer"
+    return compare_digest(head.headers.get(b"x-api-key", b""), key.encode()) or as_bearer
+
+
+class Guard:
+    def __init__(self, args: RouterArgs) -> None:
+        self._args = args
+        self._networks = [ipaddress.ip_network(network) for network in args.admin_allow]
+
+    def denial(self, access: Access, head: Head, client: ClientConnection) -> HttpError | None:
+        api_key, admin_key = self._args.api_key, self._args.admin_api_key
+        if access == "open" or presents(head, admin_key):
+            return None
+        if access != "normal" and admin_key:
+            return HttpError(401, "Unauthorized: this route needs the router's --admin-api-key.", _CHALLENGE)
+        if api_key and not presents(head, api_key):
+            return HttpError(401, "Unauthorized: send the API key as a bearer token or in x-api-key.", _CHALLENGE)
+        if access == "admin" and not self._trusted(head, client):
+            return HttpError(403, _NOT_TRUSTED)
+        return None
+
+    def cors_headers(self, head: Head) -> bytes:
+        origin, allowed = head.headers.get(b"origin"), self._args.cors_allowed_origins
+        if not (origin and ("*" in allowed or origin.decode("latin-1").lower() in allowed)):
+            return b"vary: Origin\r\n" if allowed else b""
+        lines = b"vary: Origin\r\naccess-control-allow-origin: %b\r\n" % origin
+        if head.method != "OPTIONS":
+            return lines + b"access-control-expose-headers: x-request-id, retry-after\r\n"
+        return lines + (
+            b"access-control-allow-methods: GET, POST, PUT, DELETE\r\naccess-control-max-age: 600\r\n"
+            b"access-control-allow-headers: %b\r\n" % head.headers.get(b"access-control-request-headers", b"*")
+        )
+
+    def _trusted(self, head: Head, client: ClientConnection) -> bool:
+        if any(name.startswith(_RELAYED) or name in _FROM_A_PAGE for name in head.headers):
+            return False
+        if head.headers.get(b"user-agent", b"").startswith(b"Mozilla/"):  # a page can fetch with none of those
+            return False
+        peer, ours = client.transport.get_extra_info("peername"), client.transport.get_extra_info("sockname")
+        if not (peer and ours):
+            return False
+        address = ipaddress.ip_address(peer[0])
+        address = getattr(address, "ipv4_mapped", None) or address
+        return address.is_loopback or peer[0] == ours[0] or any(address in network for network in self._networks)

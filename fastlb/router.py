@@ -1,0 +1,164 @@
+"""Wiring, start and graceful stop."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+from time import monotonic
+from types import TracebackType
+from typing import Self
+
+from .args import RouterArgs
+from .control.dispatch import Control
+from .fleet.registry import Fleet
+from .http import tls
+from .http.server import Server
+from .relay.entry import Door
+from .relay.relay import Relay
+from .telemetry.counters import Counters
+from .telemetry.log import AccessLog, logging_to
+from .telemetry.metrics import Metrics
+
+log = logging.getLogger("fastlb")
+
+_SWEEP_SECS = 0.25  # one coarse sweep serves all deadlines, so that no request needs a timer
+_FIRST_LOOK_SECS = 2  # that entering waits for listed workers, which may be slow to refuse
+
+
+class StartupError(RuntimeError):
+    """The router cannot listen, or its listed workers cannot serve."""
+
+
+class Router:
+    """A router in the caller's event loop.
+
+    async with Router(RouterArgs(port=0, worker_urls=[...])) as router:
+        print(router.url)
+    """
+
+    url: str
+    metrics_url: str | None = None
+
+    def __init__(self, args: RouterArgs) -> None:
+        self.args = args.resolved()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            await self._start(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Running requests get the grace period, unless the block ends with an exception."""
+        async with self._stack:
+            if kind is None:
+                await self._drain()
+
+    async def serve_forever(self) -> None:
+        """Raises StartupError if the listed workers leave the router unready for the start-up timeout."""
+        args, fleet = self.args, self._fleet
+        listed = args.worker_urls or args.prefill_urls or args.decode_urls
+        while listed and not fleet.was_ready:
+            if monotonic() - self._started > args.worker_startup_timeout_secs:
+                reasons = [f"{url}: {worker.barred}" for url, worker in fleet.workers.items() if worker.barred]
+                reasons += [
+                    group.shortage() for group in (fleet.prefill, fleet.decode) if fleet.paired and not group.workers
+                ]
+                raise StartupError(f"not ready after --worker-startup-timeout-secs: {'; '.join(reasons)}")
+            await asyncio.sleep(0.05)
+        await asyncio.gather(*map(asyncio.shield, self._tasks))
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        args = self.args
+        stack.enter_context(logging_to(args.log_level, args.log_dir))
+        self._started = monotonic()
+        self._access_log, counters = AccessLog(), Counters(args.prometheus_duration_buckets)
+        stack.callback(self._access_log.flush)
+        self._fleet = fleet = Fleet(args)
+        stack.push_async_callback(fleet.close)
+        self._relay = relay = Relay(args, fleet, counters, self._access_log)
+        control = Control(fleet, relay)
+        door = Door(args, counters, self._access_log, relay.serve, control.serve)
+        self._server = Server(door.entry_for, args.client_timeout_secs, args.max_payload_size, args.max_buffered_bytes)
+        self._servers = [self._server]
+        stack.push_async_callback(self._close_servers)
+        stack.push_async_callback(control.close)
+        stack.callback(relay.close)
+        self._tasks = [asyncio.create_task(self._sweep())]
+        stack.push_async_callback(self._cancel_tasks)
+
+        listed = [fleet.create(url, "prefill", port) for url, port in args.prefill_urls]
+        listed += [fleet.create(url, "decode") for url in args.decode_urls]
+        listed += [fleet.create(url, "regular") for url in args.worker_urls]
+        if args.service_discovery:
+            self._discover()
+        context = tls.towards_clients(args.server_cert_path, args.server_key_path)
+        monitors = [fleet.enrol(worker) for worker in {worker.url: worker for worker in listed}.values()]
+        try:
+            self.url = await self._server.listen(args.host, args.port, context)
+            if args.prometheus_port is not None:
+                await self._serve_metrics(counters, args.prometheus_port)
+        except OSError as error:
+            raise StartupError(f"cannot listen (see --port and --prometheus-port): {error}") from None
+        log.info("Listening on %s", self.url)
+        deadline = monotonic() + _FIRST_LOOK_SECS
+        while monotonic() < deadline and not all(monitor.looked for monitor in monitors):
+            await asyncio.sleep(0.002)
+
+    def _discover(self) -> None:
+        try:
+            from .fleet.kubernetes import PodDiscovery
+        except ModuleNotFoundError as error:
+            raise ValueError(
+                f"--service-discovery needs {error.name}: run `pip install '.[kubernetes]'` in fastlb's source folder"
+            ) from None
+        self._tasks.append(asyncio.create_task(PodDiscovery(self.args, self._fleet.reconcile).run()))
+
+    async def _serve_metrics(self, counters: Counters, port: int) -> None:
+        relay, fleet, server = self._relay, self._fleet, self._server
+        queue = relay.admission.queue if relay.admission else {}
+        gauges = {
+            "smg_http_connections_active": ("Open connections from clients", lambda: len(server.connections)),
+            "fastlb_requests_active": ("Requests in the router, waiting ones included", lambda: len(relay.live)),
+            "fastlb_requests_queued": ("Requests that wait for admission", lambda: len(queue)),
+            "fastlb_requests_held": ("Requests held by a pause or an update", lambda: len(fleet.gate.waiting)),
+            "fastlb_buffered_bytes": ("Request bodies in memory", lambda: server.buffered),
+            "fastlb_weight_updates": ("Weight updates that the fleet has taken", lambda: fleet.weights),
+        }
+        metrics = Metrics(counters, fleet, gauges)
+        self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
+        self.metrics_url = await self._servers[-1].listen(self.args.prometheus_host or "127.0.0.1", port)
+
+    async def _sweep(self) -> None:
+        args = self.args
+        period = min(_SWEEP_SECS, args.request_timeout_secs / 4, args.client_timeout_secs / 4)
+        while True:
+            await asyncio.sleep(period)
+            now = monotonic()
+            try:
+                for server in self._servers:
+                    server.sweep(now)
+                self._fleet.sweep(now)
+                self._relay.sweep(now)
+            except Exception:  # from a user's policy, say: the deadlines must go on
+                log.exception("A sweep failed")
+            self._access_log.flush()
+
+    async def _drain(self) -> None:
+        """It goes on listening, so that probes learn that it is not ready."""
+        self._relay.stopping = self._server.draining = True
+        deadline = monotonic() + self.args.shutdown_grace_period_secs
+        if self._relay.live:
+            log.info("Stopping once %d requests have finished", len(self._relay.live))
+        while monotonic() < deadline and any(connection.busy for connection in self._server.connections):
+            await asyncio.sleep(0.02)
+
+    async def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _close_servers(self) -> None:
+        for server in self._servers:
+            await server.close()

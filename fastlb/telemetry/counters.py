@@ -1,0 +1,59 @@
+"""What is counted while requests run: plain numbers, which cost a twentieth of prometheus_client's."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 45, 60, 90, 120, 180, 240)
+
+Cause = Literal["completed", "refused", "worker_failed", "client_left", "aborted", "rejected", "timeout", "shutdown"]
+Phase = Literal["request", "queue", "hold", "backoff", "prefill", "decode", "stream", "control", "done"]
+ENDED_BY: dict[Cause, str] = {
+    "completed": "worker",
+    "refused": "worker",
+    "worker_failed": "worker",
+    "client_left": "client",
+    "aborted": "client",
+    "rejected": "router",
+    "timeout": "router",
+    "shutdown": "router",
+}
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+class RouteCounters:
+    __slots__ = ("duration", "requests")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.requests = 0
+        self.duration = Histogram(bounds)
+
+
+class Counters:
+    def __init__(self, buckets: Sequence[float] | None) -> None:
+        self._bounds = sorted({float(bound) for bound in buckets or BUCKETS} - {float("inf")})
+        self.routes: dict[tuple[str, str], RouteCounters] = {}
+        self.completed = 0  # with a 200; every other ending is in `endings`
+        self.endings: Counter[tuple[int, Cause, Phase]] = Counter()
+        self.retries: Counter[str] = Counter()
+        self.first_token = Histogram(self._bounds)
+        self.queue_wait = Histogram(self._bounds)
+
+    def route(self, method: str, path: str) -> RouteCounters:
+        """Both must come from the route table: a client's text would make labels without bound."""
+        if (method, path) not in self.routes:
+            self.routes[method, path] = RouteCounters(self._bounds)
+        return self.routes[method, path]
