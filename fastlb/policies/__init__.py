@@ -2,6 +2,7 @@
 
 from .base import Policy, Prompt, Role, Target
 from .cache_aware import CacheAware
+from .least_context import LeastContext
 from .manual import Manual
 from .options import ASSIGNMENT_MODES, PolicyOptions
 from .simple import PowerOfTwo, Random, RoundRobin
@@ -19,7 +20,7 @@ def make_policy(name: str, role: Role, options: PolicyOptions) -> Policy:
         case "round_robin":
             return RoundRobin()
         case "cache_aware":
-            return PowerOfTwo() if role == "decode" else CacheAware(options)
+            return LeastContext() if role == "decode" else CacheAware(options, decodes=role == "regular")
         case "power_of_two":
             return PowerOfTwo()
         case "manual":

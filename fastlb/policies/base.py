@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Role = Literal["prefill", "decode", "regular"]
@@ -15,6 +15,7 @@ class Target:
     url: str
     rank: int | None = None
     load: int = 0  # requests in flight; the router counts them
+    cache_tokens: int = field(default=0, kw_only=True)  # what its prefix cache holds; 0 if unknown
 
 
 @dataclass(slots=True, eq=False)
