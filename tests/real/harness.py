@@ -46,6 +46,11 @@ def router(fleet, **options):
         yield http
 
 
+def pd_router(fleet, **options):
+    """A router that leaves out the plain workers."""
+    return router(fleet, worker_urls=[], **options)
+
+
 def pair_router(fleet, **options):
     """A router for the first prefill and the first decode worker alone."""
     everything = fleet.router_options()

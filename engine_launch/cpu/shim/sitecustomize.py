@@ -9,6 +9,7 @@ from typing import Any
 
 ABSENT = {
     "compressed_tensors",
+    "datasets",  # the benchmark client
     "gguf",
     "IPython",
     "sentencepiece",
