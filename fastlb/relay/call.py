@@ -14,7 +14,7 @@ from ..policies import Prompt
 from ..protocol import events
 from ..protocol.errors import ABORTED, aborted_answer, fault_in
 from ..protocol.fields import is_true
-from ..protocol.merge import MISSHAPEN, merge_for
+from ..protocol.merge import MISSHAPEN, Merge, merge_for
 from ..telemetry.counters import Phase
 from . import failures
 from .failures import Failure
