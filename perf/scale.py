@@ -9,7 +9,7 @@ tests:
   workers  CPU per 1 KB chat with 2 to 256 workers, half of them prefill; they take turns, median of 3
   bodies   CPU per request for chats and token ids of 10 KB to 100 MB, one at a time
   stall    the longest delay of a stream's tokens (1,000 a second) while the largest allowed body passes;
-           with only two cores the client that sends it and the workers that read it add to that delay
+           with two cores the rig itself adds to that delay, and --router relay shows how much
 
 Needs Linux, a C compiler, two idle cores and, for stall, about 6 GB of memory. All traffic stays on loopback.
 """

@@ -10,15 +10,13 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
+from lightkube import ALL_NS, ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube.operators import in_
+from lightkube.resources.core_v1 import Pod
+
 from ..args import RouterArgs
 from ..policies import Role
 
-try:
-    from lightkube import ALL_NS, ApiError, AsyncClient, ConfigError, KubeConfig
-    from lightkube.operators import in_
-    from lightkube.resources.core_v1 import Pod
-except ImportError as error:
-    raise ImportError('--service-discovery needs lightkube: pip install ".[kubernetes]" in a clone') from error
 
 log = logging.getLogger("fastlb.fleet")
 

@@ -1,0 +1,33 @@
+"""Very short runs of the benchmarks through the real router, for their answers and not their speed."""
+
+import json
+
+import pytest
+
+from perf import bench, scale
+from perf.rig.scenarios import SCENARIOS
+
+pytestmark = pytest.mark.timeout(240)
+
+
+def test_fastlb_gives_whole_answers_in_every_scenario(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "OPEN_STREAMS", 50)
+    bench.main(["--routers", "fastlb-defaults", "--rounds", "1", "--seconds", "0.01", "--out", str(tmp_path)])
+    assert "Every answer was whole." in (tmp_path / "bench.md").read_text()
+    runs = json.loads((tmp_path / "bench.json").read_text())["runs"]
+    assert all(runs[name]["fastlb-defaults"]["cpu_us"] > 0 for name in SCENARIOS)
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_scale_test_gives_a_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(scale, "FLEET_SIZES", (2,))
+    small = "--streams 50 --requests 1000 --largest 1000000 --seconds 0.01"
+    scale.main([*small.split(), "--out", str(tmp_path)])
+    text = (tmp_path / "scale.md").read_text()
+    assert all(f"## {name}\n\n|" in text for name in scale.TESTS)
+
+
+def test_an_unknown_scenario_is_refused_by_name(capsys):
+    with pytest.raises(SystemExit):
+        bench.main(["--only", "tokens,chat_big"])
+    assert "chat_big" in capsys.readouterr().err
