@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import logging
+import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from engine_launch.engines import dry_run
 from engine_launch.join import JOIN_OPTIONS
 from engine_launch.process import log
 from engine_launch.stack import up
-from fastlb.args import RouterArgs
+from fastlb import RouterArgs, StartupError
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -54,7 +55,7 @@ def parse_router_flags(flags: Sequence[str], *, joining: bool) -> RouterArgs:
     RouterArgs.add_cli_args(parser)
     given, unknown = parser.parse_known_args(flags)
     if unknown:
-        parser.error(f"unknown option {unknown[0]}; SGLang's own flags go after --")
+        parser.error(f"unknown option {unknown[0].partition('=')[0]}; SGLang's own flags go after --")
     for name, value in vars(given).items():
         if joining and name not in JOIN_OPTIONS and value != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} is a router's option, and --join starts no router")
@@ -105,8 +106,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if dry:
             print(uvloop.run(dry_run(args)))
         else:
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each stream takes three descriptors
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             uvloop.run(serve(args, router_args, show_demo=show_demo))
-    except (LaunchError, ValueError, OSError) as error:
+    except (LaunchError, StartupError, ValueError, OSError) as error:
         print(f"fastlb-up: {error}", file=sys.stderr)
         return 1
     except (asyncio.CancelledError, KeyboardInterrupt):

@@ -15,7 +15,7 @@ from engine_launch.client import TIMEOUT_SECS, Client
 from engine_launch.engines import worker_address
 from engine_launch.process import log
 from engine_launch.worker import Worker
-from fastlb.args import RouterArgs
+from fastlb import RouterArgs
 from fastlb.http.address import Address
 
 # The router's options that mean something to a machine that only joins.

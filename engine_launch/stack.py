@@ -9,14 +9,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-import fastlb
 from engine_launch.args import LaunchArgs, LaunchError
 from engine_launch.client import Client
 from engine_launch.engines import Engines, start_engines
 from engine_launch.join import RemoteRouter
 from engine_launch.ports import is_free
 from engine_launch.process import POLL_SECS
-from fastlb.args import RouterArgs
+from fastlb import Router, RouterArgs
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ async def routed(args: LaunchArgs, options: RouterArgs) -> AsyncIterator[Stack]:
         for name in ("prefill_urls", "decode_urls", "worker_urls"):
             ours[name] += getattr(options, name)
         ours["pd_disaggregation"] |= options.pd_disaggregation
-        async with fastlb.Router(dataclasses.replace(options, **ours)) as router:
+        async with Router(dataclasses.replace(options, **ours)) as router:
             # Our own listener, whose certificate need not name this address.
             client = Client(router.url, options.api_key, ssl._create_unverified_context())
             await wait_ready(client, len(engines.workers), options.worker_startup_timeout_secs)
