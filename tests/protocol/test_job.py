@@ -1,0 +1,120 @@
+"""Peeking and splicing give what parse, edit, print would."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastlb.protocol.fields import ROUTER_OWNED
+from fastlb.protocol.job import BadRequestError, Job
+
+from .documents import seeded, spelled, texts, values
+
+MANY = list(range(1000))
+EDITS, ROOM = b',"bootstrap_room":7', {"bootstrap_room": 7}
+extras = st.dictionaries(texts | st.sampled_from(ROUTER_OWNED), values, max_size=4)
+
+
+def job_of(dialect, **document):
+    return Job(dialect, json.dumps(document).encode())
+
+
+def sent(job, edits):
+    return json.loads(job.body[: job.end] + job.tail(edits))
+
+
+def neutralised(document):
+    return {key: None if key in ROUTER_OWNED else value for key, value in document.items()}
+
+
+@seeded
+@given(st.data(), st.sampled_from(["generate", "chat", "completions", "responses", "messages"]), extras)
+def test_splicing_equals_parse_edit_print(data, dialect, document):
+    document |= data.draw(st.sampled_from([{}, {"text": "a"}, {"input_ids": MANY}, {"prompt": [MANY, MANY]}]))
+    job = Job(dialect, data.draw(spelled(document)))
+    assert sent(job, EDITS) == neutralised(document) | ROOM
+    assert sent(job, b"") == neutralised(document)
+
+
+@seeded
+@given(st.data(), extras | st.none(), st.sampled_from([{}, {"instances": [{"text": "a"}]}]))
+def test_vertex_gets_the_fields_inside_its_parameters(data, parameters, document):
+    document = document if parameters is None else document | {"parameters": parameters}
+    job = Job("vertex", data.draw(spelled(document)))
+    assert sent(job, EDITS) == document | {"parameters": neutralised(parameters or {}) | ROOM}
+
+
+@seeded
+@given(st.data(), st.sampled_from([MANY, [MANY], [MANY, MANY, [1]], [1], [[1], [2]]]), texts)
+def test_token_ids_are_found_among_decoys(data, ids, text):
+    document = {"a": {"input_ids": [MANY] * 5}, "b": [text, MANY], "input_ids": ids}
+    kept = data.draw(st.sets(st.sampled_from("ab")))
+    job = Job("generate", data.draw(spelled({key: document[key] for key in (*sorted(kept), "input_ids")})))
+    batch = isinstance(ids[0], list)
+    assert (json.loads(bytes(job.content)), job.batch, job.size) == (ids, batch, len(ids) if batch else 1)
+
+
+def test_the_last_duplicate_decides_the_shape():
+    job = Job("generate", b'{"input_ids": %b, "input_\\u0069ds": [1]}' % json.dumps([MANY, MANY]).encode())
+    assert not job.room_list
+
+
+@pytest.mark.parametrize(
+    ("dialect", "document", "room_list"),
+    [
+        ("generate", {"text": ["a"]}, True),
+        ("generate", {"text": "a", "input_ids": [[1], [2]]}, False),
+        ("generate", {"text": None, "input_ids": [[1], [2]]}, True),
+        ("generate", {"text": []}, False),
+        ("generate", {"input_embeds": [[0.5]]}, False),
+        ("generate", {"input_embeds": [[[0.5]]]}, True),
+        ("completions", {"prompt": [1, 2]}, False),
+        ("completions", {"prompt": ["a", "b"]}, True),
+        ("completions", {"prompt": ["1", 2]}, False),
+        ("chat", {"messages": [], "text": ["a", "b"]}, False),
+        ("vertex", {"instances": [{"input_ids": 5}]}, False),
+    ],
+)
+def test_rooms_are_listed_only_for_what_is_surely_a_batch(dialect, document, room_list):
+    assert job_of(dialect, **document).room_list == room_list
+
+
+@pytest.mark.parametrize(("n", "samples"), [(2, 2), ("2", 2), (" 2 ", 2), (2.0, 2), (2.5, 1), (True, 1), (None, 1)])
+def test_n_is_read_as_the_engine_reads_it(n, samples):
+    assert job_of("chat", n=n).samples == samples
+
+
+@pytest.mark.parametrize(
+    ("dialect", "document", "merges"),
+    [
+        ("generate", {"return_logprob": False, "logprob_start_len": 0, "return_routed_experts": False}, False),
+        ("generate", {"return_logprob": True}, False),
+        ("generate", {"return_logprob": True, "logprob_start_len": -1}, False),
+        ("generate", {"return_logprob": [False, True], "logprob_start_len": 0}, True),
+        ("generate", {"return_logprob": True, "token_ids_logprob": [1]}, True),
+        ("generate", {"return_logprob": True, "sampling_params": [{}, {"max_new_tokens": 0}]}, True),
+        ("completions", {"echo": "Yes", "logprobs": "1"}, True),
+        ("completions", {"echo": True, "logprobs": 0}, False),
+        ("chat", {"logprobs": True}, False),
+        ("chat", {"return_routed_experts": 1}, True),
+    ],
+)
+def test_only_what_needs_a_merge_gets_one(dialect, document, merges):
+    assert job_of(dialect, **document).merges == merges
+
+
+def test_samples_get_the_engines_seeds_and_rids_of_their_own():
+    job = job_of("generate", text="a", rid="r", sampling_params={"n": 3, "sampling_seed": 1, "top_k": 5})
+    copies = [sent(job, job.sample(index)[0]) for index in range(3)]
+    seeds = [1, -7046029254386353130, 4354685564936845355]
+    assert [copy["sampling_params"] for copy in copies] == [{"n": 1, "sampling_seed": s, "top_k": 5} for s in seeds]
+    assert len({copy["rid"] for copy in copies}) == 3
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b'{"text": "a"', b'{"a":1}}', b'{"a":' + b"[" * 99_999, b'{"rid":"\xff"}']
+)
+def test_what_is_no_json_object_is_refused(body):
+    with pytest.raises(BadRequestError):
+        Job("generate", body)
