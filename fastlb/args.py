@@ -159,6 +159,8 @@ class RouterArgs:
     def resolved(self) -> "RouterArgs":
         """A checked copy, with the environment's values filled in. Raises ValueError."""
         args = dataclasses.replace(self)
+        if unknown := vars(self).keys() - vars(args).keys():
+            raise ValueError(f"fastlb has no option {', '.join(sorted(unknown))}")
         for name, flag, spec in declared(self):
             value = getattr(self, name)
             if spec.env and not value:

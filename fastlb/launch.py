@@ -30,6 +30,9 @@ def launch_router(args: RouterArgs | argparse.Namespace) -> None:
     with suppress(ValueError, OSError):  # each stream takes three descriptors
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Once glibc has freed a block this large, it keeps smaller ones in its heap. Until then it hands each large
+    # body's memory back to the kernel, and the page faults of the next cost as much as all our other work on it.
+    bytes(8 * 2**20)
     signals = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.getsignal(number) for number in signals}
     try:

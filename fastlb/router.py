@@ -109,8 +109,10 @@ class Router:
     def _discover(self) -> None:
         try:
             from .fleet.kubernetes import PodDiscovery
-        except ImportError as error:  # it names the install command
-            raise ValueError(str(error)) from None
+        except ModuleNotFoundError as error:
+            raise ValueError(
+                f"--service-discovery needs {error.name}: run `pip install '.[kubernetes]'` in fastlb's source folder"
+            ) from None
         self._tasks.append(asyncio.create_task(PodDiscovery(self.args, self._fleet.reconcile).run()))
 
     async def _serve_metrics(self, counters: Counters, port: int) -> None:

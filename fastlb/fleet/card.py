@@ -7,6 +7,8 @@ from typing import Any
 from ..policies import Role
 
 _ROLES: dict[object, Role] = {"prefill": "prefill", "decode": "decode", "null": "regular"}
+# With these the prefix cache outgrows the GPU's memory.
+_LARGER_CACHES = ("enable_hierarchical_cache", "enable_lmcache", "enable_flexkv", "radix_cache_backend")
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Card:
     ranks: int = 1
     gpus: int = 1  # that join a weight-update group
     replicated: bool = False  # several copies of the model, which cannot join such a group
+    cache_tokens: int = 0  # of each rank; 0 if unknown
     answers_alone: bool = False
     stores_responses: bool = False
     started: object = None  # this and the seed differ after a restart
@@ -38,6 +41,7 @@ class Card:
             ranks=max(len(states), dp_size * int(info.get("attn_dp_size") or 1)),
             gpus=int(info.get("tp_size") or 1),
             replicated=dp_size > 1 and not info.get("enable_dp_attention"),
+            cache_tokens=0 if any(map(info.get, _LARGER_CACHES)) else int(info.get("max_total_num_tokens") or 0),
             answers_alone=bool(info.get("prefill_answers_alone")),
             stores_responses=bool(info.get("enable_response_store", True)),
             started=started,

@@ -1,12 +1,13 @@
 """Holds new generation back while the fleet is paused, asleep or changing weights."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 
 
 class Gate:
     def __init__(self) -> None:
         self.reasons: dict[object, str] = {}  # by who closed it; open when empty
-        self.waiting: dict[Callable[[], None], None] = {}  # in order of arrival
+        self.waiting: OrderedDict[Callable[[], None], None] = OrderedDict()
         self.closings = 0
 
     def close(self, owner: object, reason: str) -> None:
@@ -16,9 +17,8 @@ class Gate:
     def open(self, owner: object) -> None:
         self.reasons.pop(owner, None)
         while self.waiting and not self.reasons:
-            waiting, self.waiting = self.waiting, {}
-            for resume in waiting:
-                resume()
+            resume, _ = self.waiting.popitem(last=False)  # one by one: each may end others
+            resume()
 
     @property
     def why(self) -> str:

@@ -89,6 +89,7 @@ class Worker:
         known = {seat.rank: seat for seat in self.seats}
         self.seats = [known.get(rank) or Seat(self.url, rank, worker=self) for rank in ranks]
         for seat in self.seats:
+            seat.cache_tokens = self.card.cache_tokens * (self.card.ranks if seat.rank is None else 1)
             name = "worker" if self.role == "regular" else self.role
             seat.logged = f" {name}={self.url}" + ("" if seat.rank is None else f"@{seat.rank}")
         peer = {"bootstrap_host": bracketed(self.address.host), "bootstrap_port": self.bootstrap_port}

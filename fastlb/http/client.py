@@ -269,10 +269,10 @@ class ClientConnection(asyncio.Protocol):
 
     def sweep(self, now: float) -> None:
         """Enforce the time limits."""
-        if unsent := self.transport.get_write_buffer_size():
-            if unsent != self._unsent:
-                self._unsent, self._unsent_since = unsent, now
-            elif now - self._unsent_since > self._server.timeout:
+        if (unsent := self.transport.get_write_buffer_size()) != self._unsent:
+            self._unsent, self._unsent_since = unsent, now
+        elif unsent:
+            if now - self._unsent_since > self._server.timeout:
                 self.transport.abort()
         elif self._state != _BUSY and now > self._deadline:
             if self._state in (_HEAD, _BODY):

@@ -1,10 +1,12 @@
 """An incremental parser for one response from a worker, without I/O."""
 
+from functools import lru_cache
+
 from .chunks import ChunkDecoder
 from .errors import FramingError
 
 MAX_HEAD = 64 * 1024
-_UNTIL_CLOSE = -1
+_UNTIL_CLOSE, _CHUNKED = -1, -2  # as lengths
 _STREAM_TYPES = {b"text/event-stream": b"\n\n", b"application/x-ndjson": b"\n"}
 # What describes one hop, or is the router's own to say.
 _NOT_PASSED_ON = frozenset(
@@ -68,37 +70,49 @@ class Response:
         self.done = True
 
     def _read_head(self, head: bytes) -> None:
-        lines = head.split(b"\r\n")
-        first = lines.pop(0)
-        if not (first.startswith(b"HTTP/1.") and len(first) >= 12 and first[9:12].isdigit()):
-            raise FramingError("the answer is not HTTP/1.1")
-        self.status = status = int(first[9:12])
-        if status < 200:
+        # Within a second a worker's heads differ in their length alone, so the rest is read once.
+        before, found, rest = head.partition(b"\r\ncontent-length: ")
+        digits, _, after = rest.partition(b"\r\n")
+        self.status, self.headers, self.delimiter, self.keep_alive, length = _read_lines(before, after)
+        if self.status < 200:
             return
-        keep_alive = first[7] == 49  # "1"
-        headers = b""
-        for line in lines:
-            name, _, value = line.lower().partition(b":")
-            if name not in _NOT_PASSED_ON:
-                headers += line + b"\r\n"
-                if name == b"content-type" and status == 200 and value != b" application/json":
-                    self.delimiter = _STREAM_TYPES.get(value.partition(b";")[0].strip(), b"")
-            elif name == b"content-length":
-                value = value.strip()
-                if not value.isdigit() or len(value) > 18 or (self._left >= 0 and self._left != int(value)):
-                    raise FramingError("bad Content-Length")
-                self._left = int(value)
-            elif name == b"transfer-encoding":
-                if value.strip() != b"chunked":
-                    raise FramingError("unknown Transfer-Encoding")
-                self._chunks = ChunkDecoder()
-            elif name == b"connection" and b"close" in value:
-                keep_alive = False
-        self.headers = headers
-        if status == 204 or status == 304:
-            self._left = 0
-        elif self._chunks is not None:
-            self._left = _UNTIL_CLOSE
-        elif self._left == _UNTIL_CLOSE:
+        if found and length != 0 and length != _CHUNKED:
+            length = _length(digits, length)
+        if length == _CHUNKED:
+            self._chunks = ChunkDecoder()
+        elif length == _UNTIL_CLOSE:
+            self.keep_alive = False
+        else:
+            self._left = length
+
+
+@lru_cache(maxsize=64)
+def _read_lines(before: bytes, after: bytes) -> tuple[int, bytes, bytes, bool, int]:
+    """A Response's status, headers, delimiter and keep_alive, and its body's length."""
+    first, *lines = before.split(b"\r\n") + (after.split(b"\r\n") if after else [])
+    if not (first.startswith(b"HTTP/1.") and len(first) >= 12 and first[9:12].isdigit()):
+        raise FramingError("the answer is not HTTP/1.1")
+    status, keep_alive = int(first[9:12]), first.startswith(b"HTTP/1.1")
+    headers, delimiter, length, chunked = b"", b"", _UNTIL_CLOSE, False
+    for line in lines:
+        name, _, value = line.lower().partition(b":")
+        if name not in _NOT_PASSED_ON:
+            headers += line + b"\r\n"
+        if name == b"content-type" and status == 200:
+            delimiter = _STREAM_TYPES.get(value.partition(b";")[0].strip(), b"")
+        elif name == b"content-length":
+            length = _length(value, length)
+        elif name == b"transfer-encoding":
+            if value.strip() != b"chunked":
+                raise FramingError("unknown Transfer-Encoding")
+            chunked = True
+        elif name == b"connection" and b"close" in value:
             keep_alive = False
-        self.keep_alive = keep_alive
+    return status, headers, delimiter, keep_alive, 0 if status in (204, 304) else _CHUNKED if chunked else length
+
+
+def _length(value: bytes, known: int) -> int:
+    digits = value.strip()
+    if not digits.isdigit() or len(digits) > 18 or (known >= 0 and known != int(digits)):
+        raise FramingError("bad Content-Length")
+    return int(digits)

@@ -60,7 +60,7 @@ class Job:
         try:
             self.fields = fields = _peek(body, dialect)
             if dialect == "invocations":
-                dialect = "chat" if fields.messages else "completions" if fields.prompt else "openai"
+                dialect = _invoked(fields)
             self.dialect = dialect
             self.end = body.rindex(b"}")  # workers get the client's bytes up to here
             _READERS[dialect](self, fields)
@@ -253,6 +253,12 @@ def _peek(body: bytes | bytearray, dialect: Dialect) -> Fields:
                     setattr(fields, name, cut[1])
                     return fields
     return read_fields(body)
+
+
+def _invoked(fields: Fields) -> Dialect:
+    if not fields.messages and (fields.prompt or fields.input):
+        return "completions" if fields.prompt else "openai"
+    return "chat"
 
 
 def _scope(fields: Fields) -> bytes:

@@ -147,6 +147,7 @@ def find(path: str) -> tuple[list[Route], dict[str, str]]:
     if routes := _EXACT.get(path) or _EXACT.get(path.rstrip("/")):
         return routes, {}
     for pattern, routes in _PATTERNS:
-        if found := pattern.fullmatch(path):
+        # A proxy in front of a worker would resolve "..", and so reach a route of another level.
+        if (found := pattern.fullmatch(path)) and ".." not in path.split("/"):
             return routes, found.groupdict()
     return [], {}

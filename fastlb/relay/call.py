@@ -53,7 +53,9 @@ class Call:
 
     @property
     def phase(self) -> Phase:
-        return self._waiting or ("stream" if self.written else "prefill" if self.prefill else "decode")
+        if self._waiting or self.written:
+            return self._waiting or "stream"
+        return "prefill" if self.prefill else "decode" if self.seat else "queue"
 
     @property
     def legs(self) -> list[Leg]:

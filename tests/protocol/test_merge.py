@@ -84,6 +84,9 @@ def test_routed_experts_are_joined_as_bytes(decode_rows, repeats, rows):
         ({"choices": [{"finish_reason": "abort"}]}, ABORTED),
     ],
 )
-def test_failures_inside_a_200_are_told_from_text(document, status):
+@pytest.mark.parametrize("padding", ["", "1" * 5000, "b" * 5000], ids=len)
+def test_failures_inside_a_200_are_told_from_text(document, status, padding):
+    if "abort" in str(document):
+        document = [padding, document]
     for fault in (fault_in(json.dumps(document).encode(), False), fault_in(stream_of([document]), True)):
         assert (fault and fault.status) == status
