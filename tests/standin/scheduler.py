@@ -273,9 +273,9 @@ def _shared(first, second):
 
 def _split_batch(body):
     prompts = body["text"] if body.get("text") is not None else body.get("input_ids")
-    if not isinstance(prompts, str | list):
+    if not (prompts and isinstance(prompts, str | list)):
         raise Invalid("Either text, input_ids or input_embeds should be provided.")
-    if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+    if isinstance(prompts, str) or isinstance(prompts[0], int):
         if any(isinstance(body.get(name), list) for name in ("sampling_params", "rid")):
             raise Invalid("a single prompt takes no lists")
         return [body], False

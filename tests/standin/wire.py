@@ -89,8 +89,9 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error):
         self.engine.connections.discard(self)
         self._stop_idle_timer()
-        if self.task:
+        if self.call:
             self.call.closed = not self.call.answered
+        if self.task:
             self.task.cancel()
 
     def pause_writing(self):

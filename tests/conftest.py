@@ -1,0 +1,49 @@
+"""Fixtures for tests that drive a router over sockets. Only tests that ask for one are affected."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+
+import pytest
+import uvloop
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.standin import Cluster  # noqa: E402
+from tests.support import Client, Deployment  # noqa: E402
+
+
+def pytest_asyncio_loop_factories():
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture
+async def cluster():
+    """Starts stand-in engines. The test fails if they got anything that would crash or hang a real one."""
+    async with Cluster() as cluster:
+        yield cluster
+    assert not cluster.violations
+
+
+@pytest.fixture
+async def deploy(cluster, caplog):
+    """Starts engines with a router in front: see `Deployment.start`. The test fails if a router leaks or crashes."""
+    uncaught = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: uncaught.append(context))
+    async with AsyncExitStack() as stack:
+        yield lambda *counts, **options: stack.enter_async_context(Deployment.start(cluster, *counts, **options))
+    assert not uncaught
+    assert not [record for record in caplog.get_records("call") if record.exc_info and record.levelno >= logging.ERROR]
+
+
+@pytest.fixture
+async def pair(deploy):
+    """A router with default options before one prefill and one decode engine."""
+    return await deploy()
+
+
+@pytest.fixture
+async def reference(cluster):
+    """A plain engine with no router before it: what it answers is right."""
+    async with Client((await cluster.start()).url) as client:
+        yield client

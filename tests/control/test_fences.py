@@ -1,0 +1,189 @@
+"""A worker whose weights may differ from the fleet's serves nothing."""
+
+import pytest
+
+from tests.standin import FailInside, Hold, Refuse
+from tests.support import GENERATE, error_message, is_whole, request_bytes, sampling, until
+
+from .trainer import BASE, failed, succeeded
+
+DISK, UPDATE = "/update_weights_from_disk", "/update_weights_from_distributed"
+CHECKED = {"health_check_interval_secs": 0.01}
+
+
+async def is_fenced(fleet, engine):
+    """Whether /workers gives the weights as the reason why it does not serve."""
+    worker = await fleet.worker(engine)
+    return not worker["is_healthy"] and "weight" in worker["reason"]
+
+
+@pytest.mark.parametrize("path", [DISK, UPDATE])
+async def test_worker_that_missed_an_update_is_fenced(train, path):
+    fleet, trainer = await train(**CHECKED)
+    fleet.decode.inject(FailInside(400, "out of memory"), path)
+    reply = await (trainer.from_disk() if path == DISK else trainer.batch("a"))
+    assert failed(reply, fleet.decode.url, "out of memory")
+    assert fleet.decode not in await trainer.serving(fleet.prefill.weights)
+    assert await is_fenced(fleet, fleet.decode)
+
+
+async def test_worker_that_missed_one_batch_stays_fenced_after_the_last(train):
+    fleet, trainer = await train()
+    fleet.decode.inject(FailInside(400), UPDATE)
+    await trainer.batch("a", flush_cache=False, weight_version="v1")
+    await trainer.batch("b", weight_version="v1")
+    assert fleet.decode not in await trainer.serving(f"{BASE}+a+b")
+
+
+async def test_fenced_worker_is_not_tried_even_when_it_is_the_last(train):
+    fleet, trainer = await train(1, 1)
+    fleet.decode.inject(FailInside(400), DISK)
+    await trainer.from_disk()
+    reply = await fleet.generate()
+    assert reply.status == 503 and "weight" in error_message(reply)
+    assert (await fleet.get("/readiness")).status == 503
+    assert not fleet.decode.generations
+
+
+@pytest.mark.parametrize("way", ["fleet update", "own update", "readmission"])
+async def test_fenced_worker_comes_back(train, way):
+    fleet, trainer = await train()
+    fleet.decode.inject(FailInside(400), DISK)
+    await trainer.from_disk()
+    own_path = f"/workers/{(await fleet.worker(fleet.decode))['id']}"
+    if way == "readmission":
+        fleet.decode.weights = "/new"
+        await trainer.must(f"{own_path}/readmit")
+    else:
+        await trainer.must(DISK if way == "fleet update" else own_path + DISK, model_path="/new")
+    assert await trainer.serving("/new") == fleet.engines
+
+
+@pytest.mark.parametrize("way", ["add again", "remove and add"])
+async def test_adding_a_fenced_worker_again_does_not_readmit_it(train, way):
+    fleet, trainer = await train()
+    fleet.decode.inject(FailInside(400), DISK)
+    await trainer.from_disk()
+    if way == "remove and add":
+        await fleet.remove(fleet.decode)
+    await fleet.add(fleet.decode)
+    assert fleet.decode not in await trainer.serving("/new")
+
+
+@pytest.mark.parametrize("options", [CHECKED, {}, {"disable_health_check": True}], ids=["checked", "default", "off"])
+@pytest.mark.parametrize("route", ["disk", "distributed"])
+async def test_worker_that_restarts_after_an_update_is_fenced(train, route, options):
+    fleet, trainer = await train(**options)
+    await (trainer.from_disk() if route == "disk" else trainer.batch("a"))
+    await fleet.decode.restart()
+    assert fleet.decode not in await trainer.serving(fleet.prefill.weights)
+    await until(lambda: is_fenced(fleet, fleet.decode))
+
+
+async def test_worker_that_only_lost_its_connections_is_not_fenced(train):
+    fleet, trainer = await train()
+    await trainer.from_disk()
+    for connection in list(fleet.decode.connections):
+        connection.reset()
+
+    async def back():
+        return fleet.decode in await trainer.serving("/new")
+
+    await until(back)
+
+
+async def test_worker_that_was_down_during_an_update_is_fenced(train):
+    fleet, trainer = await train(**CHECKED)
+    await fleet.decode.kill()
+    await trainer.from_disk()
+    await fleet.decode.start()
+    await until(lambda: is_fenced(fleet, fleet.decode))
+    assert fleet.decode not in await trainer.serving("/new")
+
+
+@pytest.mark.parametrize("moment", ["during", "after"])
+async def test_worker_that_joins_late_is_fenced_until_it_is_updated(train, cluster, moment):
+    fleet, trainer = await train()
+    late, hold = await cluster.start("decode"), fleet.decode.inject(Hold(), DISK)
+    update = trainer.from_disk()
+    await hold.hit.wait()
+    if moment == "during":
+        await fleet.add(late)
+    hold.release()
+    await update
+    await fleet.add(late)
+    assert late not in await trainer.serving("/new")
+    assert await is_fenced(fleet, late)
+    await trainer.from_disk("/newer")
+    assert late in await trainer.serving("/newer")
+
+
+async def test_worker_that_restarts_in_the_middle_of_a_sync_is_fenced(train):
+    fleet, trainer = await train()
+    await trainer.must("/begin_weight_update")
+    await trainer.batch("a")
+    await fleet.decode.restart()
+    await trainer.call("/end_weight_update")
+    assert fleet.decode not in await trainer.serving(f"{BASE}+a")
+
+
+async def test_restart_before_any_update_fences_nobody(train):
+    fleet, trainer = await train(**CHECKED)
+    await fleet.decode.restart()
+
+    async def back():
+        return fleet.decode in await trainer.serving(BASE)
+
+    await until(back)
+
+
+@pytest.mark.parametrize("refusal", ["missing folder", "wrong key", "bad body"])
+async def test_update_that_every_worker_refused_fences_nobody(train, cluster, refusal):
+    fleet, trainer = await train()
+    for engine in fleet.engines if refusal == "wrong key" else ():
+        engine.inject(Refuse(401, {"error": "Unauthorized"}), DISK)
+    assert failed(await (trainer.call(DISK) if refusal == "bad body" else trainer.from_disk("/missing")))
+    await fleet.add(late := await cluster.start("decode"))
+    assert await trainer.serving(BASE) == [*fleet.engines, late]
+
+
+async def test_refused_flush_means_that_the_weights_did_change(train):
+    """SGLang reports failure though it has loaded the weights, so the old ones cannot be assumed."""
+    fleet, trainer = await train(1, 2)
+    message = "Weights were updated, but the cache was not flushed because requests are still running or queued."
+    fleet.decode.inject(Refuse(400, {"success": False, "message": message}), DISK)
+    fleet.decode.weights = "/new"
+    for engine in (fleet.prefill, fleet.decodes[1]):
+        engine.inject(FailInside(400), DISK)
+    assert not succeeded(await trainer.from_disk())
+    for _ in range(4):
+        reply = await fleet.generate()
+        assert reply.status == 503 or is_whole(reply)
+
+
+@pytest.mark.parametrize("path", [DISK, "/update_weights_from_tensor"])
+async def test_workers_updated_one_by_one_serve_only_with_their_equals(train, path):
+    fleet, trainer = await train(2, 1)
+    body = {"model_path": "/new", "serialized_named_tensors": ["a"]}
+    for count, engine in enumerate(reversed(fleet.engines), 1):
+        await trainer.must(f"/workers/{(await fleet.worker(engine))['id']}{path}", **body)
+        if count == 1:
+            assert (await fleet.generate()).status == 503
+        else:
+            assert await trainer.serving(engine.weights) == fleet.engines[-count:]
+
+
+@pytest.mark.parametrize("n", [1, 3])
+async def test_held_request_that_finds_every_decode_fenced_is_answered_once(train, n):
+    fleet, trainer = await train(1, 1, disable_retries=True)
+    hold = fleet.prefill.inject(Hold(), DISK)
+    fleet.decode.inject(FailInside(400), DISK)
+    update = trainer.from_disk()
+    await hold.hit.wait()
+    connection = await fleet.send("/generate", GENERATE | sampling(n=n))
+    await fleet.get("/health")
+    hold.release()
+    assert failed(await update, fleet.decode.url)
+    assert (await connection.reply()).status == 503
+    connection.send(request_bytes("GET", "/health"))
+    assert (await connection.reply()).status == 200

@@ -1,0 +1,190 @@
+"""Pause, memory release and LoRA adapters across the fleet."""
+
+import asyncio
+
+import pytest
+
+from tests.standin import Hold, Refuse
+from tests.support import STREAMED, is_whole, stays_pending, until
+
+from .trainer import BASE, succeeded
+
+PAUSE, CONTINUE = "/pause_generation", "/continue_generation"
+RELEASE, RESUME = "/release_memory_occupation", "/resume_memory_occupation"
+LOAD, UNLOAD = "/load_lora_adapter", "/unload_lora_adapter"
+ADAPTER = {"lora_name": "poet", "lora_path": "/adapters/poet"}
+
+
+@pytest.mark.parametrize(("stop", "go"), [(PAUSE, CONTINUE), (RELEASE, RESUME)])
+async def test_requests_are_held_in_the_router_in_between(train, reference, stop, go):
+    fleet, trainer = await train()
+    assert (await trainer.must(stop)).json == (await reference.post(stop, {})).json
+    assert all(engine.calls_to(stop) for engine in fleet.engines)
+    held = fleet.generate()
+    assert await stays_pending(held)
+    assert not any(engine.generations for engine in fleet.engines)
+    await trainer.must(go)
+    assert is_whole(await held)
+
+
+@pytest.mark.parametrize("path", [PAUSE, CONTINUE])
+async def test_old_clients_may_send_no_body(pair, path):
+    assert (await pair.post(path)).status == 200
+
+
+@pytest.mark.parametrize("stop", [PAUSE, RELEASE])
+async def test_call_that_every_worker_refused_holds_nothing(train, stop):
+    fleet, trainer = await train()
+    for engine in fleet.engines:
+        engine.inject(Refuse(403), stop)
+    assert (await trainer.call(stop)).status >= 400
+    assert await trainer.serving(BASE)
+
+
+async def test_held_request_times_out_with_a_503(train):
+    fleet, trainer = await train(hold_timeout_secs=0.1)
+    await trainer.must(PAUSE)
+    reply = await fleet.generate()
+    assert reply.status == 503 and "pause" in reply.text
+
+
+async def test_client_that_leaves_while_held_is_forgotten(train):
+    fleet, trainer = await train(1, 1)
+    await trainer.must(PAUSE)
+    held = fleet.generate(text="leaves")
+    assert await stays_pending(held)
+    held.cancel()
+    await fleet.get("/health")
+    await trainer.must(CONTINUE)
+    assert is_whole(await fleet.generate())
+    assert len(fleet.decode.generations) == 1
+
+
+@pytest.mark.parametrize(("leg", "after"), [("prefill", 0), ("decode", 3)])
+async def test_pause_aborts_running_requests_by_default_and_none_is_retried(train, leg, after):
+    fleet, trainer = await train(1, 1)
+    hold = getattr(fleet, leg).inject(Hold(after))
+    running = fleet.generate()
+    await hold.hit.wait()
+    await trainer.must(PAUSE)
+    assert "abort" in (await running).text.lower()
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+async def test_other_pause_modes_let_a_stream_go_on_afterwards(train, mode):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    running = await fleet.stream("/generate", STREAMED)
+    await trainer.must(PAUSE, mode=mode)
+    hold.release()
+    await trainer.must(CONTINUE)
+    assert is_whole(await running.read())
+
+
+async def test_paused_fleet_is_updated_without_a_drain_and_stays_paused(train):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    await fleet.stream("/generate", STREAMED)
+    await trainer.must(PAUSE, mode="retract")
+    assert succeeded(await trainer.batch("a"))
+    held = fleet.generate()
+    assert await stays_pending(held)
+    hold.release()
+    await trainer.must(CONTINUE)
+    assert is_whole(await held, weights=f"{BASE}+a")
+
+
+async def test_continue_does_not_open_a_half_updated_fleet(train):
+    fleet, trainer = await train()
+    await trainer.must(PAUSE)
+    await trainer.batch("a", flush_cache=False)
+    await trainer.must(CONTINUE)
+    held = fleet.generate()
+    assert await stays_pending(held)
+    await trainer.batch("b")
+    assert is_whole(await held, weights=f"{BASE}+a+b")
+
+
+async def test_probes_missed_during_a_pause_eject_nobody(train):
+    checks = {"health_check_interval_secs": 0.01, "health_check_timeout_secs": 0.1, "health_failure_threshold": 2}
+    fleet, trainer = await train(1, 1, health_success_threshold=99, **checks)
+    await trainer.must(PAUSE)
+    await asyncio.sleep(0.4)
+    assert (await fleet.get("/health")).status == 200
+    await trainer.must(CONTINUE)
+    assert all(worker["is_healthy"] for worker in (await fleet.workers()).values())
+
+
+async def test_fleet_goes_on_when_a_worker_died_during_the_pause(train):
+    fleet, trainer = await train()
+    await trainer.must(PAUSE)
+    await fleet.decode.kill()
+    await trainer.call(CONTINUE)
+    assert await trainer.serving(BASE)
+
+
+async def test_memory_is_released_only_once_the_fleet_is_idle(train):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    running = await fleet.stream("/generate", STREAMED)
+    release = trainer.call(RELEASE)
+    assert await stays_pending(release)
+    hold.release()
+    assert is_whole(await running.read()) and (await release).status == 200
+
+
+async def test_requests_wait_until_every_released_part_is_back(train):
+    fleet, trainer = await train()
+    await trainer.must(RELEASE)
+    await trainer.must(RESUME, tags=["weights"])
+    held = fleet.generate()
+    assert await stays_pending(held)
+    await trainer.batch("a")
+    await trainer.must(RESUME, tags=["kv_cache", "cuda_graph"])
+    assert is_whole(await held, weights=f"{BASE}+a")
+
+
+async def test_worker_that_failed_to_resume_gets_no_traffic(train):
+    fleet, trainer = await train()
+    await trainer.must(RELEASE)
+    fleet.decode.inject(Refuse(400, {"error": {"message": "out of memory"}}), RESUME)
+    assert fleet.decode.url in (await trainer.call(RESUME)).text
+    await stays_pending(*(fleet.generate() for _ in range(4)))
+    assert not fleet.decode.generations
+
+
+async def test_adapter_is_loaded_and_unloaded_everywhere(train):
+    fleet, trainer = await train()
+    assert (await trainer.must(LOAD, **ADAPTER)).json["loaded_adapters"] == {"poet": "/adapters/poet"}
+    assert all("poet" in engine.adapters for engine in fleet.engines)
+    await trainer.must(UNLOAD, lora_name="poet")
+    assert not any(engine.adapters for engine in fleet.engines)
+
+
+async def test_late_joiner_gets_the_loaded_adapters_before_any_traffic(train, cluster):
+    fleet, trainer = await train()
+    for name in ("poet", "gone"):
+        await trainer.must(LOAD, lora_name=name, lora_path=f"/adapters/{name}")
+    await trainer.must(UNLOAD, lora_name="gone")
+    assert (await trainer.call(LOAD, lora_name="broken", lora_path="/missing")).status == 400
+    late = await cluster.start("decode")
+    await fleet.add(late)
+    assert late.adapters == {"poet": "/adapters/poet"}
+    assert late in await trainer.serving(BASE)
+
+
+async def test_restarted_worker_gets_its_adapters_back(train):
+    fleet, trainer = await train()
+    await trainer.must(LOAD, **ADAPTER)
+    await fleet.decode.restart()
+    for _ in range(4):
+        assert (await fleet.generate(lora_path="poet")).status == 200
+    await until(lambda: fleet.decode.adapters)
+
+
+async def test_adapter_failure_keeps_the_engines_shape_and_names_the_worker(train):
+    fleet, trainer = await train()
+    fleet.decode.inject(Refuse(400, {"success": False, "error_message": "no room"}), LOAD)
+    reply = await trainer.call(LOAD, **ADAPTER)
+    assert (reply.status, reply.json["success"]) == (400, False)
+    assert fleet.decode.url in reply.json["error_message"] and "no room" in reply.json["error_message"]

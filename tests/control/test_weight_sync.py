@@ -1,0 +1,334 @@
+"""Weight updates reach the whole fleet, and no answer mixes two versions."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from tests.standin import FailInside, Hold, Refuse, Reset
+from tests.support import STREAMED, error_message, is_whole, sampling, stays_pending, until
+
+from .trainer import BASE, Trainer, failed, succeeded
+
+INIT, DESTROY = "/init_weights_update_group", "/destroy_weights_update_group"
+BEGIN, UPDATE, END = "/begin_weight_update", "/update_weights_from_distributed", "/end_weight_update"
+DISK = "/update_weights_from_disk"
+
+
+def sync_calls(engine):
+    return [call.path for call in engine.calls if call.path in (BEGIN, UPDATE, END)]
+
+
+async def test_each_worker_gets_its_own_rank_offset(train, cluster):
+    prefill, decode = await cluster.start("prefill", tp_size=4), await cluster.start("decode", tp_size=2)
+    fleet, _ = await train([prefill], [decode], 1)
+    assert sorted(rank for engine in fleet.engines for rank in engine.groups["g"][0]) == list(range(1, 8))
+    assert all(engine.calls_to(INIT)[0].json["backend"] == "gloo" for engine in fleet.engines)
+
+
+@pytest.mark.parametrize("world_size", [2, 4])
+async def test_wrong_world_size_is_refused_before_anyone_can_hang(pair, world_size):
+    assert failed(await Trainer(pair).init(world_size=world_size), "world_size", "3")
+    assert not any(engine.calls_to(INIT) for engine in pair.engines)
+
+
+@pytest.mark.parametrize("fields", [{"world_size": None}, {"rank_offset": "one"}, {"group_name": []}])
+async def test_senseless_init_is_a_400(pair, fields):
+    assert (await Trainer(pair).init(**fields)).status == 400
+
+
+async def test_replicated_workers_are_refused_before_anyone_can_hang(deploy, cluster):
+    pair = await deploy([await cluster.start("prefill", dp_size=2)])
+    assert failed(await Trainer(pair).init(), pair.prefill.url)
+
+
+async def test_init_with_a_dead_worker_is_refused_before_anyone_can_hang(pair):
+    await pair.decode.kill()
+    assert (await Trainer(pair).init()).status >= 400
+    assert not pair.prefill.calls_to(INIT)
+
+
+async def test_init_that_one_worker_refuses_does_not_hang_on_the_others(pair):
+    pair.decode.inject(Refuse(400, {"success": False, "message": "no such backend"}), INIT)
+    assert failed(await Trainer(pair).init(), pair.decode.url, "no such backend")
+
+
+async def test_collective_calls_ignore_the_concurrency_cap(train):
+    fleet, trainer = await train(max_concurrent_requests=1, queue_size=0)
+    assert succeeded(await trainer.batch("a"))
+    assert await trainer.serving(f"{BASE}+a") == fleet.engines
+
+
+async def test_bracket_is_added_around_a_sync_of_several_batches(train):
+    fleet, trainer = await train()
+    await trainer.serving(BASE)
+    for sync in range(1, 3):
+        assert succeeded(await trainer.batch("a", flush_cache=False, weight_version="v"))
+        assert succeeded(await trainer.batch("b", flush_cache=True, weight_version="v"))
+        assert await trainer.serving(BASE + "+a+b" * sync) == fleet.engines
+    assert all(sync_calls(engine) == [BEGIN, UPDATE, UPDATE, END] * 2 for engine in fleet.engines)
+
+
+async def test_engine_without_brackets_needs_none(train):
+    fleet, trainer = await train(engine={"version": "0.5.20"})
+    assert succeeded(await trainer.batch("a"))
+    assert await trainer.serving(f"{BASE}+a") == fleet.engines
+
+
+async def test_requests_are_held_until_the_batch_that_flushes(train):
+    fleet, trainer = await train()
+    await trainer.batch("a", flush_cache=False)
+    held = fleet.generate()
+    assert await stays_pending(held)
+    await trainer.batch("b")
+    assert is_whole(await held, weights=f"{BASE}+a+b")
+
+
+async def test_clients_own_bracket_lasts_until_its_end_call(train):
+    fleet, trainer = await train()
+    await trainer.must(BEGIN)
+    await trainer.batch("a", flush_cache=True)
+    held = fleet.generate()
+    assert await stays_pending(held)
+    await trainer.batch("b", flush_cache=True)
+    await trainer.must(END)
+    assert is_whole(await held, weights=f"{BASE}+a+b")
+    assert all(sync_calls(engine) == [BEGIN, UPDATE, UPDATE, END] for engine in fleet.engines)
+
+
+async def test_second_begin_and_stray_end_are_refused_and_harm_nothing(train):
+    fleet, trainer = await train()
+    assert failed(await trainer.call(END))
+    await trainer.must(BEGIN)
+    assert failed(await trainer.call(BEGIN))
+    await trainer.batch("a")
+    held = fleet.generate()
+    assert await stays_pending(held)
+    await trainer.must(END)
+    assert is_whole(await held, weights=f"{BASE}+a")
+
+
+@pytest.mark.parametrize("counts", [(2, 2, 0), (0, 0, 2)], ids=["pairs", "plain"])
+async def test_requests_during_syncs_get_one_version_or_another_never_a_mix(train, counts):
+    fleet, trainer = await train(*counts, engine={"token_delay": 0.001})
+    versions, answered = [BASE + "+a+b" * syncs for syncs in range(6)], []
+
+    async def sample(user):
+        for turn in itertools.count():
+            prompt = f"{user} {turn % 3}"
+            reply = await fleet.generate(text=prompt, stream=turn % 2 == 0)
+            answered.append([weights for weights in versions if is_whole(reply, prompt, weights)])
+
+    samplers = [asyncio.create_task(sample(user)) for user in range(8)]
+    for weights in versions[1:]:
+        assert succeeded(await trainer.batch("a", flush_cache=False))
+        assert succeeded(await trainer.batch("b"))
+        await until(lambda weights=weights: [weights] in answered)
+    for sampler in samplers:
+        assert sampler.cancel()
+    assert all(answered)
+
+
+@pytest.mark.parametrize("route", ["disk", "distributed"])
+async def test_running_requests_are_drained_before_any_worker_is_updated(train, route):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    running = await fleet.stream("/generate", STREAMED)
+    update = trainer.from_disk() if route == "disk" else trainer.batch("a")
+    assert await stays_pending(update)
+    held = fleet.generate()
+    assert await stays_pending(held)
+    assert fleet.prefill.weights == BASE
+    hold.release()
+    assert is_whole(await running.read()) and succeeded(await update)
+    assert is_whole(await held, weights=fleet.decode.weights) and fleet.decode.weights != BASE
+
+
+@pytest.mark.parametrize("route", ["disk", "distributed"])
+@pytest.mark.parametrize(("leg", "after"), [("prefill", 0), ("decode", 3)])
+async def test_running_requests_are_aborted_if_the_call_asks(train, route, leg, after):
+    fleet, trainer = await train(1, 1)
+    hold = getattr(fleet, leg).inject(Hold(after))
+    running = fleet.generate()
+    await hold.hit.wait()
+    update = trainer.from_disk if route == "disk" else trainer.batch
+    assert succeeded(await update("/a", abort_all_requests=True))
+    assert "abort" in (await running).text.lower()
+    assert len(fleet.decode.generations) == 1
+
+
+async def test_request_that_backs_off_across_an_update_waits_for_it(train):
+    fleet, trainer = await train(1, 1, retry_initial_backoff_ms=60, retry_jitter_factor=0)
+    refusal = fleet.decode.inject(Refuse(503))
+    answer = fleet.generate()
+    await refusal.hit.wait()
+    await trainer.batch("a", flush_cache=False)
+    await stays_pending(answer)
+    await trainer.batch("b")
+    reply = await answer
+    assert is_whole(reply) or is_whole(reply, weights=f"{BASE}+a+b")
+
+
+async def test_update_and_destroy_go_to_exactly_the_members(train, cluster):
+    fleet, trainer = await train()
+    late = await cluster.start("decode")
+    await fleet.add(late)
+    assert succeeded(await trainer.batch("a"))
+    assert succeeded(await trainer.call(DESTROY, group_name="g"))
+    assert not any(engine.groups for engine in fleet.engines)
+    assert not late.calls_to(UPDATE) and not late.calls_to(DESTROY)
+    assert await trainer.serving(f"{BASE}+a") == fleet.engines
+
+
+async def test_group_can_be_made_again_after_destroy(train):
+    _, trainer = await train()
+    await trainer.must(DESTROY, group_name="g")
+    assert failed(await trainer.batch("a")) and failed(await trainer.call(DESTROY, group_name="g"))
+    assert succeeded(await trainer.init()) and succeeded(await trainer.batch("a"))
+
+
+async def test_update_of_an_unknown_group_holds_and_fences_nothing(train):
+    fleet, trainer = await train()
+    assert failed(await trainer.batch("a", group_name="other", flush_cache=False), "other")
+    assert await trainer.serving(BASE) == fleet.engines
+
+
+@pytest.mark.parametrize("fate", ["kill", "restart"])
+async def test_update_with_a_dead_member_is_refused_before_anyone_can_hang(train, fate):
+    fleet, trainer = await train()
+    await getattr(fleet.decode, fate)()
+    assert failed(await trainer.batch("a"), fleet.decode.url)
+    assert not any(engine.calls_to(UPDATE) or engine.in_bracket for engine in fleet.engines)
+    assert await trainer.serving(BASE)
+
+
+async def test_group_with_a_dead_member_can_be_rebuilt(train):
+    fleet, trainer = await train()
+    await fleet.decode.restart()
+    await trainer.call(DESTROY, group_name="g")
+    assert succeeded(await trainer.init()) and succeeded(await trainer.batch("a"))
+    assert await trainer.serving(f"{BASE}+a") == fleet.engines
+
+
+async def test_member_that_dies_in_the_broadcast_does_not_hang_the_call(train):
+    fleet, trainer = await train(hold_timeout_secs=0.3)
+    fleet.decode.inject(Reset(), UPDATE, times=None)
+    assert failed(await trainer.batch("a"), fleet.decode.url)
+
+
+async def test_update_is_never_sent_twice(train):
+    fleet, trainer = await train()
+    hold = fleet.decode.inject(Hold(), DISK)
+    update = trainer.from_disk()
+    await hold.hit.wait()
+    fleet.decode.calls_to(DISK)[0].connection.reset()
+    assert failed(await update, fleet.decode.url)
+    assert len(fleet.decode.calls_to(DISK)) == 1
+
+
+async def test_trainer_that_dies_half_way_leaves_503s_until_a_sync_completes(train):
+    fleet, trainer = await train(hold_timeout_secs=0.2)
+    await trainer.batch("a", flush_cache=False)
+    for _ in range(2):
+        reply = await fleet.generate()
+        assert reply.status == 503 and "weight" in error_message(reply)
+    assert succeeded(await trainer.batch("b"))
+    assert await trainer.serving(f"{BASE}+a+b") == fleet.engines
+
+
+async def test_disk_update_recovers_from_a_dead_trainer(train):
+    fleet, trainer = await train(hold_timeout_secs=0.2)
+    await trainer.batch("a", flush_cache=False)
+    assert (await fleet.generate()).status == 503
+    assert succeeded(await trainer.from_disk())
+    assert await trainer.serving("/new") == fleet.engines
+
+
+async def test_trainer_that_dies_before_its_first_batch_changes_nothing(train):
+    fleet, trainer = await train(hold_timeout_secs=0.2)
+    await trainer.must(BEGIN)
+
+    async def served():
+        return is_whole(await fleet.generate())
+
+    await until(served)
+    assert succeeded(await trainer.batch("a"))
+
+
+async def test_update_is_finished_even_if_its_caller_leaves(train):
+    fleet, trainer = await train()
+    hold = fleet.decode.inject(Hold(), DISK)
+    update = trainer.from_disk()
+    await hold.hit.wait()
+    update.cancel()
+    await fleet.get("/health")
+    hold.release()
+    assert await trainer.serving("/new") == fleet.engines
+
+
+async def test_concurrent_updates_reach_every_worker_in_one_order(train):
+    fleet, trainer = await train()
+    hold = fleet.decode.inject(Hold(), DISK)
+    first = trainer.from_disk("/one")
+    await hold.hit.wait()
+    second = trainer.from_disk("/two")
+    assert await stays_pending(second)
+    assert fleet.prefill.weights == "/one"
+    hold.release()
+    assert succeeded(await first) and succeeded(await second)
+    assert await trainer.serving("/two") == fleet.engines
+
+
+async def test_disk_update_sums_the_paused_requests(pair):
+    for engine, count in zip(pair.engines, (2, 3), strict=True):
+        engine.inject(Refuse(200, {"success": True, "message": "ok", "num_paused_requests": count}), DISK)
+    assert (await Trainer(pair).from_disk()).json["num_paused_requests"] == 5
+
+
+async def test_disk_update_without_a_flush_is_served_at_once(train):
+    fleet, trainer = await train()
+    assert succeeded(await trainer.from_disk(flush_cache=False))
+    assert await trainer.serving("/new") == fleet.engines
+
+
+async def test_failed_batch_in_the_middle_is_never_served(train):
+    fleet, trainer = await train(hold_timeout_secs=0.2)
+    await trainer.batch("a", flush_cache=False)
+    for engine in fleet.engines:
+        engine.inject(FailInside(400, "bad shape"), UPDATE)
+    assert failed(await trainer.batch("b"), "bad shape")
+    assert (await fleet.generate()).status == 503
+
+
+async def test_probes_missed_during_an_update_eject_nobody(train):
+    checks = {"health_check_interval_secs": 0.01, "health_check_timeout_secs": 0.1, "health_failure_threshold": 2}
+    fleet, trainer = await train(1, 1, health_success_threshold=99, **checks)
+    hold = fleet.decode.inject(Hold(), DISK)
+    update = trainer.from_disk()
+    await asyncio.sleep(0.4)
+    hold.release()
+    assert succeeded(await update)
+    assert (await fleet.worker(fleet.decode))["is_healthy"]
+
+
+async def test_update_weight_version_reaches_the_fleet(train):
+    fleet, trainer = await train()
+    assert (await trainer.must("/update_weight_version", new_version="v7")).json["new_version"] == "v7"
+    assert {engine.weight_version for engine in fleet.engines} == {"v7"}
+
+
+async def test_samples_of_one_request_share_one_version(train):
+    fleet, trainer = await train(1, 1, retry_initial_backoff_ms=150)
+    fleet.decode.inject(Refuse(503))
+    answer = fleet.generate(**sampling(n=2))
+    await until(lambda: sum(call.answered for call in fleet.decode.generations) == 2)  # one done, one backing off
+    await trainer.batch("a")
+    reply = await answer
+    assert reply.status == 503 or len({sample["text"] for sample in reply.json}) == 1
+
+
+async def test_disk_update_inside_the_clients_own_bracket(train):
+    fleet, trainer = await train()
+    await trainer.must(BEGIN)
+    assert succeeded(await trainer.from_disk()) and succeeded(await trainer.call(END))
+    assert await trainer.serving("/new") == fleet.engines

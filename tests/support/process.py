@@ -1,0 +1,60 @@
+"""The router as a process of its own."""
+
+import asyncio
+import re
+import socket
+import sys
+from contextlib import asynccontextmanager
+
+from .client import Client
+from .waiting import PATIENCE, until
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+async def answers(url, path="/readiness"):
+    try:
+        async with Client(url) as client:
+            return (await client.get(path)).status == 200
+    except OSError:
+        return False
+
+
+class Command(Client):
+    """A running `python -m fastlb`, and a client of it once it listens."""
+
+    def __init__(self, process):
+        super().__init__(None)
+        self.process, self.output = process, ""
+        self._reading = asyncio.create_task(self._read())
+
+    async def _read(self):
+        while data := await self.process.stdout.read(1 << 16):
+            self.output += data.decode()
+
+    @classmethod
+    @asynccontextmanager
+    async def run(cls, *flags, program=(sys.executable, "-m", "fastlb")):
+        flags = map(str, ("--port", 0, "--prometheus-port", 0, *flags))
+        pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+        async with cls(await asyncio.create_subprocess_exec(*program, *flags, **pipes)) as self:
+            try:
+                yield self
+            finally:
+                if self.process.returncode is None:
+                    self.process.kill()
+                await self.exit_code()
+
+    async def listening(self):
+        self.url = (await until(lambda: re.search(r"(?i)listening on (http://[^\s,;]+)", self.output)))[1]
+
+    async def ready(self):
+        await self.listening()
+        await until(lambda: answers(self.url))
+
+    async def exit_code(self):
+        await asyncio.wait_for(self._reading, PATIENCE)
+        return await self.process.wait()

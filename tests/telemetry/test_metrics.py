@@ -1,0 +1,97 @@
+import asyncio
+
+import pytest
+
+from tests.standin import Hold, Refuse
+from tests.support import GENERATE, STREAMED, stays_pending, until
+
+
+@pytest.fixture
+async def pair(deploy):
+    return await deploy(prometheus_port=0)
+
+
+async def test_metrics_are_off_unless_a_port_is_given(deploy):
+    assert (await deploy()).router.metrics_url is None
+
+
+async def test_prometheus_host(deploy):
+    pair = await deploy(prometheus_port=0, prometheus_host="::1")
+    assert pair.router.metrics_url.startswith("http://[::1]:") and await pair.samples()
+
+
+async def test_requests_are_counted_under_the_peers_names(pair):
+    await pair.generate()
+    await pair.generate(stream=True)
+    await pair.post("/generate", b"{bad")
+    route = {"method": "POST", "path": "/generate"}
+    assert await pair.metric("smg_http_requests_total", **route) == 3
+    assert await pair.metric("smg_http_request_duration_seconds_count", **route) == 3
+    assert [await pair.metric("smg_http_responses_total", status_code=code) for code in ("200", "400")] == [2, 1]
+    assert await pair.metric("smg_worker_selection_total", worker_type="prefill", policy="cache_aware") == 2
+
+
+async def test_worker_gauges(deploy):
+    fleet = await deploy(1, 2, prometheus_port=0)
+    dead, alive = fleet.decodes
+    await dead.kill()
+    await fleet.health_becomes(dead, False)
+    alive.inject(Hold(after=3))
+    await fleet.stream("/generate", STREAMED)
+    assert [await fleet.metric("smg_worker_health", worker=each.url) for each in (dead, alive)] == [0, 1]
+    assert await fleet.metric("smg_worker_requests_active", worker=alive.url) == 1
+    assert await fleet.metric("smg_worker_pool_size", worker_type="decode") == 2
+
+
+async def test_removed_worker_leaves_the_metrics(pair):
+    await pair.generate()
+    await pair.remove(pair.decode)
+    assert pair.decode.url not in str(await pair.samples())
+
+
+async def test_time_to_first_token_is_taken_at_the_first_event(pair):
+    waiting, _ = pair.prefill.inject(Hold()), pair.decode.inject(Hold(after=3))
+    connection = await pair.send("/generate", STREAMED)
+    await waiting.hit.wait()
+    await asyncio.sleep(0.05)
+    waiting.release()
+    await connection.head()
+    assert await pair.metric("fastlb_time_to_first_token_seconds_count") == 1
+    assert await pair.metric("fastlb_time_to_first_token_seconds_sum") > 0.04
+
+
+async def test_queue_wait(deploy):
+    pair = await deploy(prometheus_port=0, max_concurrent_requests=1)
+    hold = pair.decode.inject(Hold(after=3))
+    await pair.stream("/generate", STREAMED)
+    queued = pair.generate()
+    await until(lambda: pair.metric("fastlb_requests_queued"))
+    assert await stays_pending(queued)
+    hold.release()
+    await queued
+    assert await pair.metric("fastlb_queue_wait_seconds_sum") > 0.05
+
+
+async def test_retries_and_endings_by_cause(pair):
+    pair.decode.inject(Refuse(503), times=2)
+    await pair.generate()
+    pair.decode.inject(Hold(after=3))
+    (await pair.stream("/generate", STREAMED)).close()
+    await pair.settled()
+    assert await pair.metric("fastlb_retries_total") == 2
+    assert await pair.metric("fastlb_endings_total", cause="client_left", phase="stream") == 1
+
+
+async def test_duration_buckets(deploy):
+    pair = await deploy(prometheus_port=0, prometheus_duration_buckets=[77, 1e-9])
+    await pair.generate()
+    name = "smg_http_request_duration_seconds_bucket"
+    buckets = {float(each.labels["le"]): each.value for each in await pair.samples() if each.name == name}
+    assert buckets == {1e-9: 0, 77: 1, float("inf"): 1}
+
+
+async def test_clients_text_makes_no_label(pair):
+    for method, path in [("GET", '/forged"}'), ("GET", "/v1/models/forged"), ("PROPFIND", "/generate?forged")]:
+        await pair.request(method, path, None, {"x-request-id": "forged"})
+    await pair.post("/generate", {**GENERATE, "model": "forged"})
+    assert not [sample for sample in await pair.samples() if "forged" in str(sample) or "PROPFIND" in str(sample)]

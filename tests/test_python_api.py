@@ -1,0 +1,136 @@
+"""`serve`, `launch_router` and `Router`, wherever a program runs them."""
+
+import asyncio
+import logging
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import fastlb
+from tests.standin import Cluster, Hold
+from tests.support import GENERATE, STREAMED, Client, Deployment, is_whole, stays_pending, until
+from tests.support.process import answers, free_port
+
+IMPORT_CHECK = """
+import asyncio, gc, logging, os, resource, signal, sys, threading
+
+def state():
+    signals = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    loggers = [(log.level, log.handlers[:]) for log in (logging.getLogger(), logging.getLogger("fastlb"))]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE), gc.get_threshold(), gc.get_freeze_count()
+    return signals, loggers, limits, threading.active_count(), dict(os.environ), type(asyncio.get_event_loop_policy())
+
+before = state()
+from fastlb import Router, RouterArgs, launch_router, serve
+assert state() == before
+assert not {"torch", "sglang", "lightkube", "grpc", "engine_launch"} & sys.modules.keys()
+"""
+
+
+def test_import_has_no_side_effects():
+    run = subprocess.run([sys.executable, "-c", IMPORT_CHECK], capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
+
+
+async def test_router_leaves_the_callers_process_as_it_was(cluster):
+    def state():
+        return signal.getsignal(signal.SIGTERM), logging.getLogger().handlers[:]
+
+    engine = await cluster.start()
+    before, tasks = state(), asyncio.all_tasks()
+    async with fastlb.Router(fastlb.RouterArgs(port=0, worker_urls=[engine.url], prometheus_port=0)) as router:
+        assert await answers(router.url)
+        assert state() == before
+    assert not await answers(router.url, "/health") and not await answers(router.metrics_url, "/metrics")
+    await until(lambda: asyncio.all_tasks() == tasks, patience=1)
+
+
+async def test_callers_args_are_not_changed():
+    args = fastlb.RouterArgs(port=0, mini_lb=True)
+    async with fastlb.Router(args) as router:
+        assert (args, router.args.policy) == (fastlb.RouterArgs(port=0, mini_lb=True), "random")
+
+
+def test_router_runs_on_the_standard_loop():
+    async def main():
+        async with Cluster() as cluster, Deployment.start(cluster) as pair:
+            return await pair.generate(stream=True), await pair.generate(padding="x" * 1_000_000)
+
+    assert all(map(is_whole, asyncio.run(main())))
+
+
+@pytest.mark.parametrize("phase", ["streaming", "in prefill", "queued"])
+async def test_leaving_the_block_lets_accepted_requests_finish(cluster, phase):
+    engine = await cluster.start()
+    hold = engine.inject(Hold(after=3 if phase == "streaming" else 0))
+    args = fastlb.RouterArgs(port=0, worker_urls=[engine.url], max_concurrent_requests=1)
+    router = await fastlb.Router(args).__aenter__()
+    async with Client(router.url) as client:
+        requests = [client.post("/generate", STREAMED) for _ in range(2 if phase == "queued" else 1)]
+        assert await stays_pending(*requests)
+        await hold.hit.wait()
+        leaving = asyncio.create_task(router.__aexit__(None, None, None))
+        assert await stays_pending(leaving)
+        assert not await answers(router.url)
+        hold.release()
+        assert all(map(is_whole, await asyncio.gather(*requests)))
+        await asyncio.wait_for(leaving, 10)
+
+
+@pytest.mark.parametrize("listed", [False, True], ids=["no workers listed", "ready once"])
+async def test_startup_timeout_spares_a_router_that_is_merely_empty_or_was_ready(deploy, listed):
+    router = await deploy(0, 0, int(listed), worker_startup_timeout_secs=0.3)
+    if listed:
+        await router.plain.kill()
+    await asyncio.sleep(0.4)
+    assert await answers(router.url, "/health")
+
+
+def test_serve_refuses_an_unknown_option():
+    with pytest.raises(TypeError, match="enable_igw"):
+        fastlb.serve(enable_igw=True)
+
+
+async def test_serve_blocks_off_the_main_thread_and_raises_when_workers_never_come(cluster):
+    engine, port = await cluster.start(), free_port()
+    await engine.kill()
+    options = {"port": port, "worker_urls": [engine.url], "worker_startup_timeout_secs": 1, "log_level": "critical"}
+    serving = asyncio.create_task(asyncio.to_thread(fastlb.serve, **options))
+    await until(lambda: answers(f"http://127.0.0.1:{port}", "/health"))
+    with pytest.raises(Exception, match=engine.url):
+        await serving
+
+
+SLIME = """
+import argparse, multiprocessing, sys
+import fastlb
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    fastlb.RouterArgs.add_cli_args(parser, use_router_prefix=True, exclude_host_port=True)
+    args = fastlb.RouterArgs.from_cli_args(parser.parse_args(["--router-policy", "manual"]), use_router_prefix=True)
+    args.host, args.port, args.prometheus_port = "[::1]", int(sys.argv[2]), 0
+    args.pd_disaggregation = args.disable_circuit_breaker = args.disable_health_check = True
+    multiprocessing.get_context(sys.argv[1]).Process(target=fastlb.launch_router, args=(args,), daemon=True).start()
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+async def test_launch_router_in_a_daemon_process_as_rl_frameworks_do(cluster, start_method):
+    port = free_port()
+    trainer = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", SLIME, start_method, str(port), stdin=subprocess.PIPE
+    )
+    try:
+        async with Client(f"http://[::1]:{port}") as client:
+            await until(lambda: answers(client.url, "/health"))
+            for role in ("prefill", "decode"):
+                await client.post("/workers", {"url": (await cluster.start(role)).url, "worker_type": role})
+            assert is_whole(await client.post("/generate", GENERATE, {"x-smg-routing-key": "a"}))
+    finally:
+        trainer.stdin.close()
+        assert await asyncio.wait_for(trainer.wait(), 10) == 0
+    assert not await answers(client.url, "/health")
