@@ -11,7 +11,7 @@ from .ranking import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN, Account, Ranking
 
 # How much queued work a prompt will wait behind, per byte that the cache saves. More than 1, because work done
 # twice also delays every later request and evicts someone else's prefix.
-AFFINITY = 8
+AFFINITY = 6
 DOUBTFUL_AFFINITY = 2  # when the worker has probably evicted the prefix
 
 REQUEST_WORK = 256  # no request is free, however short or well cached
@@ -102,23 +102,29 @@ class CacheAware(Policy):
             warm, doubtful = self._best_holder(prefix)
             if warm is None:
                 continue
+            saving, wait = matched - cached_on_free, warm.work - free.work
             if parts:
                 prefix.rush = prefix.rush + 1 if self._choices - prefix.seen <= RUSH_GAP else 0
-                if prefix.rush >= RUSH:
+                if prefix.rush >= RUSH and self._can_spare_a_copy(saving, wait):
+                    prefix.rush = 0
                     break
             load, least = warm.target.load, free.target.load
             if load - least > options.balance_abs_threshold and load > least * options.balance_rel_threshold:
                 break
             affinity = 1 if matched < options.cache_threshold * size else DOUBTFUL_AFFINITY if doubtful else AFFINITY
-            wait = warm.work - free.work
             # Prompts that share a prefix share its budget: once they have waited it out, another copy is cheaper.
-            if wait + prefix.waited > affinity * (matched - cached_on_free):
+            if wait + prefix.waited > affinity * saving:
                 prefix.waited = 0
                 break
-            if parts:
-                prefix.waited += wait
+            if parts and wait > saving:
+                prefix.waited += wait - saving
             return warm, self._cached(warm, prefixes) if doubtful else matched
         return free, cached_on_free
+
+    def _can_spare_a_copy(self, saving: int, wait: int) -> bool:
+        """A burst of questions about one document, which its worker is still reading, must not occupy a busy fleet."""
+        order = self._ranking.order
+        return not order[0 if wait < saving else (len(order) - 1) // 2].work
 
     def _best_holder(self, prefix: Prefix) -> tuple[Account | None, bool]:
         """The least busy worker that holds `prefix`, or else that once did, and whether it is the latter."""

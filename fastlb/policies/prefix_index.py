@@ -12,12 +12,17 @@ from xxhash import xxh3_64_intdigest as digest
 
 from .ranking import Account
 
-SHORT_PROMPT = 2048  # a shorter one is cheap to prefill again, so it is matched less finely
-SHORT_GRAIN = 64
 PREFIX_SIZE = 4  # a Prefix takes the memory of about this many marks
 
-_OCTAVES = (eighth << shift for shift in range(11, 37) for eighth in range(8, 16))
-_BLOCKS = tuple(pairwise((0, 64, 256, 512, 1024, 2048, 4096, 6144, 8192, 12288, *_OCTAVES)))
+# Start, stop and finest step of each block. Short prompts are cheap to prefill again, so they are matched roughly.
+_EIGHTHS_OF_OCTAVES = (eighths << shift for shift in range(11, 37) for eighths in range(8, 16))
+_BLOCKS = (
+    (0, 64, 64),
+    (64, 256, 64),
+    (256, 1024, 128),
+    (1024, 2048, 128),
+    *((start, stop, 1) for start, stop in pairwise((2048, 4096, 8192, 12288, *_EIGHTHS_OF_OCTAVES))),
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -28,7 +33,7 @@ class Prefix:
     holders: dict[Account, int]  # each one's `written` when it last used this prefix
     seen: int  # the number of the last choice that passed through
     rush: int = 0  # prompts in a row that parted here, close on each other's heels
-    waited: int = 0  # work that such prompts queued behind, to stay with the holders
+    waited: int = 0  # what prompts that parted here have lost, in queued work, by staying with the holders
 
 
 # The known prefixes of a prompt, shortest first, with how far each matches; the keys of the known marks;
@@ -52,48 +57,42 @@ class PrefixIndex:
 
     def trace(self, content: bytes | memoryview, scope: bytes) -> Path:
         length = len(content) - 1  # the next turn replaces the closing bracket or quote
-        grain = 1
-        if length >= SHORT_PROMPT:
-            content = memoryview(content)
-        else:
-            grain = SHORT_GRAIN
-            length -= length % grain
-        young = self._young
+        young, old = self._young, self._old
         prefixes: dict[Prefix, int] = {}
         known: list[int] = []
         new: list[int] = []
         key = digest(scope)
-        matched = gap = 0
-        for start, stop in _BLOCKS:
+        matched = 0
+        for start, stop, grain in _BLOCKS:
             if stop > length:
                 break
             key = digest(content[start:stop], key)
             if new:
                 new.append(key)
-            elif prefix := young.get(key) or self._renew(key):
-                prefixes[prefix] = matched = stop
+            elif key in young or (key in old and self._renew(key)):
+                prefixes[young[key]] = matched = stop
                 known.append(key)
             else:
                 new.append(key)
-                gap = stop - start - 1
-        if known:
-            reach = matched + gap if new else length
-            last = known[-1]
+                reach, finest = stop - 1, grain
+        if known:  # search the block in which the match ended for the fine marks of earlier prompts
+            if not new:
+                reach, finest = length, grain
             step = 1 << (reach - matched).bit_length() >> 1
-            while step >= grain:
+            while step >= finest:
                 if matched + step <= reach:
-                    probe = digest(content[matched : matched + step], last)
-                    if prefix := young.get(probe) or self._renew(probe):
-                        prefixes[prefix] = matched = matched + step
-                        known.append(last := probe)
+                    probe = digest(content[matched : matched + step], known[-1])
+                    if probe in young or (probe in old and self._renew(probe)):
+                        prefixes[young[probe]] = matched = matched + step
+                        known.append(probe)
                 step >>= 1
-        while start < length:
+        while length - start >= grain:  # this prompt's own fine marks
             stop = start + (1 << (length - start).bit_length() - 1)
             key = digest(content[start:stop], key)
             if stop > matched:
                 new.append(key)
             start = stop
-        return prefixes, known, new, length
+        return prefixes, known, new, start
 
     def record(self, path: Path, account: Account, choice: int) -> None:
         """The traced prompt went to `account`."""
@@ -125,8 +124,7 @@ class PrefixIndex:
         self.size += len(head.holders) + PREFIX_SIZE
         return head
 
-    def _renew(self, key: int) -> Prefix | None:
-        if prefix := self._old.get(key):
-            self._young[key] = prefix
-            self.size += 1
-        return prefix
+    def _renew(self, key: int) -> bool:
+        self._young[key] = self._old[key]
+        self.size += 1
+        return True
