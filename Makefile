@@ -26,3 +26,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m perf.bench
+
+test-cluster: install
+	tests/cluster/run
+
+docs: install
+	$(BIN)/python docs/make_options.py > docs/options.md

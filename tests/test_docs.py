@@ -1,0 +1,28 @@
+"""The manual follows the code."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from fastlb.protocol.routes import ROUTES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_options_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_options.py"))["page"]
+    assert (ROOT / "docs/options.md").read_text() == page(), "run `make docs`"
+
+
+def test_every_route_is_described():
+    text = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/rl.md").read_text()
+    assert {route.path for route in ROUTES} <= set(re.findall(r"[` ](/[^`? ]*)", text))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
