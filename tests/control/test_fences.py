@@ -5,9 +5,8 @@ import pytest
 from tests.standin import FailInside, Hold, Refuse
 from tests.support import GENERATE, error_message, is_whole, request_bytes, sampling, until
 
-from .trainer import BASE, failed, succeeded
+from .trainer import BASE, BEGIN, DISK, END, UPDATE, failed, succeeded
 
-DISK, UPDATE = "/update_weights_from_disk", "/update_weights_from_distributed"
 CHECKED = {"health_check_interval_secs": 0.01}
 
 
@@ -120,10 +119,10 @@ async def test_worker_that_joins_late_is_fenced_until_it_is_updated(train, clust
 
 async def test_worker_that_restarts_in_the_middle_of_a_sync_is_fenced(train):
     fleet, trainer = await train()
-    await trainer.must("/begin_weight_update")
+    await trainer.must(BEGIN)
     await trainer.batch("a")
     await fleet.decode.restart()
-    await trainer.call("/end_weight_update")
+    await trainer.call(END)
     assert fleet.decode not in await trainer.serving(f"{BASE}+a")
 
 

@@ -3,6 +3,9 @@
 from tests.support import is_whole
 
 BASE = "standin/model"
+INIT, DESTROY = "/init_weights_update_group", "/destroy_weights_update_group"
+BEGIN, UPDATE, END = "/begin_weight_update", "/update_weights_from_distributed", "/end_weight_update"
+DISK = "/update_weights_from_disk"
 
 
 class Trainer:
@@ -20,15 +23,15 @@ class Trainer:
     def init(self, **fields):
         world_size = 1 + sum(engine.tp_size for engine in self.fleet.engines)
         group = {"master_address": "127.0.0.1", "master_port": 1, "group_name": "g", "backend": "gloo"}
-        return self.call("/init_weights_update_group", **group | {"rank_offset": 1, "world_size": world_size} | fields)
+        return self.call(INIT, **group | {"rank_offset": 1, "world_size": world_size} | fields)
 
     def batch(self, name, **fields):
         """Send one tensor. Stand-ins append "+name" to their weights."""
         tensors = {"names": [name], "dtypes": ["bfloat16"], "shapes": [[2, 2]], "group_name": "g"}
-        return self.call("/update_weights_from_distributed", **tensors | fields)
+        return self.call(UPDATE, **tensors | fields)
 
     def from_disk(self, path="/new", **fields):
-        return self.call("/update_weights_from_disk", model_path=path, **fields)
+        return self.call(DISK, model_path=path, **fields)
 
     async def serving(self, weights):
         """The engines that get traffic, which must all answer with these weights."""

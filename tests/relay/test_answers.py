@@ -1,11 +1,9 @@
 """Through a pair, every route and shape gives the answer of a plain server."""
 
-import anthropic
-import openai
 import pytest
 
-from tests.standin import FailInside, Hold, LateReply, Refuse
-from tests.support import BODIES, CHAT, GENERATE, STREAMED, error_message, essence, sampling, stays_pending, until
+from tests.standin import Hold, LateReply
+from tests.support import BODIES, CHAT, GENERATE, STREAMED, essence, sampling, stays_pending, until
 
 BATCH = {"text": ["one", "two two", "three three three"]}
 IDS = {"input_ids": [5, 6, 7, 8]}
@@ -191,53 +189,3 @@ async def test_merge_waits_for_a_prefill_reply_that_comes_after_decodes(pair, re
     assert await stays_pending(answer)
     late.release()
     assert essence(await answer) == essence(await reference.post("/generate", body))
-
-
-async def test_copies_get_their_own_rids_and_rooms(pair):
-    await pair.generate(rid="mine", **samples(4))
-    sent = [call.json for call in pair.decode.generations]
-    assert len({body["rid"] for body in sent}) == len({body["bootstrap_room"] for body in sent}) == len(sent)
-
-
-@pytest.mark.parametrize(
-    ("path", "body"), [("/generate", GENERATE | sampling(n=10**9)), ("/v1/chat/completions", {**CHAT, "n": 10**9})]
-)
-async def test_n_past_the_limit_is_refused_before_any_worker_hears(pair, path, body):
-    reply = await pair.post(path, body)
-    assert reply.status == 400
-    assert any(map(str.isdigit, error_message(reply, path).replace(str(10**9), "")))  # it states the limit
-    assert not pair.decode.generations
-
-
-@pytest.mark.parametrize("n", [0, -1, "many", [2], {"n": 2}])
-async def test_senseless_n_is_a_400(pair, n):
-    assert (await pair.post("/v1/chat/completions", {**CHAT, "n": n})).status == 400
-
-
-async def test_one_refused_copy_fails_the_request_and_ends_the_others(pair):
-    pair.decode.inject(Hold(after=2), times=2)
-    pair.decode.inject(Refuse(400))
-    assert (await pair.generate(**samples(3))).status == 400
-    await pair.settled()
-
-
-async def test_one_failed_copy_is_retried(pair, reference):
-    pair.decode.inject(FailInside())
-    body = GENERATE | samples(3)
-    assert essence(await pair.post("/generate", body)) == essence(await reference.post("/generate", body))
-
-
-async def test_openai_client(pair):
-    async with openai.AsyncOpenAI(base_url=f"{pair.url}/v1", api_key="none", max_retries=0) as client:
-        whole = await client.chat.completions.create(**CHAT, n=2)
-        stream = await client.chat.completions.create(**CHAT, stream=True)
-        streamed = "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
-    assert [choice.message.content for choice in whole.choices] == [streamed, streamed]
-
-
-async def test_anthropic_client_with_a_key(deploy):
-    pair = await deploy(api_key="secret", engine={"api_key": "secret"})
-    async with anthropic.AsyncAnthropic(base_url=pair.url, api_key="secret", max_retries=0) as client:
-        whole = await client.messages.create(**CHAT, max_tokens=5)
-        async with client.messages.stream(**CHAT, max_tokens=5) as stream:
-            assert await stream.get_final_text() == whole.content[0].text

@@ -1,0 +1,94 @@
+"""Process groups: a collective call that lacks one member would hang for all."""
+
+import pytest
+
+from tests.standin import Refuse, Reset
+
+from .trainer import BASE, DESTROY, INIT, UPDATE, Trainer, failed, succeeded
+
+
+async def test_each_worker_gets_its_own_rank_offset(train, cluster):
+    prefill, decode = await cluster.start("prefill", tp_size=4), await cluster.start("decode", tp_size=2)
+    fleet, _ = await train([prefill], [decode], 1)
+    assert sorted(rank for engine in fleet.engines for rank in engine.groups["g"][0]) == list(range(1, 8))
+    assert all(engine.calls_to(INIT)[0].json["backend"] == "gloo" for engine in fleet.engines)
+
+
+@pytest.mark.parametrize("world_size", [2, 4])
+async def test_wrong_world_size_is_refused_before_anyone_can_hang(pair, world_size):
+    assert failed(await Trainer(pair).init(world_size=world_size), "world_size", "3")
+    assert not any(engine.calls_to(INIT) for engine in pair.engines)
+
+
+@pytest.mark.parametrize("fields", [{"world_size": None}, {"rank_offset": "one"}, {"group_name": []}])
+async def test_senseless_init_is_a_400(pair, fields):
+    assert (await Trainer(pair).init(**fields)).status == 400
+
+
+async def test_replicated_workers_are_refused_before_anyone_can_hang(deploy, cluster):
+    pair = await deploy([await cluster.start("prefill", dp_size=2)])
+    assert failed(await Trainer(pair).init(), pair.prefill.url)
+
+
+async def test_init_with_a_dead_worker_is_refused_before_anyone_can_hang(pair):
+    await pair.decode.kill()
+    assert (await Trainer(pair).init()).status >= 400
+    assert not pair.prefill.calls_to(INIT)
+
+
+async def test_init_that_one_worker_refuses_does_not_hang_on_the_others(pair):
+    pair.decode.inject(Refuse(400, {"success": False, "message": "no such backend"}), INIT)
+    assert failed(await Trainer(pair).init(), pair.decode.url, "no such backend")
+
+
+async def test_collective_calls_ignore_the_concurrency_cap(train):
+    fleet, trainer = await train(max_concurrent_requests=1, queue_size=0)
+    assert succeeded(await trainer.batch("a"))
+    assert await trainer.serving(f"{BASE}+a") == fleet.engines
+
+
+async def test_update_and_destroy_go_to_exactly_the_members(train, cluster):
+    fleet, trainer = await train()
+    late = await cluster.start("decode")
+    await fleet.add(late)
+    assert succeeded(await trainer.batch("a"))
+    assert succeeded(await trainer.call(DESTROY, group_name="g"))
+    assert not any(engine.groups for engine in fleet.engines)
+    assert not late.calls_to(UPDATE) and not late.calls_to(DESTROY)
+    assert await trainer.serving(f"{BASE}+a") == fleet.engines
+
+
+async def test_group_can_be_made_again_after_destroy(train):
+    _, trainer = await train()
+    await trainer.must(DESTROY, group_name="g")
+    assert failed(await trainer.batch("a")) and failed(await trainer.call(DESTROY, group_name="g"))
+    assert succeeded(await trainer.init()) and succeeded(await trainer.batch("a"))
+
+
+async def test_update_of_an_unknown_group_holds_and_fences_nothing(train):
+    fleet, trainer = await train()
+    assert failed(await trainer.batch("a", group_name="other", flush_cache=False), "other")
+    assert await trainer.serving(BASE) == fleet.engines
+
+
+@pytest.mark.parametrize("fate", ["kill", "restart"])
+async def test_update_with_a_dead_member_is_refused_before_anyone_can_hang(train, fate):
+    fleet, trainer = await train()
+    await getattr(fleet.decode, fate)()
+    assert failed(await trainer.batch("a"), fleet.decode.url)
+    assert not any(engine.calls_to(UPDATE) or engine.in_bracket for engine in fleet.engines)
+    assert await trainer.serving(BASE)
+
+
+async def test_group_with_a_dead_member_can_be_rebuilt(train):
+    fleet, trainer = await train()
+    await fleet.decode.restart()
+    await trainer.call(DESTROY, group_name="g")
+    assert succeeded(await trainer.init()) and succeeded(await trainer.batch("a"))
+    assert await trainer.serving(f"{BASE}+a") == fleet.engines
+
+
+async def test_member_that_dies_in_the_broadcast_does_not_hang_the_call(train):
+    fleet, trainer = await train(hold_timeout_secs=0.3)
+    fleet.decode.inject(Reset(), UPDATE, times=None)
+    assert failed(await trainer.batch("a"), fleet.decode.url)
