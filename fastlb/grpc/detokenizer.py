@@ -1,0 +1,66 @@
+"""Turning output tokens into text as they come: whole characters only, and nothing of a stop string."""
+
+from collections.abc import Sequence
+
+from .tokenizer import Tokenizer
+
+_CONTEXT = 5  # prompt tokens that the first output is decoded after, as in SGLang: a leading space depends on them
+_BROKEN = "\ufffd"
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special else set()
+        self._window = [token for token in prompt[-_CONTEXT:] if token not in self._skipped]
+        while self._decode().startswith(_BROKEN):  # half a character would spoil the bytes after it
+            del self._window[0]
+        self._context = len(self._window)  # tokens of the window that are only there for the others
+        self._given = len(self._decode())  # characters of the window's text
+
+    def add(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        self._window.append(token)
+        text = self._decode()
+        new = text[self._given :].rstrip(_BROKEN)
+        self._given += len(new)
+        if new and not text.endswith(_BROKEN):
+            del self._window[: self._context]
+            self._context, self._given = len(self._window), len(self._decode())
+        return new
+
+    def rest(self) -> str:
+        """What never became a character."""
+        return self._decode()[self._given :]
+
+    def _decode(self) -> str:
+        return self._tokenizer.decode(self._window, skip_special=False)
+
+
+class StopFilter:
+    """Holds text back for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
+        self.matched: str | None = None
+        self.held = ""
+        self._stops, self._keep_stop = stops, keep_stop
+
+    def add(self, new: str) -> str:
+        if not self._stops:
+            return new
+        text, self.held = self.held + new, ""
+        for stop in self._stops:
+            if (at := text.find(stop)) >= 0:
+                self.matched = stop
+                return text[: at + len(stop) if self._keep_stop else at]
+        safe = min(_start_of_overlap(text, stop) for stop in self._stops)
+        self.held = text[safe:]
+        return text[:safe]
+
+
+def _start_of_overlap(text: str, stop: str) -> int:
+    at = text.find(stop[0])
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

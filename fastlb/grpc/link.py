@@ -1,0 +1,109 @@
+"""One gRPC connection to a scheduler, and the router's HTTP connections that stand for it.
+
+Those are socket pairs. They end with the gRPC connection, which is how the router learns of a death or a restart.
+"""
+
+import asyncio
+import socket
+import sys
+from collections.abc import Callable
+
+from ..http.address import Address
+from ..http.client import ClientConnection
+from ..http.errors import HttpError
+from ..http.server import Server
+from .endpoints import Endpoints
+from .handler import BridgeHandler
+from .scheduler import Scheduler
+from .tokenizer import Tokenizer
+
+_OPEN_SECS = 20
+
+
+class _Connection(ClientConnection):
+    def __init__(self, server: Server, closed: Callable[[], None]) -> None:
+        super().__init__(server)
+        self._closed = closed
+
+    def data_received(self, data: bytes) -> None:
+        if self._server.draining:  # a pooled connection of a lost link: the router sends again on a new one
+            self.transport.abort()
+        else:
+            super().data_received(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._closed()
+
+
+class Link:
+    def __init__(self, address: Address, tokenizer: Tokenizer) -> None:
+        self.address = address
+        self._scheduler = Scheduler(address)
+        self._handler = BridgeHandler(Endpoints(self._scheduler, tokenizer))
+        # The router has applied its limits, and its end of each connection keeps the deadlines.
+        self._server = Server(lambda head, client: self._handler, timeout=0, max_body=sys.maxsize)
+        self._connecting = 0
+        self._opened = asyncio.Event()  # for better or worse
+        self._why_not = "the gRPC connection was lost"
+        self._unused = asyncio.Event()
+        self._watching = asyncio.create_task(self._watch())
+        self.task = asyncio.create_task(self._live())
+
+    @property
+    def ending(self) -> bool:
+        return self._server.draining or self._unused.is_set()
+
+    async def connect(self, protocol: Callable[[], asyncio.Protocol]) -> None:
+        """Raises OSError if the scheduler cannot be reached."""
+        self._connecting += 1
+        try:
+            await self._opened.wait()
+            if not self.ending:
+                await self._pair_with(protocol)
+            if self.ending:
+                self._close_idle()
+                raise ConnectionError(self._why_not)
+        finally:
+            self._connecting -= 1
+            self._check_use()
+
+    async def close(self) -> None:
+        self._unused.set()
+        await self.task
+
+    async def _pair_with(self, protocol: Callable[[], asyncio.Protocol]) -> None:
+        loop = asyncio.get_running_loop()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:  # a transport owns the socket that it is given, so it gets a copy
+            await loop.connect_accepted_socket(lambda: _Connection(self._server, self._check_use), ours.dup())
+            await loop.connect_accepted_socket(protocol, theirs.dup())
+
+    def _check_use(self) -> None:
+        if not (self._connecting or self._server.connections):
+            self._unused.set()
+
+    async def _watch(self) -> None:
+        try:
+            async with asyncio.timeout(_OPEN_SECS):
+                await self._scheduler.open()
+            self._opened.set()
+            await self._scheduler.watch()
+        except (OSError, HttpError) as error:
+            self._why_not = str(error) or "timed out"
+        finally:
+            self._server.draining = True  # a scheduler that stops gracefully still finishes what it runs
+            self._opened.set()
+            self._close_idle()
+
+    def _close_idle(self) -> None:
+        for connection in tuple(self._server.connections):
+            if connection.listener is None:
+                connection.close()
+
+    async def _live(self) -> None:
+        await self._unused.wait()
+        self._watching.cancel()
+        await self._server.close()
+        await asyncio.gather(self._watching, self._handler.close(), return_exceptions=True)
+        await self._scheduler.close()

@@ -1,0 +1,102 @@
+"""Text to token ids and back, as SGLang's own tokenizer would."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import orjson
+import tokenizers
+
+from ..http.errors import HttpError
+from .template import ChatTemplate
+
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+# For these the config's add_bos_token counts, whatever tokenizer.json adds.
+_BOS_BY_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
+# Byte-level BPE spells a printable Latin-1 byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
+}
+
+Prompts = list[list[int]]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, template: ChatTemplate | None) -> None:
+        description = orjson.loads((folder / "tokenizer.json").read_bytes())
+        config = _json_in(folder / "special_tokens_map.json") | _json_in(folder / "tokenizer_config.json")
+        self.template = template or _own_template(folder, config)
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self.special_ids = {token["id"] for token in description.get("added_tokens", ()) if token["special"]}
+        whole = description | {"truncation": None, "padding": None}  # some files would cut a prompt silently
+        loaded: Any = tokenizers.Tokenizer.from_str(orjson.dumps(whole).decode())
+        self._inner = inner = loaded.compile() if hasattr(loaded, "compile") else loaded  # since tokenizers 1.0
+        self._byte_level = b'"ByteLevel"' in orjson.dumps(description.get("decoder"))
+        self._longest_token = max(map(len, inner.get_vocab()))
+        bos = inner.token_to_id(self.named_tokens.get("bos_token", ""))
+        self._prefix: list[int] | None = None  # in place of tokenizer.json's special tokens
+        if str(config.get("tokenizer_class")).startswith(_BOS_BY_CONFIG):
+            self._prefix = [] if bos is None or config.get("add_bos_token") is False else [bos]
+        self._running: dict[Hashable, asyncio.Future[Prompts]] = {}
+        self.token_text: Callable[[int], str] = cache(lambda token: self.decode([token], skip_special=False))
+
+    def encode(self, text: str, limit: int, add_special: bool = True) -> list[int]:
+        """Blocks, but lets other threads run. `limit` is the most tokens that the caller can use."""
+        if len(text) > limit * self._longest_token:
+            raise too_long(f"{len(text)} characters", limit)
+        prefix = self._prefix if add_special else []
+        # Unlike encode, encode_batch releases the GIL in every version.
+        [encoding] = self._inner.encode_batch([text], add_special_tokens=prefix is None)
+        if len(encoding) > limit:  # building the list would hold the GIL
+            raise too_long(f"{len(encoding)} tokens", limit)
+        return [*(prefix or ()), *encoding.ids]
+
+    async def encode_all(self, texts: Sequence[str], limit: int, add_special: bool = True) -> Prompts:
+        key = (*texts, limit, add_special)
+        return await self.in_thread(key, lambda: [self.encode(text, limit, add_special) for text in texts])
+
+    async def in_thread(self, key: Hashable, work: Callable[[], Prompts]) -> Prompts:
+        """The legs and samples of a request arrive together, and share the work that has one `key`."""
+        running = self._running.get(key)
+        if running is None:
+            running = self._running[key] = asyncio.get_running_loop().run_in_executor(None, work)
+            running.add_done_callback(lambda _: self._running.pop(key).exception())  # perhaps no one waits any more
+        await asyncio.wait([running])
+        return running.result()
+
+    def decode(self, ids: Sequence[int], skip_special: bool) -> str:
+        return str(self._inner.decode(ids, skip_special_tokens=skip_special))
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact even for a part of a character, if the vocabulary is of bytes."""
+        piece = self._inner.id_to_token(token) if self._byte_level else None
+        if piece and all(letter in _BYTE_OF for letter in piece):
+            return bytes(_BYTE_OF[letter] for letter in piece)
+        return self.token_text(token).encode()
+
+
+def too_long(size: str, limit: int) -> HttpError:
+    return HttpError(400, f"The input ({size}) is longer than the model's context length ({limit} tokens).")
+
+
+def _json_in(path: Path) -> dict[str, Any]:
+    return dict(orjson.loads(path.read_bytes())) if path.exists() else {}
+
+
+def _own_template(folder: Path, config: dict[str, Any]) -> ChatTemplate | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return ChatTemplate.in_file(file)
+    return ChatTemplate.in_config(config) or ChatTemplate.in_config(_json_in(folder / "chat_template.json"))
