@@ -79,7 +79,7 @@ class Router:
         stack.push_async_callback(fleet.close)
         self._relay = relay = Relay(args, fleet, counters, self._access_log)
         control = Control(fleet, relay)
-        door = Door(args, counters, self._access_log, relay.serve, control.serve)
+        door = Door(args, counters, self._access_log, relay.serve, control.serve, fleet.lend_key)
         self._server = Server(door.entry_for, args.client_timeout_secs, args.max_payload_size, args.max_buffered_bytes)
         self._servers = [self._server]
         stack.push_async_callback(self._close_servers)

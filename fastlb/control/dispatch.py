@@ -10,7 +10,7 @@ from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import JSON, Reply
 from ..protocol.errors import error_body
-from ..protocol.routes import RELAYED, ROUTES
+from ..protocol.routes import RELAYED, ROUTES, find
 from ..relay.entry import Entry
 from ..relay.relay import STOPPING, Relay
 from ..telemetry.counters import Cause
@@ -18,7 +18,7 @@ from .ask import Ask
 from .broadcast import Broadcast
 from .info import Info
 from .lifecycle import Lifecycle
-from .membership import Membership
+from .membership import Membership, worker_named
 from .roles import Roles
 from .single import Single
 from .weights import Weights
@@ -45,6 +45,7 @@ class _Running:
 
 class Control:
     def __init__(self, fleet: Fleet, relay: Relay) -> None:
+        self._fleet, self._relay = fleet, relay
         lifecycle = Lifecycle(fleet, relay)
         self._weights = weights = Weights(fleet, lifecycle)
         parts = [Info(fleet, relay), Membership(fleet), Roles(fleet), Single(fleet, weights), Broadcast(fleet)]
@@ -58,6 +59,16 @@ class Control:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def serve(self, entry: Entry, client: ClientConnection, body: Body, id: bytes) -> None:
+        if entry.route.way == "named_worker" and any(
+            route.way in RELAYED for route in find("/" + entry.params["path"])[0]
+        ):
+            try:
+                worker = worker_named(self._fleet, entry.params["id"])
+            except HttpError as error:
+                entry.reject(client, id, error)
+            else:
+                self._relay.serve_named(entry, client, body, id, worker)
+            return
         # A change to the fleet is carried through even if its caller leaves.
         client.listener = running = _Running(cancellable=entry.route.access in ("open", "normal"))
         running.task = asyncio.create_task(self._run(Ask(entry, id, body), client, running))

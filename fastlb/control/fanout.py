@@ -13,6 +13,7 @@ from ..http.fetch import Reply
 from ..http.upstream import ConnectError
 from ..protocol.errors import error_body
 
+_STRAGGLER_SECS = 5
 QUICK_SECS = 30  # for calls that only read
 
 
@@ -52,6 +53,28 @@ async def fan_out(workers: Iterable[Worker], call: Callable[[Worker], Awaitable[
     return await asyncio.gather(*(outcome_of(worker, call(worker)) for worker in workers))
 
 
+async def fan_out_collective(workers: list[Worker], call: Callable[[Worker], Awaitable[Reply]]) -> list[Outcome]:
+    """Once one member has failed, the others get a moment to finish: they may be waiting for it for ever."""
+    loop, limits = asyncio.get_running_loop(), set[asyncio.Timeout]()
+
+    async def limited(worker: Worker) -> Outcome:
+        try:
+            async with asyncio.timeout(None) as limit:
+                limits.add(limit)
+                outcome = await outcome_of(worker, call(worker))
+        except TimeoutError:
+            return Outcome(worker, Reply(504), TimeoutError("it was still waiting after another member had failed"))
+        finally:
+            limits.discard(limit)
+        if not outcome.ok:
+            for other in limits:
+                if other.when() is None:
+                    other.reschedule(loop.time() + _STRAGGLER_SECS)
+        return outcome
+
+    return await asyncio.gather(*map(limited, workers))
+
+
 def members(fleet: Fleet) -> list[Worker]:
     if not (workers := fleet.known):
         raise HttpError(503, "No worker is up.")
@@ -69,7 +92,10 @@ def failure_of(outcomes: list[Outcome], status: int | None = None) -> Reply | No
     details = [
         {"url": outcome.worker.url, "status": outcome.reply.status, "message": outcome.why} for outcome in failed
     ]
-    return Reply.of(orjson.loads(error_body("native", status, message)) | {"failed_workers": details}, status)
+    return Reply.of(
+        orjson.loads(error_body("native", status, message)) | {"error_message": message, "failed_workers": details},
+        status,
+    )
 
 
 def as_one(outcomes: list[Outcome]) -> Reply:

@@ -12,7 +12,7 @@ from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from .ask import Ask
-from .fanout import as_one, fan_out, members
+from .fanout import as_one, fan_out, fan_out_collective, members
 
 DEFAULT_GROUP = "weight_update_group"
 _PING_SECS = 5
@@ -47,7 +47,7 @@ class Groups:
                 f" plus the {size - init.rank_offset} GPUs of all {len(workers)} workers.",
             )
         ranks = dict(zip(workers, offsets, strict=True))
-        outcomes = await fan_out(
+        outcomes = await fan_out_collective(
             workers, lambda each: ask.forward(each, document=document | {"rank_offset": ranks[each]})
         )
         if all(outcome.ok for outcome in outcomes):
@@ -77,7 +77,7 @@ class Groups:
             with suppress(UnfitError):
                 await self._fleet.look_at(worker)
 
-        await asyncio.gather(*(look(worker) for worker in workers if thorough or worker.absent))
+        await asyncio.gather(*(look(worker) for worker in workers if thorough or worker.absent or worker.doubted))
         pings = await fan_out(workers, lambda worker: worker.call("GET", b"/ping", timeout=_PING_SECS))
         if dead := [f"{ping.worker.url} ({why})" for ping in pings if (why := ping.worker.absent or ping.error)]:
             raise HttpError(503, f"Nothing was sent, since the others would wait for ever for {', '.join(dead)}.")

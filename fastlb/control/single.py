@@ -84,11 +84,10 @@ class Single:
 
     async def named_worker(self, ask: Ask) -> Reply:
         worker, path = worker_named(self._fleet, ask.params["id"]), "/" + ask.params["path"]
-        target = b"/" + b"".join(ask.entry.target.split(b"/", 3)[3:])
         if path in UPDATE_PATHS and ask.entry.head.method == "POST":
             return await self._weights.update_one(ask, worker, path)
         found, _ = routes.find(path)
-        reply = await _answer(worker, ask.forward(worker, target, access=found[0].access if found else "admin"))
+        reply = await _answer(worker, ask.forward(worker, access=found[0].access if found else "admin"))
         if reply.status == 200 and path.rstrip("/").endswith("server_info"):
             return Reply.of(redacted(self._fleet, reply))
         if reply.status == 200 and path == "/flush_cache":

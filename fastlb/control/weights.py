@@ -12,7 +12,7 @@ from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..http.fetch import Reply
 from .ask import Ask
-from .fanout import QUICK_SECS, Outcome, as_one, failure_of, fan_out, members
+from .fanout import QUICK_SECS, Outcome, as_one, failure_of, fan_out, fan_out_collective, members
 from .groups import DEFAULT_GROUP, Groups
 from .lifecycle import Lifecycle
 from .sync import Sync
@@ -90,7 +90,8 @@ class Weights:
             else:
                 workers = [named] if named else members(self._fleet)
             unfinished = self._syncs.get(named)
-            if unfinished is None or path == _DISK:  # complete in itself, so it mends a sync that broke off
+            # A disk update is complete in itself, so it mends a sync that broke off.
+            if unfinished is None or (path == _DISK and unfinished.touched):
                 sync = Sync(self._fleet, named, explicit=False)
                 await self._abandon(named, ask)
                 self._syncs[named] = sync
@@ -109,9 +110,10 @@ class Weights:
             selector = {} if update.selector is None else {"selector": update.selector}
             if refusal := await self._open_brackets(ask, sync, workers, selector):
                 return refusal
-        outcomes = await fan_out(workers, lambda worker: ask.forward(worker, path.encode()))
+        send = fan_out_collective if path == _DISTRIBUTED else fan_out
+        outcomes = await send(workers, lambda worker: ask.forward(worker, path.encode()))
         taken = sync.record(outcomes, update.names)
-        if path == _DISK or (taken and update.flush_cache and not sync.explicit):
+        if not sync.explicit and (path == _DISK or (taken and update.flush_cache)):
             ends = await self._finish(ask, sync.named, from_disk=path == _DISK)
             outcomes += [end for end in ends if not end.ok]
         if path != _DISK or failure_of(outcomes):
@@ -128,9 +130,8 @@ class Weights:
                 sync.bracketed[outcome.worker] = outcome.reply.status != 404
         return failure_of([outcome for outcome in outcomes if outcome.worker not in sync.bracketed])
 
-    async def _close_brackets(self, sync: Sync, ask: Ask | None) -> list[Outcome]:
+    async def _close_brackets(self, sync: Sync, ask: Ask | None, timeout: float | None = None) -> list[Outcome]:
         key = ask.entry.authorization if ask else b""
-        timeout = None if ask else QUICK_SECS
         return await fan_out(
             [worker for worker, is_open in sync.bracketed.items() if is_open],
             lambda each: each.call("POST", _END.encode(), b"{}", access="admin", authorization=key, timeout=timeout),
@@ -145,7 +146,7 @@ class Weights:
 
     async def _abandon(self, named: Worker | None, ask: Ask | None = None) -> None:
         if sync := self._syncs.pop(named, None):
-            await self._close_brackets(sync, ask)
+            await self._close_brackets(sync, ask, QUICK_SECS)
             sync.abandon("it took only part of a weight update, which was never finished")
 
     @asynccontextmanager

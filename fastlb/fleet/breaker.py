@@ -13,7 +13,7 @@ CLOSED, OPEN, HALF_OPEN = range(3)
 class Breaker:
     def __init__(self, args: RouterArgs, changed: Callable[[], None]) -> None:
         self.state = CLOSED
-        self.wary = False  # whether a success is worth reporting
+        self.wary = False  # whether it has failed lately, so that a success is worth reporting
         self._args = args
         self._changed = changed
         self._failures: deque[float] = deque(maxlen=args.cb_failure_threshold)

@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ..http.fetch import Reply
 from ..http.upstream import CONNECT_SECS
 from .card import Card
 from .tripwire import Tripwire
@@ -52,10 +53,12 @@ class Monitor:
             except OSError as error:
                 self._was_down = self._was_down or not isinstance(error, TimeoutError)
                 # A slow answer from a worker that never went away means only that it is busy.
-                if self._was_down or worker.absent:
+                if self._was_down or worker.absent or (worker.doubted and self._fleet.weights):
                     self._set_absent(f"it does not answer ({str(error) or 'timed out'})")
             finally:
                 self.looked = True
+                worker.doubted = False
+                self._fleet.refresh()
                 if self._fleet.workers.get(worker.url) is not worker:
                     self._drop_tripwire()
 
@@ -75,10 +78,7 @@ class Monitor:
     def _tripped(self, tripwire: Tripwire) -> None:
         if tripwire is self._tripwire:
             self._tripwire = None
-            self._worker.suspect.set()
-            if self._fleet.weights and not self._worker.absent:  # a restart would bring the old weights back
-                self._worker.absent = "it may have restarted"
-                self._fleet.refresh()
+            self._fleet.doubt(self._worker)  # a restart can change its port, and brings the old weights back
 
     def _drop_tripwire(self) -> None:
         tripwire, self._tripwire = self._tripwire, None
@@ -95,8 +95,11 @@ class Monitor:
             except (OSError, UnicodeError) as error:
                 self._tripwire = None
                 raise ConnectionError(f"cannot connect: {str(error) or 'timed out'}") from None
-        started = (await worker.call("GET", b"/v1/loads?include=core", timeout=_READ_SECS)).fields()
-        card = await self._read_card(started.get("process_start_time"))
+        started = (await self._get(b"/v1/loads?include=core")).fields().get("process_start_time")
+        if worker.doubted and started is not None and started == worker.card.started:
+            worker.doubted = self._tripwire is None  # serve again now: /server_info waits for a busy scheduler
+            self._fleet.refresh()
+        card = await self._read_card(started)
         self._check_fit(card)
         known = card.identity is not None and worker.card.identity is not None
         if not worker.life or (card.identity != worker.card.identity if known else self._was_down):
@@ -104,23 +107,26 @@ class Monitor:
         self._was_down, worker.card = False, card
         worker.seat_ranks()
         await self._load_adapters()
-        if self._tripwire is None and self._fleet.weights:
+        if self._tripwire is None:
             raise ConnectionError("it closed a connection while it was being read")
         if worker.absent:
             log.info("%s is up, as a %s worker for %s", worker.url, _NAMES[worker.role], card.model or "its model")
         worker.absent = None
-        self._fleet.refresh()
+
+    async def _get(self, target: bytes) -> Reply:
+        return await self._worker.call("GET", target, authorization=self._worker.lent_key, timeout=_READ_SECS)
 
     async def _read_card(self, started: object) -> Card:
         worker = self._worker
-        reply = await worker.call("GET", b"/server_info", timeout=_READ_SECS)
+        reply = await self._get(b"/server_info")
         if reply.status == 404:
-            reply = await worker.call("GET", b"/get_server_info", timeout=_READ_SECS)
+            reply = await self._get(b"/get_server_info")
         if reply.status >= 500:
             raise ConnectionError(f"/server_info gives {reply.status}")
         if reply.status == 401 and self._args.api_key:
             raise UnfitError(f"{worker.url} refuses the router's --api-key")
-        if reply.status != 200 and not worker.life:  # clients may still have a key that the router lacks
+        worker.locked = reply.status == 401
+        if reply.status != 200 and not worker.life:
             log.warning("%s gives %d for /server_info, so it is taken as listed", worker.url, reply.status)
         try:
             return Card.of(reply.fields() if reply.status == 200 else {}, started)
@@ -169,7 +175,6 @@ class Monitor:
         if why != self._worker.absent:
             log.warning("%s is out: %s", self._worker.url, why)
         self._worker.absent = why
-        self._fleet.refresh()
 
     async def _check_health(self) -> None:
         worker, args, gate = self._worker, self._args, self._fleet.gate

@@ -90,6 +90,7 @@ class Fleet:
         for role, group in self.groups.items():
             group.refresh([worker for worker in self.workers.values() if worker.role == role])
         self.paired = self.args.pd_disaggregation and min(self.prefill.state, self.decode.state) >= self.regular.state
+        self._locked = [worker for worker in self.workers.values() if worker.locked]
         self.was_ready = self.was_ready or self.ready
 
     def create(self, url: str, role: Role, bootstrap_port: int | None = None) -> Worker:
@@ -138,6 +139,19 @@ class Fleet:
             self.forget(worker)
             self.refresh()
             log.info("Removed %s", worker.url)
+
+    def doubt(self, worker: Worker) -> None:
+        """Keep requests from it until it has been read again."""
+        worker.doubted = not worker.absent
+        worker.suspect.set()
+        self.refresh()
+
+    def lend_key(self, authorization: bytes) -> None:
+        """Read the workers that want a key with this client's: without their bootstrap ports, requests would hang."""
+        for worker in self._locked:
+            if not worker.doubted and worker.lent_key != authorization:
+                worker.lent_key = authorization
+                self.doubt(worker)
 
     def reconcile(self, wanted: dict[str, Pod]) -> None:
         """Make the discovered workers those in `wanted`."""

@@ -54,6 +54,9 @@ class Worker:
         self.breaker = Breaker(args, changed)
         self.life = 0  # how often it has been read afresh; it loses all state in between
         self.absent: str | None = "it has not answered yet"  # why it cannot be used at all
+        self.doubted = False  # what is known of it may be out of date, and it is being read again
+        self.locked = False  # it wants a key that only clients have
+        self.lent_key = b""  # a client's, for reading it and nothing else
         self.healthy = True
         self.switching = False
         self.stuck: str | None = None  # why its role is in doubt
@@ -62,6 +65,7 @@ class Worker:
         self.adapters: dict[str, bytes] = {}
         self.suspect = asyncio.Event()  # set to have it looked at now
         self._args = args
+        self.seat_ranks()
 
     @property
     def load(self) -> int:
@@ -74,7 +78,8 @@ class Worker:
     @property
     def barred(self) -> str | None:
         """Why it gets no request, even as a last resort."""
-        return self.absent or self.fence or self.stuck or ("it is switching roles" if self.switching else None)
+        passing = "it is switching roles" if self.switching else "it is being read again" if self.doubted else None
+        return self.absent or self.fence or self.stuck or passing
 
     @property
     def ejected(self) -> str | None:

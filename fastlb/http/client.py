@@ -1,6 +1,7 @@
 """One connection from a client: reads its requests, one at a time, and frames the answers."""
 
 import asyncio
+import select
 import socket
 import struct
 from contextlib import suppress
@@ -274,11 +275,19 @@ class ClientConnection(asyncio.Protocol):
         elif unsent:
             if now - self._unsent_since > self._server.timeout:
                 self.transport.abort()
+        elif len(self._backlog) > MAX_HEAD and not self.transport.is_closing() and self._has_hung_up():
+            self.transport.abort()
         elif self._state != _BUSY and now > self._deadline:
             if self._state in (_HEAD, _BODY):
                 self._refuse(HttpError(408, "The request stalled: see --client-timeout-secs."))
             else:
                 self.transport.abort()
+
+    def _has_hung_up(self) -> bool:
+        """While reading is paused, no EOF arrives."""
+        poll = select.poll()
+        poll.register(self.transport.get_extra_info("socket").fileno(), getattr(select, "POLLRDHUP", select.POLLHUP))
+        return bool(poll.poll(0))
 
     def eof_received(self) -> None:
         self._tell_listener()  # now: connection_lost waits for unsent bytes

@@ -16,12 +16,13 @@ _NOT_PASSED_ON = frozenset(
 
 
 class Response:
-    __slots__ = ("_chunks", "_head", "_left", "delimiter", "done", "headers", "keep_alive", "status")
+    __slots__ = ("_chunks", "_head", "_left", "delimiter", "done", "ending", "headers", "keep_alive", "status")
 
     def __init__(self) -> None:
         self.status = 0  # until the head is whole
         self.headers = b""  # the header lines that a client should see
         self.delimiter = b""  # what ends each event, if the body is a stream of them
+        self.ending = b""  # the last of such a stream, once it is done
         self.keep_alive = self.done = False
         self._head = b""
         self._left = _UNTIL_CLOSE

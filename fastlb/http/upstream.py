@@ -14,12 +14,18 @@ Message = bytes | tuple[bytes | bytearray | memoryview, ...]
 Connect = Callable[[Callable[[], asyncio.Protocol]], Awaitable[object]]
 
 CONNECT_SECS = 5
+_MAX_RECENT = 4096
+_NOTHING = (b"", b"")
 _IDLE_SECS = 3  # SGLang closes idle connections after 5
 _STALE_SECS = 2  # a stale socket shows within a round trip; a later loss means that the worker had the request
 
 
 class ConnectError(OSError):
     """No connection could be made, so nothing was sent."""
+
+
+class StaleError(OSError):
+    """A pooled connection closed without a word, most likely before the request arrived."""
 
 
 class Transfer:
@@ -57,6 +63,7 @@ class WorkerConnection(asyncio.Protocol):
     def __init__(self, pool: "Pool") -> None:
         # While set, reads that hold nothing but whole events go here as they are, framing and all.
         self.pipe: Callable[[bytes], None] | None = None
+        self.recent = _NOTHING  # a stream's last two reads, if small: an error event is followed by one more
         self.transfer: Transfer | None = None
         self.since = 0.0  # when it last became idle, was reused or was abandoned
         self._pool = pool
@@ -84,6 +91,7 @@ class WorkerConnection(asyncio.Protocol):
                 data.startswith(SIZE_LINES.get(len(data), ())) or are_whole_chunks(data)
             ):
                 self._pool.heard = True
+                self.recent = self.recent[1], data if len(data) < _MAX_RECENT else b""
                 try:  # noqa: SIM105
                     pipe(data)
                 except RuntimeError:  # the client's transport has closed, and is about to say so
@@ -104,6 +112,7 @@ class WorkerConnection(asyncio.Protocol):
         elif payload and transfer is not None:
             if response.delimiter and transfer.streams:
                 self._pool.heard = True
+                self.recent = self.recent[1], payload if len(payload) < _MAX_RECENT else b""
                 transfer.on_stream(response, payload)
             else:
                 self._pieces.append(payload)
@@ -126,6 +135,7 @@ class WorkerConnection(asyncio.Protocol):
         if transfer is not None:
             transfer.connection = None
             if response.delimiter and transfer.streams:
+                response.ending, self.recent = b"".join((*self.recent, payload)), _NOTHING
                 transfer.on_stream(response, payload)
             else:
                 transfer.on_response(response, payload)
@@ -155,8 +165,7 @@ class WorkerConnection(asyncio.Protocol):
         if transfer is None or response is None:
             return
         if response.untouched and pool.now - self.since < _STALE_SECS:
-            self.transfer = transfer.connection = None
-            pool.send_fresh(transfer)
+            self.fail(StaleError("it had closed the connection"))
         elif error is not None:
             self.fail(error)
         else:

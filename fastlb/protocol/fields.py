@@ -111,6 +111,7 @@ class Sampling(msgspec.Struct, gc=False):
 
 
 read_fields = msgspec.json.Decoder(Fields).decode
+read_one_sampling = msgspec.json.Decoder(Sampling).decode
 read_sampling = msgspec.json.Decoder(Sampling | list[Sampling] | None).decode
 
 
@@ -129,7 +130,7 @@ def integer(value: Raw) -> int | None:
     try:
         number = decode(value)
         return int(number) if isinstance(number, bool) else msgspec.convert(_stripped(number), int, strict=False)
-    except msgspec.ValidationError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return None
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw
 
-from .fields import ABSENT, Fields, integer, is_true, read_fields, read_sampling
+from .fields import ABSENT, Fields, integer, is_true, read_fields, read_one_sampling, read_sampling
 from .routes import Dialect
 from .splice import EMPTY_OBJECT, GAP, cut_numbers, decode, encode, extended, first_byte, is_set, items, members
 
@@ -100,10 +100,13 @@ class Job:
         if self.dialect in ("generate", "vertex"):
             given = self.fields.sampling_params
             each = items(given) if first_byte(given) == b"[" else [given]
-            copies = [Raw(extended(one, _one_sample("sampling_seed", members(one), index))) for one in each]
+            copies = [
+                Raw(extended(one, _one_sample("sampling_seed", read_one_sampling(one).sampling_seed, index)))
+                for one in each
+            ]
             edits = b',"sampling_params":' + encode(copies if first_byte(given) == b"[" else copies[0])
         else:
-            edits = _one_sample("seed", {"seed": self.fields.seed}, index)
+            edits = _one_sample("seed", self.fields.seed, index)
         if not self.rids:
             return edits, ()
         rids = tuple(uuid.uuid4().hex for _ in range(self.size))  # of one width: the engine aborts by prefix
@@ -268,8 +271,8 @@ def _scope(fields: Fields) -> bytes:
     return b"\0".join((scope[0] or scope[1], *scope[2:])) if any(scope) else b""
 
 
-def _one_sample(seed_name: str, given: dict[str, Raw], index: int) -> bytes:
-    seed = integer(given.get(seed_name, ABSENT))
+def _one_sample(seed_name: str, given: Raw, index: int) -> bytes:
+    seed = integer(given)
     if seed is None or not index:
         return b',"n":1'
     wrapped = (seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 from ..fleet.registry import Group
-from ..fleet.worker import Seat
+from ..fleet.worker import Seat, Worker
 from ..http.fetch import JSON, Reply
 from ..http.response import Response
-from ..http.upstream import ConnectError
 from ..policies import Prompt
 from ..protocol import events
 from ..protocol.errors import ABORTED, aborted_answer, fault_in
@@ -68,8 +67,11 @@ class Call:
         job, fleet = exchange.job, exchange.relay.fleet
         if self._timer is not None:
             self._stop_waiting()
-        if fleet.gate.reasons:
+        if fleet.gate.reasons and not exchange.named:
             self._hold()
+            return
+        if self._retries is not None and exchange.outdated:
+            exchange.end_with_error(503, "The weights changed before a failed sample could be retried.", "rejected")
             return
         self._waiting = None
         self._response: Response | None = None
@@ -88,7 +90,8 @@ class Call:
 
     def _start_pair(self, prefills: Group, decodes: Group, prompt: Prompt) -> None:
         if not (prefills.seats and decodes.seats):
-            self._lack(decodes if prefills.seats else prefills)
+            group = decodes if prefills.seats else prefills
+            self._lack(group.workers, group.shortage())
             return
         exchange = self.exchange
         self.prefill_seat = first = self._choose(prefills, prompt)
@@ -99,33 +102,35 @@ class Call:
         prefill.streams = False
         to_prefill, to_decode = exchange.relay.rooms.edits(exchange.job, first, second)
         tail = exchange.job.tail(self._edits + to_prefill)
-        exchange.send(prefill, tail)
-        exchange.send(decode, tail if to_decode is to_prefill else exchange.job.tail(self._edits + to_decode))
+        fresh = self._retries is not None and self._retries.fresh
+        exchange.send(prefill, tail, fresh)
+        exchange.send(decode, tail if to_decode is to_prefill else exchange.job.tail(self._edits + to_decode), fresh)
 
     def _start_alone(self, group: Group, prompt: Prompt) -> None:
         exchange, home = self.exchange, self.exchange.home
-        if home is not None and home.worker.barred:
-            self.fail(Failure(failures.NO_WORKER, 503, f"The worker that holds it cannot serve: {home.worker.barred}."))
+        if home is not None and home.worker.barred and not exchange.named:
+            self._lack([home.worker], f"The worker that holds it cannot serve: {home.worker.barred}.")
             return
         if home is None and not group.seats:
-            self._lack(group)
+            self._lack(group.workers, group.shortage())
             return
         self.prefill_seat, self.seat = None, home or self._choose(group, prompt)
         self.decode = leg = Leg(self, group, self.seat, prompt)
         if home is not None:
             leg.unchosen()
         self._merging = False
-        exchange.send(leg, exchange.job.tail(self._edits + rank_edits(self.seat)))
+        fresh = self._retries is not None and self._retries.fresh
+        exchange.send(leg, exchange.job.tail(self._edits + rank_edits(self.seat)), fresh)
 
     def _choose(self, group: Group, prompt: Prompt) -> Seat:
-        seats: Sequence[Seat] = group.seats if self._retries is None else self._retries.least_tried(group.seats)
+        seats: Sequence[Seat] = group.seats if self._retries is None else self._retries.best_bets(group.seats)
         return cast(Seat, group.policy.choose(seats, prompt))
 
-    def _lack(self, group: Group) -> None:
-        for worker in group.workers:
+    def _lack(self, workers: list[Worker], why: str) -> None:
+        for worker in workers:
             if worker.absent:
                 worker.suspect.set()
-        self.fail(Failure(failures.NO_WORKER, 503, group.shortage()))
+        self.fail(Failure(failures.DOUBTED if any(each.doubted for each in workers) else failures.NO_WORKER, 503, why))
 
     def _hold(self) -> None:
         relay = self.exchange.relay
@@ -179,9 +184,10 @@ class Call:
 
     def lost(self, leg: Leg, error: Exception) -> None:
         worker = leg.seat.worker
-        log.warning("%s failed request %r: %s", worker.url, self.exchange.id.decode("latin-1"), error)
         failure = failures.of_error(error, worker.role)
-        if isinstance(error, ConnectError) and failure.kind is failures.LOST:
+        if failure.kind is not failures.STALE:
+            log.warning("%s failed request %r: %s", worker.url, self.exchange.id.decode("latin-1"), error)
+        if failure.kind is failures.UNREACHED:
             worker.suspect.set()
         if leg is self.prefill:
             self._prefill_failed(leg, failure)
@@ -266,6 +272,9 @@ class Call:
             return
         if response.done:
             self.close(drain=True)
+            if self.written and (fault := fault_in(response.ending, True)):  # passed on, but the log should know
+                self.exchange.cause = failures.of_answer(*fault, None, False).kind.cause
+                self.exchange.phase = "stream"
         if not response.delimiter:
             self.exchange.answered(self, response.headers, output)
             return
@@ -299,9 +308,8 @@ class Call:
             self.abort()
             return
         retries = self._retries = self._retries or Retries(relay.args)
-        retries.note(failure, leg.seat.worker if leg else None, partner)
-        wait = None if self.written else retries.wait_after(failure)
-        if wait is None:
+        wait = retries.after(failure, leg.seat.worker if leg else None, partner)
+        if wait is None or self.written:
             retries.settle(succeeded=False)
             exchange.failed(failure, phase)
         else:

@@ -33,9 +33,17 @@ Serve = Callable[["Entry", ClientConnection, Body, bytes], None]
 class Door:
     """What all entries share."""
 
-    def __init__(self, args: RouterArgs, counters: Counters, access_log: AccessLog, relay: Serve, control: Serve):
+    def __init__(
+        self,
+        args: RouterArgs,
+        counters: Counters,
+        access_log: AccessLog,
+        relay: Serve,
+        control: Serve,
+        lend_key: Callable[[bytes], None],
+    ) -> None:
         self.args, self.counters, self.access_log = args, counters, access_log
-        self.relay, self.control = relay, control
+        self.relay, self.control, self.lend_key = relay, control, lend_key
         self.guard = Guard(args)
         self.id_headers = [name.strip().lower().encode() for name in args.request_id_headers or _ID_HEADERS]
         self.id_format = secrets.token_hex(8).encode() + b"%x"
@@ -58,7 +66,9 @@ class Entry:
         self._serve = door.relay if self.route.way in routes.RELAYED else door.control
 
         self.target = head.target
-        if not self.params:  # as the table spells it
+        if self.route.way == "named_worker":
+            self.target = b"/" + b"".join(head.target.split(b"/", 3)[3:])
+        elif not self.params:  # as the table spells it
             self.target = self.route.path.encode() + (b"?" + head.query if head.query else b"")
         self.forwarded = b"".join(
             [b"%b: %b\r\n" % line for line in headers.items() if line[0] in _FORWARDED or line[0][:9] == b"x-sglext-"]
@@ -68,6 +78,8 @@ class Entry:
             self.authorization = bearer(door.args.api_key)
         elif (given := headers.get(b"authorization")) and not presents(head, door.args.admin_api_key):
             self.authorization = b"authorization: %b\r\n" % given
+            if self.denial is None:
+                door.lend_key(self.authorization)
         start = b"%b %b HTTP/1.1\r\n" % (head.method.encode(), self.target)
         self.upstream_head = start + self.forwarded + self.authorization
 

@@ -32,8 +32,8 @@ _MISSHAPEN = "A worker's answer is not SGLang's."
 
 class Exchange:
     __slots__ = (
-        "_answers", "_join", "_open", "_prefix", "_streaming", "_timer", "aborted", "admitted", "calls", "cause",
-        "client", "entry", "group", "home", "id", "job", "phase", "pipe", "relay", "started",
+        "_answers", "_join", "_open", "_prefix", "_streaming", "_timer", "_weights", "aborted", "admitted", "calls", "cause",
+        "client", "entry", "group", "home", "id", "job", "named", "phase", "pipe", "relay", "started",
     )  # fmt: skip
 
     def __init__(
@@ -45,6 +45,7 @@ class Exchange:
         self.started = monotonic()
         self.cause: Cause = "completed"
         self.phase: Phase = "done"
+        self.named = False  # an admin chose `home`, whatever its state
         self.aborted = self.admitted = self._streaming = False
         self.pipe: Callable[[bytes], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -55,15 +56,21 @@ class Exchange:
         else:
             self._join = Join(job)
             self._answers = [b""] * job.samples
+            self._weights: int | None = None  # that its output so far came from
             self._open = set(range(job.samples))
             self.calls = [Call(self, sample, *job.sample(sample)) for sample in range(job.samples)]
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a sample that started now would have other weights than one that has output."""
+        return self._join is not None and self._weights not in (None, self.relay.fleet.weights)
 
     def start(self) -> None:
         for call in self.calls:
             if self.calls:  # an earlier sample may have ended it
                 call.start()
 
-    def send(self, leg: Leg, tail: bytes) -> None:
+    def send(self, leg: Leg, tail: bytes, fresh: bool) -> None:
         worker, prefix = leg.seat.worker, self._prefix
         length = len(prefix) + len(tail)
         if length < _COPY_LIMIT:
@@ -72,7 +79,10 @@ class Exchange:
         else:
             form = b"%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n"
             leg.message = (form % (self.entry.upstream_head, worker.host_line, self.id, length), prefix, tail)
-        worker.pool.send(leg)
+        if fresh:
+            worker.pool.send_fresh(leg)
+        else:
+            worker.pool.send(leg)
 
     # Output
 
@@ -81,6 +91,7 @@ class Exchange:
             self._end(Reply.of({"error": mismatch}, 500), "rejected", "decode")
             return
         if self._join is not None:
+            self._weights = self.relay.fleet.weights
             self._answers[call.sample] = body
             self._open.remove(call.sample)
             if self._open:
@@ -100,6 +111,7 @@ class Exchange:
         if not (events or last):
             return
         if (join := self._join) is not None:
+            self._weights = self.relay.fleet.weights
             if last:
                 self._open.remove(call.sample)
             try:

@@ -4,6 +4,7 @@ import errno
 from typing import Literal, NamedTuple
 
 from ..http.fetch import Reply
+from ..http.upstream import ConnectError, StaleError
 from ..protocol.errors import ABORTED
 from ..telemetry.counters import Cause
 
@@ -21,10 +22,13 @@ REFUSED    = Kind("refused",    False, "never",           "refused")        # a 
 CANCELLED  = Kind("aborted",    False, "never",           "aborted")        # by /abort_request or a pause
 BUSY       = Kind("busy",       True,  "never",           "refused")        # a 429 or 503
 DUPLICATE  = Kind("duplicate",  True,  "never",           "refused")        # the last try still holds the rid
+STALE      = Kind("stale",      True,  "never",           "worker_failed")  # a pooled connection was closed
+UNREACHED  = Kind("unreached",  True,  "always",          "worker_failed")  # no connection, so nothing was sent
 ERROR      = Kind("error",      True,  "unless repeated", "worker_failed")  # any other 5xx
-LOST       = Kind("lost",       True,  "always",          "worker_failed")  # no connection, or no whole answer
+LOST       = Kind("lost",       True,  "always",          "worker_failed")  # no whole answer
 EXHAUSTED  = Kind("exhausted",  True,  "never",           "rejected")       # the router has no socket left
 NO_WORKER  = Kind("no_worker",  True,  "never",           "rejected")
+DOUBTED    = Kind("doubted",    True,  "never",           "rejected")       # a worker is being read again
 ROUTER     = Kind("router",     False, "never",           "rejected")       # a policy or a check of ours failed
 # fmt: on
 
@@ -55,4 +59,5 @@ def of_error(error: Exception, role: str) -> Failure:
     if getattr(error.__cause__, "errno", None) in _OUR_LIMITS:
         return Failure(EXHAUSTED, 503, f"The router cannot open another connection: {error.__cause__}.")
     status = 504 if isinstance(error, TimeoutError) else 502
-    return Failure(LOST, status, f"The {'plain' if role == 'regular' else role} worker failed: {error}.")
+    kind = STALE if isinstance(error, StaleError) else UNREACHED if isinstance(error, ConnectError) else LOST
+    return Failure(kind, status, f"The {'plain' if role == 'regular' else role} worker failed: {error}.")

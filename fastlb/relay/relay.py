@@ -36,13 +36,14 @@ class Relay:
             group = None
             if job.plain or job.samples > 1 or entry.route.way != "pair":
                 group = self._group_for(entry, job)
+            exchange = Exchange(self, entry, client, id, job, group)
         except BadRequestError as error:
             entry.reject(client, id, HttpError(400, str(error)))
             return
         except HttpError as error:
             entry.reject(client, id, error)
             return
-        client.listener = exchange = Exchange(self, entry, client, id, job, group)
+        client.listener = exchange
         self.live[exchange] = None
         if job.home:
             exchange.home = self.fleet.home_of(job.home)
@@ -50,6 +51,15 @@ class Relay:
             exchange.start()
         else:
             self.admission.enter(exchange)
+
+    def serve_named(self, entry: Entry, client: ClientConnection, body: Body, id: bytes, worker: Worker) -> None:
+        """An admin's request for one worker, untouched, and past all limits and fences."""
+        client.listener = exchange = Exchange(
+            self, entry, client, id, Job("opaque", body), self.fleet.groups[worker.role]
+        )
+        self.live[exchange] = None
+        exchange.home, exchange.named = worker.seats[0], True
+        exchange.start()
 
     def _group_for(self, entry: Entry, job: Job) -> Group | None:
         """The group of which one worker serves the job alone, or None for a pair."""

@@ -7,48 +7,61 @@ from time import monotonic
 
 from ..args import RouterArgs
 from ..fleet.worker import Seat, Worker
-from .failures import DUPLICATE, ERROR, Failure
+from .failures import DOUBTED, DUPLICATE, ERROR, STALE, UNREACHED, Failure, Kind
 
+# Failures that the router brought on itself, which use up no try, and the wait after each.
+_FREE_WAITS = {STALE: 0, DOUBTED: 0.01, DUPLICATE: 0.25}
 # An engine polls a connection that is not streaming every 4 s, and holds the rid until it finds it closed.
-_DUPLICATE_SECS = 10
-_DUPLICATE_WAIT_SECS = 0.25
+_FREE_SECS = 10
 
 
 class Retries:
     def __init__(self, args: RouterArgs) -> None:
+        self.fresh = False  # workers close their idle connections all at once, so take no second one
         self._args = args
         self._tries = 0
-        self._last_failure = 0.0
+        self._last_failure = monotonic()
         self._strikes: Counter[Worker] = Counter()
         self._suspects: set[Worker] = set()
 
-    def note(self, failure: Failure, culprit: Worker | None, partner: Worker | None) -> None:
-        if culprit is None:
-            return
-        self._strikes[culprit] += 2
-        if partner is not None and failure.kind is ERROR:  # a failed transfer can be either side's fault
-            self._strikes[partner] += 1
-        if failure.kind.blame == "always":
-            culprit.breaker.failed()
-        elif failure.kind.blame == "unless repeated":
-            self._suspects.add(culprit)
-
-    def wait_after(self, failure: Failure) -> float | None:
-        """Seconds until the next try, or None if there is none."""
-        args = self._args
-        if failure.kind is DUPLICATE:
-            return _DUPLICATE_WAIT_SECS if monotonic() - self._last_failure < _DUPLICATE_SECS else None
-        self._tries += 1
-        self._last_failure = monotonic()
-        if not failure.kind.retried or args.disable_retries or self._tries >= args.retry_max_retries:
+    def after(self, failure: Failure, culprit: Worker | None, partner: Worker | None) -> float | None:
+        """Note a failure. Returns the seconds until the next try, or None if there is none."""
+        args, kind = self._args, failure.kind
+        self.fresh = self.fresh or kind is STALE
+        if kind is not DUPLICATE and kind is not DOUBTED:
+            self._last_failure = monotonic()
+        if kind in _FREE_WAITS:
+            return _FREE_WAITS[kind] if monotonic() - self._last_failure < _FREE_SECS else None
+        news = culprit not in self._strikes
+        if culprit is not None:
+            self._note(kind, culprit, partner)
+        if not kind.retried or args.disable_retries or args.retry_max_retries <= 1:
             return None
-        grown = args.retry_initial_backoff_ms * args.retry_backoff_multiplier ** min(self._tries - 1, 100)
+        # What never arrived can harm nobody. Other tries stay few: a request that ends workers must not visit all.
+        if not (kind is UNREACHED and news):
+            self._tries += 1
+        if self._tries >= args.retry_max_retries:
+            return None
+        grown = args.retry_initial_backoff_ms * args.retry_backoff_multiplier ** min(max(self._tries - 1, 0), 100)
         jitter = 1 + args.retry_jitter_factor * (2 * random.SystemRandom().random() - 1)
         return min(grown, args.retry_max_backoff_ms) * jitter / 1000
 
-    def least_tried(self, seats: Sequence[Seat]) -> Sequence[Seat]:
-        fewest = min(self._strikes[seat.worker] for seat in seats)
-        return [seat for seat in seats if self._strikes[seat.worker] == fewest]
+    def _note(self, kind: Kind, culprit: Worker, partner: Worker | None) -> None:
+        self._strikes[culprit] += 3
+        if partner is not None and kind is ERROR:  # a failed transfer can be either side's fault
+            self._strikes[partner] += 1
+        if kind.blame != "never":
+            culprit.breaker.wary = True
+        if kind.blame == "always":
+            culprit.breaker.failed()
+        elif kind.blame == "unless repeated":
+            self._suspects.add(culprit)
+
+    def best_bets(self, seats: Sequence[Seat]) -> Sequence[Seat]:
+        """Those that have failed least: this request, or the last one that they got."""
+        doubts = [self._strikes[seat.worker] + 2 * seat.worker.breaker.wary for seat in seats]
+        least = min(doubts)
+        return [seat for seat, doubt in zip(seats, doubts, strict=True) if doubt == least]
 
     def settle(self, succeeded: bool) -> None:
         """Blame the workers that answered with errors, unless the request fails wherever it goes."""

@@ -88,7 +88,7 @@ class Metrics(Collector):
 
     def _workers(self) -> Iterator[Metric]:
         workers = [((url,), worker) for url, worker in self._fleet.workers.items()]
-        health = [(url, not (worker.absent or not worker.healthy)) for url, worker in workers]
+        health = [(url, worker.healthy and not (worker.absent or worker.doubted)) for url, worker in workers]
         yield _gauge("smg_worker_health", "1 if the worker is up and passes its health checks", "worker", health)
         yield _gauge("smg_worker_requests_active", "Requests in flight", "worker", [(u, w.load) for u, w in workers])
         breakers = [(url, worker.breaker.state) for url, worker in workers]
