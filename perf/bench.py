@@ -36,7 +36,7 @@ from perf.options import names_from, positive
 from perf.report import Results
 from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, Measurement, hold_streams
-from perf.rig.processes import RigError, hardware
+from perf.rig.processes import Disturbance, RigError, hardware
 from perf.rig.scenarios import SCENARIOS
 
 MEMORY = "memory"
@@ -46,6 +46,7 @@ OPEN_STREAMS = 1000
 def run(routers: Sequence[str], only: Sequence[str], rounds: int, seconds: float) -> Results:
     results = Results(f"{hardware()}. Median of {rounds} x {seconds:g} s.")
     scenarios = [name for name in SCENARIOS if name in only]
+    disturbance = Disturbance()
     with ExitStack() as stack:
         workers = stack.enter_context(start_workers())
         running = [stack.enter_context(start_router(name, workers)) for name in routers]
@@ -59,6 +60,7 @@ def run(routers: Sequence[str], only: Sequence[str], rounds: int, seconds: float
             direct = Router("direct", workers.process, workers.decode_ports[0], workers)
             runs = [Load(direct, SCENARIOS["token_latency"]).measure(seconds) for _ in range(rounds)]
             results.direct_delay_us = _median(runs).delay_p50_us
+    results.method += disturbance.warning()
     return results
 
 

@@ -36,13 +36,15 @@ def _panel(axes: Axes, results: Results, scenario: str) -> None:
         color=[COLOURS.get(router, PEER_COLOUR) for router in routers],
     )
     labels = [figure(cpu[router]) if router in cpu else "answers not whole" for router in routers]
+    longest = 1.25 * max(cpu.values(), default=1)
     if advantage := results.advantage(scenario):
+        longest = max(longest, 3 * cpu["fastlb"])  # room for its longer label
         comparison = f"{advantage:.1f} times less" if advantage >= 1 else f"{1 / advantage:.1f} times more"
         labels[routers.index("fastlb")] += f"  ({comparison} than Rust)"
     axes.bar_label(bars, labels, padding=3, fontsize=9)
     about = textwrap.fill(SCENARIOS[scenario].about, 44)
     axes.set_title(f"{scenario}, per {SCENARIOS[scenario].unit}\n{about}", loc="left", fontsize=9)
-    axes.set_xlim(0, 1.25 * max(cpu.values(), default=1))
+    axes.set_xlim(0, longest)
     axes.invert_yaxis()
     axes.set_xticks([])
     axes.tick_params(length=0, labelsize=9)

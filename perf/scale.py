@@ -29,7 +29,7 @@ from perf.options import names_from, positive
 from perf.report import FOLDER, figure, table, verdict
 from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, hold_streams, outcome
-from perf.rig.processes import RigError, hardware, resident_mib
+from perf.rig.processes import Disturbance, RigError, hardware, resident_mib
 from perf.rig.scenarios import SCENARIOS, Scenario, of_size
 
 TARGET_STREAMS, TARGET_MIB = 5000, 150
@@ -126,8 +126,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parts, failed = [f"# How {options.router} scales\n\n{hardware()}.\n"], []
     print(parts[0], flush=True)
     for name in options.only:
+        disturbance = Disturbance()
         try:
-            result = TESTS[name](options)
+            result = f"{TESTS[name](options)}\n\n{disturbance.warning().strip()}".strip()
         except BadAnswers as error:
             result = f"Failed: {error}."
             failed.append(name)

@@ -17,7 +17,6 @@ from lightkube.resources.core_v1 import Pod
 from ..args import RouterArgs
 from ..policies import Role
 
-
 log = logging.getLogger("fastlb.fleet")
 
 Wanted = dict[str, tuple[Role, int | None]]  # worker URL -> role and bootstrap port

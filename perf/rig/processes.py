@@ -66,6 +66,23 @@ def wait_for(condition: Callable[[], object], seconds: float = 60) -> bool:
     return True
 
 
+class Disturbance:
+    """Notices other programs on the same cores. Read it after the rig's programs have ended."""
+
+    def __init__(self) -> None:
+        self._began, self._before = time.monotonic(), self._others_seconds()
+
+    def warning(self) -> str:
+        share = (self._others_seconds() - self._before) / (time.monotonic() - self._began) / len(CORES)
+        return f" Other programs took {share:.0%} of the cores, so these figures are unreliable." if share > 0.1 else ""
+
+    @staticmethod
+    def _others_seconds() -> float:
+        lines = {name: ticks for name, *ticks in map(str.split, Path("/proc/stat").read_text().splitlines())}
+        busy = sum(int(ticks) for core in CORES for ticks in lines[f"cpu{core}"][:3])  # user, nice and system
+        return busy / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
+
+
 def hardware() -> str:
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip(" \t:")
     system = os.uname()
