@@ -47,7 +47,7 @@ class Worker:
         self.pool = Pool(connect)
         self.control = Pool(connect, reusing=False)  # never stale, so that no admin call is sent twice
         self.host_line = b"host: %b\r\n" % address.authority.encode()
-        self.room_limit = 2**30 if address.scheme == "grpc" else 2**62  # half of the field, so a batch fits too
+        self.room_mask = 2 ** (30 if address.scheme == "grpc" else 62) - 1  # half of the field, so a batch fits too
         self.card = Card()
         self.bootstrap_edits = b""
         self.seats: list[Seat] = []

@@ -13,6 +13,7 @@ from ..policies import Prompt
 from ..protocol import events
 from ..protocol.errors import ABORTED, aborted_answer, fault_in
 from ..protocol.fields import is_true
+from ..protocol.job import Job
 from ..protocol.merge import MISSHAPEN, Merge, merge_for
 from ..telemetry.counters import Phase
 from . import failures
@@ -157,8 +158,7 @@ class Call:
             return
         fault = fault_in(body, streamed)
         if fault is not None and not (self._refused and 400 <= fault.status < 500):
-            # The other items of prefill's batch have one token each, and would pass for answers.
-            reply = Reply(200, body, response.headers) if streamed and not job.batch else None
+            reply = Reply(200, body, response.headers) if streamed and not _holds_items(job, body) else None
             self._prefill_failed(leg, failures.of_answer(*fault, reply, self._retries is not None))
             return
         if self._merging:
@@ -233,14 +233,14 @@ class Call:
         job = self.exchange.job
         if job.dialect not in ("responses", "messages") and not first.endswith(events.DONE_EVENT):
             first += events.DONE_EVENT
-        reply = None if job.batch else Reply(200, first, response.headers)
+        reply = None if _holds_items(job, first) else Reply(200, first, response.headers)
         failure = failures.of_answer(*fault, reply, self._retries is not None)
         if failure.kind is not failures.REFUSED:
             self.fail(failure, leg)
             return False
         # A plain server's refusal looks the same, and the other items of a batch go on.
         self._refused, self.exchange.cause, self.exchange.phase = True, "refused", self.phase
-        if self.prefill is not None and not (job.batch and b'"meta_info"' in first):
+        if self.prefill is not None and not _holds_items(job, first):
             self.prefill.release()
             self.prefill, self._merging = None, False
         return True
@@ -329,3 +329,8 @@ class Call:
             exchange.streamed(self, _EVENT_STREAM, aborted_answer(job, self.rids, streamed=True), True)
         else:
             exchange.answered(self, JSON, aborted_answer(job, self.rids, streamed=False))
+
+
+def _holds_items(job: Job, stream: bytes) -> bool:
+    """Whether a failed stream speaks of some items of a batch, and so cannot stand for the whole."""
+    return job.batch and (b'"meta_info"' in stream or b'"choices"' in stream)

@@ -32,8 +32,8 @@ _MISSHAPEN = "A worker's answer is not SGLang's."
 
 class Exchange:
     __slots__ = (
-        "_answers", "_join", "_open", "_prefix", "_streaming", "_timer", "_weights", "aborted", "admitted", "calls", "cause",
-        "client", "entry", "group", "home", "id", "job", "named", "phase", "pipe", "relay", "started",
+        "_answers", "_join", "_open", "_prefix", "_streaming", "_timer", "_weights", "aborted", "admitted", "calls",
+        "cause", "client", "entry", "group", "home", "id", "job", "named", "phase", "pipe", "relay", "started",
     )  # fmt: skip
 
     def __init__(

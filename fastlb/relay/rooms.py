@@ -18,7 +18,7 @@ class Rooms:
         worker = prefill.worker
         ranks = 1 if prefill.rank is None else worker.card.ranks
         # Prefill's rank follows room % ranks, which even steps would tie to a round-robin choice of worker.
-        room = self._next % worker.room_limit + 1
+        room = (self._next & worker.room_mask & decode.worker.room_mask) + 1
         self._next += (job.size + 1) * ranks + self._bits(6)
         if prefill.rank is None:
             both = to_prefill = b"%b%b%d" % (job.pair_edits, worker.bootstrap_edits, room)
