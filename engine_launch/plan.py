@@ -52,7 +52,7 @@ class WorkerSpec:
 
     def shell(self) -> str:
         variables = (
-            f"{name}={SCRATCH.join(shlex.quote(part) for part in value.split(SCRATCH))}"
+            f"{name}={SCRATCH.join(part and shlex.quote(part) for part in value.split(SCRATCH))}"
             for name, value in self.env.items()
         )
         return " ".join([*variables, shlex.join(self.command)])

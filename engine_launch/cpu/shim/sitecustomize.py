@@ -5,6 +5,7 @@ sglang get a placeholder, so torch and transformers still see these libraries as
 """
 
 import builtins
+from types import SimpleNamespace
 from typing import Any
 
 ABSENT = {
@@ -67,6 +68,8 @@ def murmur_hash32(seeds: Any, positions: Any, columns: Any) -> Any:
 
 def import_for_cpu(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
     importer = (globals or {}).get("__name__", "")
+    if name == "nixl_meta_utils":  # a CUDA build of torch would make NIXL ask for a build that is not installed
+        return SimpleNamespace(detect_cuda_major=lambda: None)
     if level or not importer.startswith("sglang"):
         return real_import(name, globals, locals, fromlist, level)
     # openai/protocol.py has its own fallback for a missing xgrammar, and pydantic rejects a placeholder.
