@@ -1,34 +1,67 @@
 """`cache_aware` for decode workers, which keep no prefix cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
 
 from .base import Policy, Prompt, Target
-from .ranking import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN, Account, Ranking
+from .ranking import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN
 
-ANSWER_WORK = 2048  # the answer's length is unknown; some 500 tokens keep short prompts from counting as nothing
+ANSWER_BYTES = 2048  # the answer's length is unknown; some 500 tokens keep short prompts from counting as nothing
+
+
+@dataclass(slots=True, eq=False)
+class _Context:
+    target: Target
+    size: int = 0
+    offered: bool = True
 
 
 class LeastContext(Policy):
-    """The worker that holds the least live context."""
+    """Balances live context: each worker has its turn, unless the lightest one seen lately holds less.
+
+    That is one comparison whatever the size of the fleet, and nearly as even as a search for the lightest.
+    """
+
+    _lightest: _Context
+    _turns: Iterator[_Context]
 
     def __init__(self) -> None:
-        self._ranking = Ranking()
-        self._charges: dict[Prompt, tuple[Account, int]] = {}
+        self._targets: Sequence[Target] = ()
+        self._contexts: dict[Target, _Context] = {}
+        self._charges: dict[Prompt, tuple[_Context, int]] = {}
+        self._offers = 0
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
-        ranking = self._ranking
-        if targets is not ranking.targets:
-            ranking.offer(targets)
+        if targets is not self._targets:
+            self._offer(targets)
         size = len(prompt.content)
         if prompt.token_ids:
             size = size * TEXT_BYTES_PER_TOKEN // ID_BYTES_PER_TOKEN
-        account, work = self._charges[prompt] = ranking.order[0], size + ANSWER_WORK
-        ranking.add(account, work)
-        return account.target
+        size += ANSWER_BYTES
+        chosen, other = next(self._turns), self._lightest
+        if other.size < chosen.size:
+            chosen, other = other, chosen
+        chosen.size += size
+        self._lightest = other if other.size < chosen.size else chosen
+        self._charges[prompt] = chosen, size
+        return chosen.target
 
     def finished(self, target: Target, prompt: Prompt) -> None:
-        account, work = self._charges.pop(prompt)
-        self._ranking.add(account, -work)
+        context, size = self._charges.pop(prompt)
+        context.size -= size
+        if context.size < self._lightest.size and context.offered:
+            self._lightest = context
 
-    def forget(self, target: Target) -> None:
-        self._ranking.forget(target)
+    def _offer(self, targets: Sequence[Target]) -> None:
+        self._contexts = {target: context for target, context in self._contexts.items() if context.size}
+        for context in self._contexts.values():
+            context.offered = False
+        offered = [self._contexts.setdefault(target, _Context(target)) for target in targets]
+        for context in offered:
+            context.offered = True
+        self._offers += 1
+        first = self._offers % len(offered)  # ties rotate even if every choice is offered a new sequence
+        self._turns = cycle(offered[first:] + offered[:first])
+        self._lightest = min(offered, key=lambda context: context.size)
+        self._targets = targets

@@ -24,7 +24,7 @@ class TraceError(ValueError):
 
 
 class _Line(msgspec.Struct):
-    timestamp: float
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]  # milliseconds
     input_length: Annotated[int, msgspec.Meta(gt=0)]
     hash_ids: tuple[int, ...]
 
@@ -44,9 +44,9 @@ def read_trace(path: Path) -> list[Request]:
 
 def _parse(text: str, place: str) -> _Line:
     try:
-        line = msgspec.json.decode(text, type=_Line)
+        line = msgspec.json.decode(text, type=_Line, strict=False)
     except msgspec.DecodeError as error:
-        raise TraceError(f"{place}: {error}; each line must be one JSON object") from error
+        raise TraceError(f"{place}: {error} (a trace has one JSON object per line)") from error
     needed = -(-line.input_length // BLOCK_TOKENS)
     if len(line.hash_ids) != needed:
         raise TraceError(

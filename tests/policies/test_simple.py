@@ -1,8 +1,10 @@
+import random
 from collections import Counter
 
 import pytest
 
 from fastlb.policies import POLICY_NAMES, PolicyOptions, make_policy
+from fastlb.policies.least_context import ANSWER_BYTES
 
 from .rig import Rig, text
 
@@ -65,3 +67,18 @@ def test_token_ids_count_as_their_tokens(role):
     rig.hold(text(0, 50_000))
     fewer_tokens = rig.hold(b"12345," * 10_000, token_ids=True)
     assert rig.send() is fewer_tokens
+
+
+@pytest.mark.parametrize("workers", [2, 8, 64])
+def test_decode_stays_even_under_mixed_sizes(workers):
+    rng, rig, running, held = random.Random(0), rig_for("cache_aware", "decode", workers), [], Counter()
+    largest = text(0, 100_000)
+    for _ in range(100 * workers):
+        size = int(len(largest) ** rng.uniform(0.6, 1))
+        running.append((*rig.start(largest[:size]), size + ANSWER_BYTES))
+        held[running[-1][0]] += running[-1][2]
+        if len(running) > 30 * workers:
+            target, prompt, size = running.pop(rng.randrange(len(running)))
+            rig.end(target, prompt)
+            held[target] -= size
+    assert max(held.values()) < held.total() / workers + 1.5 * len(largest)
