@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from .base import Policy, Prompt, Target
 from .options import ASSIGNMENT_MODES, PolicyOptions
 
-MAX_KEYS = 200_000
+MAX_KEYS = 100_000
 EXPIRIES_PER_CHOICE = 4  # outpaces new keys, and never stalls the loop after a long lull
 
 

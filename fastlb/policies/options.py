@@ -13,6 +13,6 @@ class PolicyOptions:
     balance_abs_threshold: int = 64
     balance_rel_threshold: float = 1.5
     max_tree_size: int = 2**26
-    eviction_interval_secs: int = 60
+    eviction_interval_secs: float = 120
     assignment_mode: str = "random"
-    max_idle_secs: int = 4 * 3600
+    max_idle_secs: float = 4 * 3600
