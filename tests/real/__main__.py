@@ -17,15 +17,18 @@ from pathlib import Path
 
 from engine_launch import SMALL_MODEL, LaunchError
 from engine_launch.cpu.install import VERSIONS, download, install
+from engine_launch.process import run
 
 HERE = Path(__file__).parent
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"  # the transfer backend that can switch roles
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
 async def prepare():
     pythons = [await install(version) for version in VERSIONS]
     await download(pythons[0], SMALL_MODEL)
+    await run("installing Mooncake", [str(pythons[0]), "-m", "pip", "install", "--no-deps", MOONCAKE])
 
 
 def init(arguments):

@@ -58,9 +58,9 @@ def pair_router(fleet, **options):
     return router(fleet, **{**pair, "worker_urls": [], **options})
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=120, pause=0.05):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result

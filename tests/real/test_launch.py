@@ -52,6 +52,11 @@ def processes():
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
+def is_prefill_server(pid):
+    words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+    return words[1:3] == ["-m", "sglang.launch_server"] and "prefill" in words
+
+
 def listeners():
     rows = [row.split() for table in ("tcp", "tcp6") for row in Path("/proc/net", table).read_text().splitlines()[1:]]
     return {row[1] for row in rows if row[3] == LISTENING}
@@ -79,7 +84,7 @@ def fastlb_up(tmp_path):
         launcher.communicate()
 
 
-def test_the_demo(fastlb_up):
+def test_the_demo_answers_survives_a_dead_worker_and_leaves_nothing(fastlb_up):
     before = processes(), listeners(), unroutable_connects()
     launcher = fastlb_up("--demo")
     shown = ""
@@ -88,8 +93,14 @@ def test_the_demo(fastlb_up):
         assert line, shown
         shown += line
     assert "load balancer" in shown.partition("?\n")[2].lower()
-    reply = subprocess.check_output(launcher.stdout.readline(), shell=True)
-    assert json.loads(reply)["choices"][0]["message"]["content"]
+    curl = launcher.stdout.readline().strip() + " --silent --max-time 120"
+    assert "Paris" in json.loads(subprocess.check_output(curl, shell=True))["choices"][0]["message"]["content"]
+
+    [prefill] = [pid for pid in processes() if is_prefill_server(pid)]
+    os.kill(prefill, signal.SIGKILL)
+    wait_until(lambda: prefill not in processes())
+    wait_until(lambda: b"Paris" in subprocess.check_output(curl, shell=True), timeout=300, pause=1)
+
     assert len(listeners()) > 4 and {address.partition(":")[0] for address in listeners()} <= LOOPBACK
     os.killpg(launcher.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
     assert launcher.wait() == 0

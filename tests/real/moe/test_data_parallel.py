@@ -36,3 +36,10 @@ def test_a_client_cannot_choose_the_rank(fleet):
     with router(fleet, dp_aware=True, policy="round_robin") as http:
         ranks = {meta_info(http, text=TEXT, routed_dp_rank=1, disagg_prefill_dp_rank=1)["dp_rank"] for _ in range(4)}
         assert ranks == {0, 1}
+
+
+def test_a_refused_role_switch_gives_the_worker_its_ranks_back(fleet):
+    with router(fleet, dp_aware=True, policy="round_robin") as http:
+        reply = http.post("/pd_role_switch", json={"worker_url": fleet.urls("decode")[0], "new_role": "prefill"})
+        assert reply.status_code == 400 and "--enable-pd-role-switch" in reply.json()["message"]
+        assert {meta_info(http, text=TEXT)["dp_rank"] for _ in range(2)} == {0, 1}

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from ..answers import same_answer
+from ..answers import answer, same_answer
 from ..harness import router
 from ..pair.test_answers import LOGPROBS, OTHER, TEXT, chat, completions, generate, params, streamed
 
@@ -18,7 +18,6 @@ SHAPES = {
     "chat": chat(),
     "chat n": chat(n=2),
     "completions": completions(),
-    "completions batch": completions(prompt=[TEXT, OTHER]),
 }
 
 
@@ -44,6 +43,22 @@ def test_reply(plain, routed, name):
 def test_stream(plain, routed, name):
     path, body = SHAPES[name]
     same_experts(plain, routed, path, streamed(body))
+
+
+def test_completions_batch(plain, routed):
+    same_experts(plain, routed, *completions(prompt=[TEXT, OTHER]))
+
+
+def test_a_streamed_batch_never_joins_the_rows_of_two_prompts(plain, routed):
+    """Each server reports the prompt that it happened to answer first."""
+    alone = [completions(prompt=prompt, return_routed_experts=True) for prompt in (TEXT, OTHER)]
+    whole = [plain.post(path, json=body).json()["sglext"] for path, body in alone]
+    for _ in range(12):
+        reply = answer(routed, *completions(prompt=[TEXT, OTHER], return_routed_experts=True, stream=True))
+        if reply["status"] == 200:
+            assert reply["content"]["others"][0]["sglext"] in whole
+        else:
+            assert reply["status"] == 400 and "return_routed_experts" in str(reply["content"])
 
 
 def test_chat_meta_info(plain, routed):

@@ -113,7 +113,9 @@ def test_abort(routed, n, abort):
     assert routed.post("/flush_cache?timeout=30").status_code == 200
 
 
-def test_role_switch_under_traffic(fleet, plain):
+def test_role_switch_under_traffic(fleet, plain, has_mooncake):
+    if not has_mooncake:
+        pytest.skip("NIXL cannot switch roles, and Mooncake needs libibverbs, libnuma and libcurl")
     (_, switched), [decode] = fleet.urls("prefill"), fleet.urls("decode")
 
     def switch(http, url, role):
