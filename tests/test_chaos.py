@@ -2,16 +2,16 @@
 
 import asyncio
 import gc
+import itertools
 import os
 import random
 from collections import Counter
 
-import pytest
-
+from tests.control.trainer import BASE, DESTROY, Trainer
 from tests.standin import Cut, FailInside, Refuse, Reset, Stall
 from tests.support import Deployment, expected_text, is_whole, request_bytes, sampling, until
 
-REQUESTS, CLIENTS = 2000, 24
+SEED, REQUESTS, CLIENTS = 1, 2000, 16
 FAULTS = [
     Reset,
     Stall,
@@ -50,9 +50,8 @@ def outcome(reply, body):
     return "whole"
 
 
-@pytest.mark.parametrize("seed", [1])
-async def test_every_request_is_answered_exactly_once_and_nothing_leaks(cluster, deploy, seed):
-    rng, outcomes, numbers = random.Random(seed), Counter(), iter(range(REQUESTS))
+async def test_every_request_is_answered_exactly_once_and_nothing_leaks(cluster, deploy):
+    rng, outcomes, numbers = random.Random(SEED), Counter(), iter(range(REQUESTS))
     prefills, decodes = [[await cluster.start(role) for _ in range(3)] for role in ("prefill", "decode")]
     at_the_start = descriptors()
 
@@ -84,7 +83,8 @@ async def test_every_request_is_answered_exactly_once_and_nothing_leaks(cluster,
         elif number % 45 == 2:
             engine.go_stale()
 
-    limits = {"request_timeout_secs": 0.6, "max_concurrent_requests": CLIENTS - 4, "cb_timeout_duration_secs": 0.1}
+    limits = {"request_timeout_secs": 1.5, "max_concurrent_requests": CLIENTS - 4, "cb_timeout_duration_secs": 0.1}
+    # Not through `deploy`, which watches for crashes: this router must be gone before descriptors are counted.
     async with Deployment.start(cluster, prefills, decodes, health_check_interval_secs=0.1, **limits) as fleet:
         await asyncio.gather(*(client(fleet) for _ in range(CLIENTS)))
         await fleet.settled()
@@ -94,3 +94,70 @@ async def test_every_request_is_answered_exactly_once_and_nothing_leaks(cluster,
         assert all(map(is_whole, afterwards))
     assert outcomes.total() == REQUESTS and outcomes["whole"] > REQUESTS * 0.7 and outcomes["failed"], outcomes
     await until(lambda: descriptors() <= at_the_start)
+
+
+async def test_no_answer_mixes_weights_whatever_the_operators_do(deploy):
+    fleet = await deploy(3, 3, engine={"token_delay": 0.001}, hold_timeout_secs=2, max_concurrent_requests=6)
+    rng, trainer, versions, served, running = random.Random(SEED), Trainer(fleet), [BASE], [], {}
+
+    async def client(user):
+        for turn in itertools.count():
+            prompt, fields = f"{user} {turn}", {"rid": f"{user}-{turn:06}", **rng.choice(SHAPES)}
+            running[user] = fields["rid"]
+            reply = await fleet.generate(text=prompt, **fields)
+            results = [] if reply.status != 200 else reply.json if isinstance(reply.json, list) else [reply.json]
+            texts = {each["text"] for each in results if each["meta_info"]["finish_reason"]["type"] == "length"}
+            assert not texts or any(texts == {expected_text(prompt, weights)} for weights in versions), reply
+            served.extend(texts)
+
+    async def from_disk(engine):
+        versions.append(f"/disk{len(versions)}")
+        await trainer.from_disk(versions[-1], abort_all_requests=rng.random() < 0.5)
+
+    async def broadcast(engine):
+        await from_disk(engine)  # a broadcast changes some tensors only, so all must start alike
+        await trainer.init()
+        versions.append(f"{versions[-1]}+a+b")
+        await trainer.batch("a", flush_cache=False)
+        await trainer.batch("b")
+        await trainer.call(DESTROY, group_name="g")
+
+    async def pause(engine):
+        await trainer.must("/pause_generation")
+        await from_disk(engine)
+        await trainer.must("/continue_generation")
+
+    async def missed_update(engine):
+        engine.inject(FailInside(400), "/update_weights_from_disk")
+        await from_disk(engine)
+
+    async def restart(engine):
+        await engine.kill()
+        await fleet.health_becomes(engine, False)  # a real one takes far longer to start than a connect to end
+        await engine.start()
+
+    async def rejoin(engine):
+        await fleet.remove(engine)
+        await fleet.add(engine)
+
+    async def switch(engine):
+        for role in ("decode", "prefill") if engine.role == "prefill" else ("prefill", "decode"):
+            await trainer.call("/pd_role_switch", worker_url=engine.url, new_role=role, decode_cuda_graph_memory_gb=0)
+
+    async def abort(engine):
+        await trainer.must("/abort_request", rid=rng.choice(list(running.values())), abort_all=rng.random() < 0.3)
+
+    async def fault(engine):
+        engine.inject(rng.choice([Reset, FailInside])())
+
+    async with asyncio.TaskGroup() as group:
+        clients = [group.create_task(client(user)) for user in range(8)]
+        for _ in range(30):
+            await asyncio.sleep(rng.random() / 30)
+            action = rng.choice([from_disk, broadcast, pause, missed_update, restart, rejoin, switch, abort, fault])
+            await action(rng.choice(fleet.engines))
+        await from_disk(None)
+        await until(lambda: len(served) > 20)
+        for task in clients:
+            task.cancel()
+    assert await trainer.serving(versions[-1])

@@ -134,3 +134,16 @@ async def test_launch_router_in_a_daemon_process_as_rl_frameworks_do(cluster, st
         trainer.stdin.close()
         assert await asyncio.wait_for(trainer.wait(), 10) == 0
     assert not await answers(client.url, "/health")
+
+
+async def test_stopping_router_refuses_new_requests_and_cuts_what_outlasts_the_grace_period(cluster):
+    engine = await cluster.start()
+    engine.inject(Hold(after=3))
+    args = fastlb.RouterArgs(port=0, worker_urls=[engine.url], shutdown_grace_period_secs=1)
+    router = await fastlb.Router(args).__aenter__()
+    async with Client(router.url) as client:
+        running = await client.stream("/generate", STREAMED)
+        leaving = asyncio.create_task(router.__aexit__(None, None, None))
+        assert (await client.post("/generate", GENERATE)).status == 503
+        await leaving
+        assert not (await running.read()).complete

@@ -13,7 +13,7 @@ from tests.support import BODIES, GENERATE, Client, error_message, is_whole, req
 
 API_KEY, ADMIN_KEY, WORKER_KEY = "api-s3cret", "admin-s3cret", "worker-s3cret"
 MEMBERSHIP = ["/workers", "/add_worker", "/remove_worker", "/register", "/workers/x/readmit", "/workers/x/generate"]
-PUT_ONLY = {"/hicache/storage-backend", "/unified-cache/external-linker"}
+METHODS = {"/hicache/storage-backend": "PUT", "/unified-cache/external-linker": "PUT", "/list_external_corpora": "GET"}
 RELAYED = [
     {"x-forwarded-for": "127.0.0.1"},
     {"Forwarded": "for=127.0.0.1"},
@@ -21,6 +21,7 @@ RELAYED = [
     {"via": "1.1 proxy"},
     {"origin": "http://localhost"},
     {"origin": "null"},
+    {"user-agent": "Mozilla/5.0"},
     {"sec-fetch-site": "cross-site"},  # an <img> tag sends no Origin
 ]
 REMOTE = RELAYED[0]
@@ -121,19 +122,19 @@ async def test_worker_without_an_admin_key_keeps_its_403(deploy):
     assert (await admin_call(await deploy(engine={"strict_admin": True}))).status == 403
 
 
-@pytest.mark.parametrize("path", sorted({*ADMIN_FORCED, *ADMIN_OPTIONAL, *MEMBERSHIP}))
-async def test_with_an_admin_key_admin_routes_want_it_even_from_this_machine(deploy, path):
+async def test_with_an_admin_key_admin_routes_want_it_even_from_this_machine(deploy):
     router = await deploy(0, 0, api_key=API_KEY, admin_api_key=ADMIN_KEY, admin_allow=["127.0.0.0/8"])
-    method = "PUT" if path in PUT_ONLY else "GET" if path == "/list_external_corpora" else "POST"
-    assert (await router.request(method, path, {}, bearer(API_KEY))).status in (401, 403)
-    assert (await router.request(method, path, {}, bearer(ADMIN_KEY) | REMOTE)).status not in (401, 403)
+    for path in sorted({*ADMIN_FORCED, *ADMIN_OPTIONAL, *MEMBERSHIP}):
+        method = METHODS.get(path, "POST")
+        assert (await router.request(method, path, {}, bearer(API_KEY))).status in (401, 403), path
+        assert (await router.request(method, path, {}, bearer(ADMIN_KEY) | REMOTE)).status not in (401, 403), path
 
 
-@pytest.mark.parametrize("path", sorted({*ADMIN_FORCED, *MEMBERSHIP}))
-async def test_without_an_admin_key_admin_routes_refuse_a_remote_caller(deploy, path):
+async def test_without_an_admin_key_admin_routes_refuse_a_remote_caller(deploy):
     router = await deploy(0, 0)
-    reply = await router.request("PUT" if path in PUT_ONLY else "POST", path, {}, REMOTE)
-    assert reply.status == 403 and "--admin-api-key" in reply.text and "--admin-allow" in reply.text
+    for path in sorted({*ADMIN_FORCED, *MEMBERSHIP}):
+        reply = await router.request(METHODS.get(path, "POST"), path, {}, REMOTE)
+        assert reply.status == 403 and "--admin-api-key" in reply.text and "--admin-allow" in reply.text, path
 
 
 @pytest.mark.parametrize("headers", RELAYED)
@@ -235,11 +236,13 @@ async def test_workers_open_cors_does_not_leak_through(pair):
     assert "access-control-allow-origin" not in (await pair.generate({"origin": "https://app.example"})).headers
 
 
-async def test_pair_whose_key_only_the_client_has_does_not_hang(deploy):
+@pytest.mark.parametrize("strangers", [0, 1])
+async def test_pair_whose_key_only_the_client_has_does_not_hang(deploy, strangers):
     """The router cannot read the bootstrap port, and with none decode would look for prefill at its own."""
     pair = await deploy(engine={"api_key": API_KEY})
-    reply = await pair.generate(bearer(API_KEY))
-    assert is_whole(reply) or "bootstrap port" in error_message(reply)
+    refused = [pair.generate(bearer("wrong")) for _ in range(strangers)]
+    assert is_whole(await pair.generate(bearer(API_KEY)))
+    assert [(await reply).status for reply in refused] == [401] * strangers
 
 
 async def test_pair_with_a_given_bootstrap_port_takes_the_clients_key(deploy, cluster):

@@ -186,3 +186,22 @@ async def test_held_request_that_finds_every_decode_fenced_is_answered_once(trai
     assert (await connection.reply()).status == 503
     connection.send(request_bytes("GET", "/health"))
     assert (await connection.reply()).status == 200
+
+
+async def test_worker_that_missed_some_tensors_stays_fenced_until_they_are_sent_again(train):
+    fleet, trainer = await train()
+    fleet.decode.inject(FailInside(400), UPDATE)
+    await trainer.batch("a")
+    await trainer.batch("b")
+    assert await is_fenced(fleet, fleet.decode)
+    await trainer.batch("a", flush_cache=False)
+    await trainer.batch("b")
+    assert (await fleet.worker(fleet.decode))["is_healthy"]
+
+
+async def test_fenced_worker_that_loads_another_checkpoint_stays_fenced(train):
+    fleet, trainer = await train()
+    fleet.decode.inject(FailInside(400), DISK)
+    await trainer.from_disk()
+    await trainer.must(f"/workers/{(await fleet.worker(fleet.decode))['id']}{DISK}", model_path="/another")
+    assert fleet.decode not in await trainer.serving("/new")

@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.standin import Hold, Refuse, Stall
-from tests.support import STREAMED, until
+from tests.support import STREAMED, is_whole, until
 
 
 @pytest.fixture
@@ -138,3 +138,35 @@ async def test_loads_of_every_rank_in_one_servers_shape(deploy):
 async def test_engines_probe_routes(deploy, path):
     routers = await deploy(), await deploy(0, 0)
     assert [reply.status for reply in await asyncio.gather(*(each.get(path) for each in routers))] == [200, 503]
+
+
+async def test_old_workers_are_read_by_the_old_names(deploy):
+    pair = await deploy(engine={"version": "0.5.0"})
+    assert is_whole(await pair.generate())
+    assert (await pair.get("/model_info")).json["model_path"] == "standin/model"
+    assert (await pair.get("/server_info")).json["decode"][0]["version"] == "0.5.0"
+
+
+async def test_model_info_that_the_workers_fail_is_a_502(pair):
+    for engine in pair.engines:
+        engine.inject(Refuse(500), "/model_info", times=None)
+    assert (await pair.get("/model_info")).status == 502
+
+
+async def test_old_get_load_counts_the_requests(pair):
+    pair.decode.inject(Hold(after=3))
+    await pair.stream("/generate", STREAMED)
+    assert (await pair.get("/get_load")).json == {"load": 1}
+
+
+async def test_loads_in_prometheus_format(pair):
+    text = (await pair.get("/v1/loads?format=prometheus")).text
+    assert all(f'worker_addr="{engine.url}"' in text for engine in pair.engines)
+
+
+async def test_client_that_leaves_closes_the_calls_made_for_it(pair):
+    stall = pair.decode.inject(Stall(), "/health_generate")
+    answer = pair.get("/health_generate")
+    await stall.hit.wait()
+    answer.cancel()
+    await until(lambda: pair.decode.calls_to("/health_generate")[0].closed)

@@ -233,3 +233,29 @@ async def test_stored_response_sticks_to_its_worker(deploy, stream):
 
 async def test_unknown_stored_response_is_a_404(deploy):
     assert (await (await deploy(0, 0, 2)).get("/v1/responses/resp_unknown")).status == 404
+
+
+@pytest.mark.parametrize("by", ["role", "worker"])
+async def test_fan_out_can_be_filtered(pair, by):
+    value = "decode" if by == "role" else (await pair.worker(pair.decode))["id"]
+    assert (await pair.post(f"/slow_down?{by}={value}", BODY)).status == 200
+    assert called(pair, "/slow_down") == [pair.decode]
+    assert (await pair.post(f"/slow_down?{by}=nobody", BODY)).status == 404
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/open_session", {"capacity_of_str_len": 99}),
+        ("/generate", {**GENERATE, "session_params": {"id": "mine"}}),
+        ("/generate", {**GENERATE, "sampling_params": {"beam_width": 2}}),
+        ("/v1/responses", {"input": "and?", "previous_response_id": "resp_1"}),
+    ],
+)
+async def test_request_that_only_a_plain_worker_can_serve_says_so(pair, path, body):
+    assert "plain worker" in error_message(await pair.post(path, body))
+
+
+async def test_hidden_states_come_from_a_plain_worker_where_there_is_one(deploy):
+    fleet = await deploy(1, 1, 1)
+    assert await fleet.served_by({**GENERATE, "return_hidden_states": True}, among=fleet.engines) is fleet.plain

@@ -2,9 +2,16 @@
 
 import pytest
 
-from tests.standin import Refuse, Reset
+from tests.standin import Hold, Refuse, Reset
+from tests.support import STREAMED, stays_pending
 
-from .trainer import BASE, DESTROY, INIT, UPDATE, Trainer, failed, succeeded
+from .trainer import BASE, BEGIN, DESTROY, INIT, UPDATE, Trainer, failed, succeeded
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Shorten the wait for the other members after one has failed."""
+    monkeypatch.setattr("fastlb.control.fanout._STRAGGLER_SECS", 0.05)
 
 
 async def test_each_worker_gets_its_own_rank_offset(train, cluster):
@@ -36,7 +43,7 @@ async def test_init_with_a_dead_worker_is_refused_before_anyone_can_hang(pair):
     assert not pair.prefill.calls_to(INIT)
 
 
-async def test_init_that_one_worker_refuses_does_not_hang_on_the_others(pair):
+async def test_init_that_one_worker_refuses_does_not_hang_on_the_others(pair, impatient):
     pair.decode.inject(Refuse(400, {"success": False, "message": "no such backend"}), INIT)
     assert failed(await Trainer(pair).init(), pair.decode.url, "no such backend")
 
@@ -88,7 +95,29 @@ async def test_group_with_a_dead_member_can_be_rebuilt(train):
     assert await trainer.serving(f"{BASE}+a") == fleet.engines
 
 
-async def test_member_that_dies_in_the_broadcast_does_not_hang_the_call(train):
-    fleet, trainer = await train(hold_timeout_secs=0.3)
+async def test_member_that_dies_in_the_broadcast_does_not_hang_the_call(train, impatient):
+    fleet, trainer = await train()
     fleet.decode.inject(Reset(), UPDATE, times=None)
     assert failed(await trainer.batch("a"), fleet.decode.url)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+async def test_begin_that_one_worker_refuses_leaves_no_bracket_open(train, explicit):
+    fleet, trainer = await train()
+    fleet.decode.inject(Refuse(400, {"success": False, "message": "not now"}), BEGIN)
+    assert failed(await (trainer.call(BEGIN) if explicit else trainer.batch("a")), fleet.decode.url, "not now")
+    assert not any(engine.in_bracket or engine.calls_to(UPDATE) for engine in fleet.engines)
+    assert await trainer.serving(BASE) == fleet.engines
+
+
+async def test_broadcast_is_not_started_for_a_trainer_that_left_during_the_drain(train):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    await fleet.stream("/generate", STREAMED)
+    update = trainer.batch("a")
+    assert await stays_pending(update)
+    update.cancel()
+    await fleet.get("/health")
+    hold.release()
+    assert await trainer.serving(BASE)
+    assert not fleet.decode.calls_to(UPDATE)

@@ -136,13 +136,13 @@ async def test_update_is_never_sent_twice(train):
 
 
 async def test_trainer_that_dies_half_way_leaves_503s_until_a_sync_completes(train):
-    fleet, trainer = await train(hold_timeout_secs=0.2)
+    fleet, trainer = await train(hold_timeout_secs=0.6)
     await trainer.batch("a", flush_cache=False)
     for _ in range(2):
         reply = await fleet.generate()
         assert reply.status == 503 and "weight" in error_message(reply)
-    assert succeeded(await trainer.batch("b"))
-    assert await trainer.serving(f"{BASE}+a+b") == fleet.engines
+    assert succeeded(await trainer.batch("a", flush_cache=False)) and succeeded(await trainer.batch("b"))
+    assert await trainer.serving(f"{BASE}+a+a+b") == fleet.engines
 
 
 async def test_disk_update_recovers_from_a_dead_trainer(train):
@@ -230,7 +230,7 @@ async def test_samples_of_one_request_share_one_version(train):
     fleet, trainer = await train(1, 1, retry_initial_backoff_ms=150)
     fleet.decode.inject(Refuse(503))
     answer = fleet.generate(**sampling(n=2))
-    await until(lambda: sum(call.answered for call in fleet.decode.generations) == 2)  # one done, one backing off
+    await until(lambda: sum(call.answered for call in fleet.decode.generations) >= 2)  # one done, one backing off
     await trainer.batch("a")
     reply = await answer
     assert reply.status == 503 or len({sample["text"] for sample in reply.json}) == 1

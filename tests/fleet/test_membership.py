@@ -238,3 +238,9 @@ async def test_get_loads(pair):
     loads = {each["worker"]: each["load"] for each in (await pair.get("/get_loads")).json["workers"]}
     assert loads.keys() == {engine.url for engine in pair.engines}
     assert loads[pair.decode.url] > 0
+
+
+async def test_worker_that_refuses_the_routers_key_is_refused(deploy, cluster):
+    router, engine = await deploy(0, 0, api_key="ours"), await cluster.start(api_key="theirs")
+    reply = await router.post("/workers", {"url": engine.url}, router.admin)
+    assert reply.status == 400 and "--api-key" in reply.text

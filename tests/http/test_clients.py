@@ -43,18 +43,12 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-async def test_request_is_served_and_the_connection_stays_usable(pair, variant):
+async def test_request_is_served_alone_again_and_pipelined(pair, variant):
     connection = await pair.connect()
-    for _ in range(2):
-        connection.send(VARIANTS[variant])
-        assert is_whole(await connection.reply())
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-async def test_request_is_served_when_pipelined(pair, variant):
-    connection = await pair.connect(VARIANTS[variant] * 3)
-    for _ in range(3):
-        assert is_whole(await connection.reply())
+    for count in (1, 1, 3):
+        connection.send(VARIANTS[variant] * count)
+        for _ in range(count):
+            assert is_whole(await connection.reply())
 
 
 @pytest.mark.parametrize("variant", ["content length", "chunked", "h2c offer", "h2c offer, chunked"])

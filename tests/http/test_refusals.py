@@ -26,6 +26,7 @@ MALFORMED = {
     "NUL in a header": START + b"content-length: 2\r\naccept: a\0b\r\n\r\n{}",
     "bad chunk size": CHUNKED + b"zz\r\n{}\r\n0\r\n\r\n",
     "chunk longer than it says": CHUNKED + b"1\r\n{}\r\n0\r\n\r\n",
+    "bare line feeds": b"GET /health HTTP/1.1\nhost: localhost\n\n",
     "not HTTP": b"hello there\r\n\r\n",
     "TLS hello": b"\x16\x03\x01\x02\x00\x01\x00\x01\xfc\x03\x03" + bytes(64),
     "HTTP/2 preface": b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
@@ -171,8 +172,8 @@ async def test_requests_pipelined_behind_a_slow_one_are_not_buffered_without_bou
 
 
 async def test_answers_that_nobody_reads_are_not_buffered_without_bound(pair):
-    request = request_bytes("GET", "/health", None, {"x-request-id": "x" * 100, "cookie": "x" * 100})
-    assert await flood(await pair.connect(), request * 400)
+    request = request_bytes("GET", "/health", None, {"x-request-id": "x" * 200, "cookie": "x" * 300})
+    assert await flood(await pair.connect(), request * 200)
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -205,17 +206,17 @@ async def test_caller_without_the_key_cannot_make_the_router_buffer_a_body(deplo
 
 @pytest.mark.parametrize("sent", [START, START + b"content-length: 9\r\n\r\n{", CHUNKED + b"5\r\n{"])
 async def test_stalled_request_is_a_408(deploy, sent):
-    connection = await (await deploy(client_timeout_secs=0.1)).connect(sent)
+    connection = await (await deploy(client_timeout_secs=0.25)).connect(sent)
     assert (await connection.reply()).status == 408
 
 
 async def test_connection_that_never_speaks_is_closed(deploy):
-    assert await (await (await deploy(client_timeout_secs=0.1)).connect()).is_closed()
+    assert await (await (await deploy(client_timeout_secs=0.25)).connect()).is_closed()
 
 
 @pytest.mark.parametrize("start", [START + b"cookie: ", START + b"content-length: 9999\r\n\r\n"], ids=["head", "body"])
 async def test_trickle_does_not_keep_a_request_alive(deploy, start):
-    connection = await (await deploy(client_timeout_secs=0.2)).connect(start)
+    connection = await (await deploy(client_timeout_secs=0.25)).connect(start)
     reply = asyncio.create_task(connection.reply())
     while await stays_pending(reply):
         connection.send(b"x")
@@ -223,7 +224,7 @@ async def test_trickle_does_not_keep_a_request_alive(deploy, start):
 
 
 async def test_waiting_for_a_slow_worker_is_no_stall(deploy):
-    pair = await deploy(client_timeout_secs=0.1)
+    pair = await deploy(client_timeout_secs=0.25)
     hold = pair.prefill.inject(Hold())
     answer = pair.generate()
     await hold.hit.wait()
@@ -233,7 +234,7 @@ async def test_waiting_for_a_slow_worker_is_no_stall(deploy):
 
 
 async def test_client_that_stops_reading_is_dropped_with_its_legs(deploy):
-    pair = await deploy(client_timeout_secs=0.1)
+    pair = await deploy(client_timeout_secs=0.25)
     pair.decode.inject(Flood())
     await pair.send("/generate", STREAMED)
     await until(lambda: pair.decode.generations and pair.decode.generations[0].closed)

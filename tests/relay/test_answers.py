@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.standin import Hold, LateReply
+from tests.standin import Flood, Hold, LateReply
 from tests.support import BODIES, CHAT, GENERATE, STREAMED, essence, sampling, stays_pending, until
 
 BATCH = {"text": ["one", "two two", "three three three"]}
@@ -189,3 +189,18 @@ async def test_merge_waits_for_a_prefill_reply_that_comes_after_decodes(pair, re
     assert await stays_pending(answer)
     late.release()
     assert essence(await answer) == essence(await reference.post("/generate", body))
+
+
+async def test_experts_of_an_engine_whose_decode_repeats_the_prompt_rows(deploy, reference):
+    pair = await deploy(engine={"version": "0.5.23"})
+    assert essence(await pair.post("/generate", IDS | EXPERTS)) == essence(
+        await reference.post("/generate", IDS | EXPERTS)
+    )
+
+
+async def test_decode_is_slowed_and_resumed_while_a_merge_waits_for_prefill(pair):
+    late, flood = pair.prefill.inject(LateReply()), pair.decode.inject(Flood())
+    connection = await pair.send("/generate", STREAMED | LOGPROBS)
+    assert await flood.stalls_at() < 60_000_000
+    late.release()
+    assert (await (await connection.head()).read(events=1)).events[0]["meta_info"]["input_token_logprobs"]

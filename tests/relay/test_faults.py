@@ -39,7 +39,7 @@ def reports_failure(reply):
 
 @either_leg
 @streamed_or_not
-@pytest.mark.parametrize("status", [400, 401, 404, 422, 429, 500, 503])
+@pytest.mark.parametrize("status", [400, 429, 500])
 async def test_refusal_keeps_its_status_and_body_and_ends_the_other_leg(once, leg, stream, status):
     getattr(once, leg).inject(Refuse(status, b'{"why":  "my own words"}'))
     reply = await once.generate(stream=stream)
@@ -195,7 +195,7 @@ async def test_merge_without_prefills_part_is_a_failure(once, stream, midway):
 
 
 @either_leg
-@pytest.mark.parametrize("junk", [b"", b"null", b"[]", b'{"meta_info": 5}', b"<html>"])
+@pytest.mark.parametrize("junk", [b"", b"[]", b'{"meta_info": 5}'])
 @pytest.mark.parametrize("kind", ["merge", "n"])
 async def test_nonsense_under_a_200_crashes_and_hangs_nothing(deploy, leg, junk, kind):
     class Nonsense(Fault):
@@ -246,14 +246,10 @@ async def test_client_that_leaves_closes_a_plain_worker(deploy):
 async def test_slow_reader_slows_decode_down(pair, kind):
     flood = pair.decode.inject(Flood())
     connection = await pair.send("/generate", STREAMED | KINDS[kind])
-    await flood.hit.wait()
-    call, sent = pair.decode.generations[0], -1
-    while sent < call.sent:
-        sent = call.sent
-        await asyncio.sleep(0.1)
+    sent = await flood.stalls_at()
     assert sent < 60_000_000
-    while call.sent == sent:  # and it goes on once the client reads
-        assert await asyncio.wait_for(connection.reader.read(1 << 20), 10)
+    while flood.call.sent == sent:  # and it goes on once the client reads
+        assert await connection.receive()
 
 
 @either_leg

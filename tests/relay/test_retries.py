@@ -74,9 +74,10 @@ async def test_plain_workers_are_retried_too(deploy):
         assert is_whole(await fleet.generate())
 
 
-@pytest.mark.parametrize("fate", ["killed", "reset", "500"])
-async def test_with_one_healthy_pair_left_no_request_fails(deploy, fate):
-    fleet = await deploy(8, 8, policy="random")
+@pytest.mark.parametrize(("fate", "size"), [("killed", 8), ("reset", 3), ("500", 3)])
+async def test_with_one_healthy_pair_left_no_request_fails(deploy, fate, size):
+    """Dead workers cost no try. Those that take the request do, lest one that crashes workers visit them all."""
+    fleet = await deploy(size, size, policy="random")
     for engine in fleet.prefills[1:] + fleet.decodes[1:]:
         if fate == "killed":
             await engine.kill()
@@ -131,7 +132,7 @@ async def test_backoff_is_capped(deploy):
     assert is_whole(await pair.generate())
 
 
-async def test_jitter_spreads_the_backoff(deploy, monkeypatch):
+async def test_jitter_spreads_the_backoff(deploy):
     loop, delays = asyncio.get_running_loop(), []
     pair = await deploy(retry_initial_backoff_ms=300, retry_jitter_factor=0.9, disable_circuit_breaker=True)
     pair.decode.inject(Refuse(503), times=30)
@@ -169,3 +170,10 @@ async def test_nothing_is_written_before_the_first_whole_event(pair):
     assert await stays_pending(head)
     hold.release()
     assert is_whole(await (await head).read())
+
+
+@pytest.mark.parametrize("events", [b"", b'event: message_start\ndata: {"type":"message_start"}\n\n'])
+async def test_stream_that_ends_before_any_output_is_retried(pair, reference, events):
+    pair.decode.inject(Raw(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n" + events))
+    path, body = "/v1/messages", {**BODIES["/v1/messages"], "stream": True}
+    assert essence(await pair.post(path, body)) == essence(await reference.post(path, body))

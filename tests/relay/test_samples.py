@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.standin import FailInside, Hold, Refuse
+from tests.standin import FailInside, Hold, Raw, Refuse
 from tests.support import CHAT, GENERATE, error_message, essence, sampling
 
 
@@ -38,3 +38,10 @@ async def test_one_failed_copy_is_retried(pair, reference):
     pair.decode.inject(FailInside())
     body = GENERATE | sampling(n=3, sampling_seed=7)
     assert essence(await pair.post("/generate", body)) == essence(await reference.post("/generate", body))
+
+
+@pytest.mark.parametrize("chunk", [b"5", b'{"choices":7}', b"{oops"])
+async def test_stream_that_cannot_be_joined_is_an_error(deploy, chunk):
+    pair = await deploy(disable_retries=True)
+    pair.decode.inject(Raw(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: %b\n\n" % chunk), times=2)
+    assert (await pair.post("/v1/chat/completions", {**CHAT, "n": 2, "stream": True})).status == 502

@@ -136,11 +136,20 @@ class Flood(Fault):
     """Stream 200 MB of padded copies of the first event, as fast as the reader takes them."""
 
     async def on_write(self, call, data):
-        call.fault = Fault()
+        self.call, call.fault = call, Fault()
         self.hit.set()
         for _ in range(2000):
             await call.write(data.replace(b'"text":"', b'"text":"' + b"x" * 100_000, 1))
             await asyncio.sleep(0)
+
+    async def stalls_at(self):
+        """Wait until nothing more is taken, and return the bytes that were."""
+        await self.hit.wait()
+        sent = -1
+        while sent < self.call.sent:
+            sent = self.call.sent
+            await asyncio.sleep(0.1)
+        return sent
 
 
 class LateReply(Stall):

@@ -115,6 +115,8 @@ async def models(engine, call):
 
 
 async def loads(engine, call):
+    if call.query.get("format") == "prometheus":
+        return await metrics(engine, call)
     load = {"num_running_reqs": len(engine.jobs), "num_waiting_reqs": 0, "num_used_tokens": 0, "num_total_tokens": 0}
     ranks = [{"dp_rank": rank, **load} for rank in range(engine.dp_size)]
     head = {"timestamp": "2026-01-01T00:00:00+00:00", "version": engine.version}
@@ -212,5 +214,7 @@ def find(engine, path):
     if path.startswith("/v1/responses/"):
         return stored_response
     if path in ("/begin_weight_update", "/end_weight_update") and not engine.has_brackets:
+        return None
+    if path in ("/server_info", "/model_info", "/v1/loads") and engine.version == "0.5.0":
         return None
     return ROUTES.get(path)

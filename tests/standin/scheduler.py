@@ -67,7 +67,8 @@ class Sequence:
     def _expert_rows(self):
         rows = list(enumerate(self.prompt + self.output[:-1]))
         if self.engine.role == "decode":
-            return rows[len(self.prompt) :]
+            junk = [] if self.engine.version >= "1" else [0] * len(self.prompt)  # as 0.5.22 and 0.5.23 send
+            return junk + rows[len(self.prompt) :]
         return rows[self.fields.get("routed_experts_start_len") or 0 :]
 
     def _logprobs(self, since):

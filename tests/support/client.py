@@ -97,14 +97,18 @@ class Connection:
 
     async def next_event(self):
         while (event := self._parser.next_event()) is h11.NEED_DATA:
-            self._parser.receive_data(await asyncio.wait_for(self.reader.read(1 << 18), PATIENCE))
+            self._parser.receive_data(await self.receive())
         return event
+
+    async def receive(self):
+        async with asyncio.timeout(PATIENCE):  # not wait_for, which can swallow a cancellation
+            return await self.reader.read(1 << 18)
 
     async def is_closed(self):
         """Wait for the peer: whether it closes without sending more."""
         try:
             unread = self._parser and self._parser.trailing_data[0]
-            return not (unread or await asyncio.wait_for(self.reader.read(1), PATIENCE))
+            return not (unread or await self.receive())
         except ConnectionError:
             return True
 

@@ -23,7 +23,7 @@ def lines(caplog):
 
 @pytest.fixture
 async def pair(lines, deploy):
-    return await deploy(disable_retries=True, client_timeout_secs=2, request_timeout_secs=1)
+    return await deploy()
 
 
 def fields(line):
@@ -77,8 +77,9 @@ async def test_line_says_who_served(pair, lines):
     ],
     ids=["left early", "left late", "reset", "refused", "failed inside the stream", "timed out"],
 )
-async def test_line_says_who_ended_it_and_in_which_phase(pair, lines, leg, fault, leaves, by, phase):
-    pair.decode.token_delay = 0.005
+async def test_line_says_who_ended_it_and_in_which_phase(deploy, lines, leg, fault, leaves, by, phase):
+    timeout = 0.8 if by == "router" else 60
+    pair = await deploy(engine={"token_delay": 0.005}, disable_retries=True, request_timeout_secs=timeout)
     fault = getattr(pair, leg).inject(fault())
     connection = await pair.send("/generate", STREAMED)
     await (connection.head() if phase == "stream" else fault.hit.wait())
