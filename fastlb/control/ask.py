@@ -1,11 +1,10 @@
 """A request to a control endpoint."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
-import orjson
 
 from ..fleet.worker import Worker
 from ..http.client import Body
@@ -17,12 +16,17 @@ from ..relay.entry import Entry
 T = TypeVar("T")
 
 
+class _AnyObject(msgspec.Struct):
+    pass
+
+
 @dataclass
 class Ask:
     entry: Entry
     id: bytes
     body: Body
     workers: dict[str, None] = field(default_factory=dict)  # that were called for it
+    left: bool = False  # its client
 
     @property
     def query(self) -> dict[str, str]:
@@ -39,8 +43,10 @@ class Ask:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise HttpError(400, f"Bad request body: {error}") from None
 
-    def json(self) -> dict[str, Any]:
-        return self.read(dict[str, Any])
+    def document(self) -> msgspec.Raw:
+        """The body as it is, but {} for none: SGLang 1.0.1 wants one where earlier versions did not."""
+        self.read(_AnyObject)
+        return msgspec.Raw(bytes(self.body).strip() or b"{}")
 
     async def forward(
         self,
@@ -58,7 +64,7 @@ class Ask:
         return await worker.call(
             method or ("GET" if entry.head.method == "HEAD" else entry.head.method),
             target or entry.target,
-            self.body if document is None else orjson.dumps(document),
+            self.body if document is None else msgspec.json.encode(document),
             access=access or entry.route.access,
             headers=(entry.forwarded if document is None else JSON) + b"x-request-id: %b\r\n" % self.id,
             authorization=entry.authorization,

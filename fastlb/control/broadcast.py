@@ -1,6 +1,7 @@
 """Endpoints that every worker gets, and that leave generation running."""
 
 import math
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -49,7 +50,9 @@ class Broadcast:
             wait = math.nan
         if not 0 <= wait < math.inf:
             raise HttpError(400, "timeout must be a number of seconds, 0 or more.")
-        target = b"/flush_cache?timeout=%g" % wait  # without one, a flush can break a running transfer
+        target = (
+            b"/flush_cache?" + urlencode({"timeout": f"{wait:g}"}).encode()
+        )  # without one, a flush can break a running transfer
         limit = wait + (QUICK_SECS if "timeout" in ask.query else 5)
         outcomes = await fan_out(self._chosen(ask), lambda worker: ask.forward(worker, target, timeout=limit))
         for outcome in outcomes:
@@ -67,11 +70,12 @@ class Broadcast:
         name, body = ask.read(_Adapter).lora_name, bytes(ask.body)
         outcomes = await fan_out(members(self._fleet), ask.forward)
         took = [outcome.worker for outcome in outcomes if outcome.ok]
-        for worker in took:
-            self._fleet.adapters[name] = worker.adapters[name] = body
-        for worker in self._fleet.workers.values():
-            if took and worker not in took:  # reading it again loads what it lacks, or takes it out
-                worker.suspect.set()
+        if any(not (outcome.ok or outcome.unsent) for outcome in outcomes):  # all or none, as on one server
+            await fan_out(took, lambda worker: ask.forward(worker, b"/unload_lora_adapter", {"lora_name": name}))
+        elif took:  # a worker that is down loads it when it is read again
+            self._fleet.adapters[name] = body, ask.entry.authorization
+            for worker in took:
+                worker.adapters[name] = body
         return as_one(outcomes)
 
     async def unload_adapter(self, ask: Ask) -> Reply:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from time import monotonic
+from typing import cast
 
 from ..fleet.registry import Fleet
 from ..http.client import Body, ClientConnection
@@ -29,15 +30,13 @@ Endpoint = Callable[[Ask], Awaitable[Reply]]
 
 
 class _Running:
-    def __init__(self, cancellable: bool) -> None:
-        self.task: asyncio.Task[None] | None = None
-        self.left = False
-        self._cancellable = cancellable
+    def __init__(self, ask: Ask, task: asyncio.Task[None]) -> None:
+        self._ask, self._task = ask, task
 
     def client_left(self) -> None:
-        self.left = True
-        if self._cancellable and self.task is not None:
-            self.task.get_loop().call_soon(self.task.cancel)  # once it has started, so that it is logged
+        self._ask.left = True
+        if self._ask.entry.route.access in ("open", "normal"):  # a change to the fleet is carried through
+            self._task.get_loop().call_soon(self._task.cancel)  # once it has started, so that it is logged
 
     def client_pressure_changed(self) -> None:
         """Nothing is streamed."""
@@ -49,12 +48,8 @@ class Control:
         lifecycle = Lifecycle(fleet, relay)
         self._weights = weights = Weights(fleet, lifecycle)
         parts = [Info(fleet, relay), Membership(fleet), Roles(fleet), Single(fleet, weights), Broadcast(fleet)]
-        self._endpoints: dict[str, Endpoint] = {
-            route.way: next(
-                getattr(part, route.way) for part in (*parts, lifecycle, weights) if hasattr(part, route.way)
-            )
-            for route in ROUTES
-            if route.way not in RELAYED
+        self._endpoints = {
+            way: _endpoint(way, *parts, lifecycle, weights) for way in {route.way for route in ROUTES} - {*RELAYED}
         }
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -69,13 +64,13 @@ class Control:
             else:
                 self._relay.serve_named(entry, client, body, id, worker)
             return
-        # A change to the fleet is carried through even if its caller leaves.
-        client.listener = running = _Running(cancellable=entry.route.access in ("open", "normal"))
-        running.task = asyncio.create_task(self._run(Ask(entry, id, body), client, running))
-        self._tasks.add(running.task)
-        running.task.add_done_callback(self._tasks.discard)
+        ask = Ask(entry, id, body)
+        task = asyncio.create_task(self._run(ask, client))
+        client.listener = _Running(ask, task)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    async def _run(self, ask: Ask, client: ClientConnection, running: _Running) -> None:
+    async def _run(self, ask: Ask, client: ClientConnection) -> None:
         entry, started = ask.entry, monotonic()
         cause: Cause = "completed"
         try:
@@ -89,7 +84,7 @@ class Control:
         except Exception:
             log.exception("%s failed", entry.route.path)
             reply, cause = _error(entry, 500, "The router failed; its log says why."), "rejected"
-        if running.left:
+        if ask.left:
             reply, cause = Reply(499), "client_left"
         else:
             client.respond(reply.status, reply.headers + entry.headers_for(ask.id), reply.body)
@@ -100,6 +95,11 @@ class Control:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._weights.close()
+
+
+def _endpoint(name: str, *parts: object) -> Endpoint:
+    [found] = (getattr(part, name) for part in parts if hasattr(part, name))
+    return cast(Endpoint, found)
 
 
 def _error(entry: Entry, status: int, message: str) -> Reply:

@@ -13,7 +13,7 @@ from ..http.fetch import Reply
 from ..http.upstream import ConnectError
 from ..protocol.errors import error_body
 
-_STRAGGLER_SECS = 5
+_STRAGGLER_SECS = _PING_SECS = 5
 QUICK_SECS = 30  # for calls that only read
 
 
@@ -73,6 +73,10 @@ async def fan_out_collective(workers: list[Worker], call: Callable[[Worker], Awa
         return outcome
 
     return await asyncio.gather(*map(limited, workers))
+
+
+async def ping(workers: list[Worker]) -> list[Outcome]:
+    return await fan_out(workers, lambda worker: worker.call("GET", b"/ping", timeout=_PING_SECS))
 
 
 def members(fleet: Fleet) -> list[Worker]:

@@ -12,10 +12,9 @@ from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from .ask import Ask
-from .fanout import as_one, fan_out, fan_out_collective, members
+from .fanout import as_one, fan_out, fan_out_collective, members, ping
 
 DEFAULT_GROUP = "weight_update_group"
-_PING_SECS = 5
 
 
 class _Name(msgspec.Struct, kw_only=True):
@@ -33,7 +32,7 @@ class Groups:
         self._members: dict[str, dict[Worker, int]] = {}  # by name; with the life in which each joined
 
     async def init(self, ask: Ask) -> Reply:
-        init, document = ask.read(_Init), ask.json()
+        init, document = ask.read(_Init), ask.read(dict[str, msgspec.Raw])
         members(self._fleet)
         workers = list(self._fleet.workers.values())
         await self._check_alive(workers, thorough=True)
@@ -78,6 +77,6 @@ class Groups:
                 await self._fleet.look_at(worker)
 
         await asyncio.gather(*(look(worker) for worker in workers if thorough or worker.absent or worker.doubted))
-        pings = await fan_out(workers, lambda worker: worker.call("GET", b"/ping", timeout=_PING_SECS))
-        if dead := [f"{ping.worker.url} ({why})" for ping in pings if (why := ping.worker.absent or ping.error)]:
+        pings = await ping(workers)
+        if dead := [f"{each.worker.url} ({why})" for each in pings if (why := each.worker.absent or each.error)]:
             raise HttpError(503, f"Nothing was sent, since the others would wait for ever for {', '.join(dead)}.")

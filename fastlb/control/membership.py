@@ -66,7 +66,7 @@ class Membership:
 
     async def readmit_worker(self, ask: Ask) -> Reply:
         worker = worker_named(self._fleet, ask.params["id"])
-        worker.stuck = None
+        worker.stuck, worker.resting = None, set()
         self._fleet.readmit(worker)
         return Reply.of(_describe(worker))
 

@@ -12,12 +12,13 @@ from ..http.fetch import Reply
 from ..protocol import routes
 from ..relay.relay import needs_plain_worker
 from .ask import Ask
-from .fanout import outcome_of
+from .fanout import QUICK_SECS, outcome_of
 from .info import read_info, redacted
 from .membership import worker_named
 from .weights import UPDATE_PATHS, Weights
 
 _TRIES = 3
+_UNDONE_BY = {"/pause_generation": "/continue_generation", "/release_memory_occupation": "/resume_memory_occupation"}
 
 
 class _Session(msgspec.Struct):
@@ -30,7 +31,8 @@ class Single:
         self._turn = count().__next__
 
     async def any_worker(self, ask: Ask) -> Reply:
-        return await self._first_answer(ask.forward)
+        timeout = None if ask.entry.route.access == "admin" else QUICK_SECS
+        return await self._first_answer(lambda worker: ask.forward(worker, timeout=timeout))
 
     async def model_info(self, ask: Ask) -> Reply:
         reply = await self._first_answer(lambda worker: read_info(ask, worker, b"model_info"), rotate=False)
@@ -92,6 +94,9 @@ class Single:
             return Reply.of(redacted(self._fleet, reply))
         if reply.status == 200 and path == "/flush_cache":
             self._fleet.forget(worker)
+        if reply.status == 200 and (path in _UNDONE_BY or path in worker.resting):
+            worker.resting = worker.resting | {_UNDONE_BY[path]} if path in _UNDONE_BY else worker.resting - {path}
+            self._fleet.refresh()
         if path == "/pd_role_switch":
             worker.suspect.set()
         return reply

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Iterable
 
 from ..fleet.registry import Fleet
-from ..fleet.worker import OUT_OF_STEP, Worker
+from ..fleet.worker import NO_LABEL, OUT_OF_STEP, Label, Worker
 from .fanout import Outcome
 
 # How the engine says that a refused update did change its weights.
 _CHANGED_ANYWAY = ("partially updated", "were updated", "not flushed")
+_MISSED = "it missed a weight update that other workers took"
 
 
 class Sync:
@@ -20,53 +21,74 @@ class Sync:
         self.touched: set[Worker] = set()  # whose weights may have changed
         self._fleet = fleet
         self._whole: dict[Worker, int] | None = None  # that took every batch so far, and in which life
-        self._owed: set[str] = set()  # tensors of batches that nobody took
+        self._tensors: set[str] = set()
+        self._label = NO_LABEL
         fleet.gate.close(self, "a weight update has not finished")
 
-    def record(self, outcomes: list[Outcome], tensors: Iterable[str]) -> bool:
+    def record(self, outcomes: list[Outcome], tensors: list[str], label: Label) -> bool:
         """Returns whether any worker took this batch."""
-        self.touched.update(outcome.worker for outcome in outcomes if _may_have_changed(outcome))
+        changed = [outcome.worker for outcome in outcomes if _may_have_changed(outcome)]
         took = {outcome.worker: outcome.worker.life for outcome in outcomes if outcome.ok}
-        if not took:  # the trainer may send it again
-            self._owed.update(tensors)
-            return False
-        self._owed.difference_update(tensors)
-        self._whole = took if self._whole is None else dict(self._whole.items() & took.items())
-        return True
+        self.touched.update(changed)
+        self._fleet.trained.update(tensors if changed else ())
+        if took:  # otherwise the trainer may send it again
+            self._whole = took if self._whole is None else dict(self._whole.items() & took.items())
+            self._tensors.update(tensors)
+            self._label = Label(label.version or self._label.version, label.path or self._label.path)
+        return bool(took)
 
     def spoil(self, workers: Iterable[Worker]) -> None:
         for worker in workers:
             (self._whole or {}).pop(worker, None)
 
-    def finish(self, from_disk: bool = False) -> None:
-        """The last batch is in."""
-        fleet = self._fleet
-        whole = [worker for worker, life in (self._whole or {}).items() if worker.life == life and not self._owed]
+    def finish(self, complete: bool) -> None:
+        """The last batch is in, and with `complete` all before it."""
+        fleet, named, from_disk = self._fleet, self.named, self._label.path is not None
+        whole = [worker for worker, life in (self._whole or {}).items() if worker.life == life and complete]
+        if named is None and not (from_disk or self._tensors >= fleet.trained):
+            whole = [worker for worker in whole if not worker.fence]  # the others lack tensors that were not sent
         if not whole:
             self.abandon("it took only part of a weight update")
             return
-        named = self.named
-        if named is None:
-            fleet.weights += 1
-        elif named.weights == OUT_OF_STEP or (from_disk and named.weights < fleet.weights):
-            pass  # it catches up with the others
-        else:  # workers that are updated one by one get the same calls, so equal counts mean equal weights
-            named.weights += 1
-            fleet.weights = max(fleet.weights, named.weights)
-            if named.weights < fleet.weights:
-                whole = []
+        if named is None or not named.fence or (from_disk and all(each.fence for each in fleet.known)):
+            self._lead(whole)
+        else:
+            self._follow(named)
+        self._release()
+
+    def _lead(self, whole: list[Worker]) -> None:
+        """These workers now have the fleet's weights."""
+        fleet = self._fleet
+        fleet.weights += 1
+        fleet.label = self._label
+        if self._label.path is not None:
+            fleet.trained.clear()
         for worker in fleet.workers.values():
-            if worker in whole:
+            if worker in whole or worker.ahead.matches(self._label):
                 fleet.forget(worker)
                 fleet.readmit(worker)
-            elif worker.weights != fleet.weights:
-                worker.weights = worker.weights if named else OUT_OF_STEP
-                fleet.fence(worker, "it missed a weight update that other workers took")
-        self._release()
+            else:
+                worker.weights = worker.weights if self.named else OUT_OF_STEP
+                fleet.fence(worker, _MISSED)
+
+    def _follow(self, worker: Worker) -> None:
+        """A fenced worker took an update of its own."""
+        fleet, label = self._fleet, self._label
+        fleet.forget(worker)
+        if label.path is not None:
+            worker.weights = fleet.weights if label.matches(fleet.label) else OUT_OF_STEP
+            worker.ahead = label
+        elif worker.weights != OUT_OF_STEP:  # workers that are updated one by one get the same calls
+            worker.weights += 1
+        if worker.weights == fleet.weights:
+            fleet.readmit(worker)
+        elif worker.weights == OUT_OF_STEP:
+            fleet.fence(worker, "its last update is not known to be the one that the other workers took")
 
     def abandon(self, why: str) -> None:
         for worker in self.touched:
             worker.weights = OUT_OF_STEP
+            self._fleet.spoiled[worker.url] = worker.card
             self._fleet.fence(worker, why)
         self._release()
 

@@ -9,10 +9,11 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from ..fleet.registry import Fleet
-from ..fleet.worker import Worker
+from ..fleet.worker import Label, Worker
+from ..http.errors import HttpError
 from ..http.fetch import Reply
 from .ask import Ask
-from .fanout import QUICK_SECS, Outcome, as_one, failure_of, fan_out, fan_out_collective, members
+from .fanout import QUICK_SECS, Outcome, as_one, failure_of, fan_out, fan_out_collective, members, ping
 from .groups import DEFAULT_GROUP, Groups
 from .lifecycle import Lifecycle
 from .sync import Sync
@@ -31,6 +32,8 @@ class _Update(msgspec.Struct):
     flush_cache: bool | None = True
     abort_all_requests: bool = False
     selector: object = None
+    weight_version: str | None = None
+    model_path: str | None = None
 
 
 class Weights:
@@ -40,12 +43,14 @@ class Weights:
         self._fleet, self._lifecycle = fleet, lifecycle
         self._groups = Groups(fleet)
         self._syncs: dict[Worker | None, Sync] = {}
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[Worker | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._owed: set[str] = set()  # tensors of this round's batches that nobody has taken yet
         self._giving_up: set[asyncio.Task[None]] = set()
 
     async def init_group(self, ask: Ask) -> Reply:
         async with self._turn(None):
             await self._abandon(None)  # a new group means a new trainer
+            self._owed.clear()
         return await self._groups.init(ask)
 
     async def destroy_group(self, ask: Ask) -> Reply:
@@ -60,7 +65,7 @@ class Weights:
         return await self._update(ask, worker, path)
 
     async def begin_update(self, ask: Ask, named: Worker | None = None) -> Reply:
-        document = ask.json()
+        document = ask.document()
         async with self._turn(named):
             workers = [named] if named else members(self._fleet)
             if named in self._syncs and self._syncs[named].explicit:
@@ -84,37 +89,48 @@ class Weights:
     async def _update(self, ask: Ask, named: Worker | None, path: str) -> Reply:
         update = ask.read(_Update)
         async with self._turn(named):
-            collective, first = path == _DISTRIBUTED and not named, named not in self._syncs
-            if collective:
-                workers = await self._groups.living_members(update.group_name, thorough=first)
-            else:
-                workers = [named] if named else members(self._fleet)
-            unfinished = self._syncs.get(named)
-            # A disk update is complete in itself, so it mends a sync that broke off.
-            if unfinished is None or (path == _DISK and unfinished.touched):
-                sync = Sync(self._fleet, named, explicit=False)
-                await self._abandon(named, ask)
-                self._syncs[named] = sync
-            sync = self._syncs[named]
+            collective, unfinished = path == _DISTRIBUTED and not named, self._syncs.get(named)
+            self._owed.update(update.names if collective else ())
             try:
-                await self._lifecycle.quiesce(ask, update.abort_all_requests)
-                if collective and first:  # the wait may have been long
-                    await self._groups.living_members(update.group_name, thorough=False)
-                return await self._send_batch(ask, sync, workers, path, update)
-            finally:
-                if self._syncs.get(named) is sync and not (sync.touched or sync.explicit):
+                workers = [named] if named else members(self._fleet)
+                if collective:
+                    workers = await self._groups.living_members(update.group_name, thorough=unfinished is None)
+                # A disk update is complete in itself, so it mends a sync that broke off.
+                if unfinished is None or (path == _DISK and unfinished.touched):
+                    fresh = Sync(self._fleet, named, explicit=False)
                     await self._abandon(named, ask)
+                    self._syncs[named] = fresh
+                await self._lifecycle.quiesce(ask, update.abort_all_requests)
+                if collective and unfinished is None:  # the wait may have been long
+                    await self._groups.living_members(update.group_name, thorough=False)
+                if collective and ask.left:
+                    raise HttpError(499, "The trainer left, so the workers would wait for its weights for ever.")
+                return await self._send_batch(ask, self._syncs[named], workers, path, update)
+            finally:
+                sync = self._syncs.get(named)
+                if sync is None or not (sync.touched or sync.explicit):
+                    await self._abandon(named, ask)
+                    if update.flush_cache:  # the round's last batch
+                        self._owed.clear()
 
     async def _send_batch(self, ask: Ask, sync: Sync, workers: list[Worker], path: str, update: _Update) -> Reply:
         if path in _BRACKETED:
             selector = {} if update.selector is None else {"selector": update.selector}
             if refusal := await self._open_brackets(ask, sync, workers, selector):
                 return refusal
+        # A silent worker would keep the gate closed for all.
+        silent = [each for each in await ping(workers) if each.error] if path == _DISK else []
+        workers = [worker for worker in workers if worker not in {each.worker for each in silent}]
         send = fan_out_collective if path == _DISTRIBUTED else fan_out
         outcomes = await send(workers, lambda worker: ask.forward(worker, path.encode()))
-        taken = sync.record(outcomes, update.names)
+        taken = sync.record(
+            outcomes, update.names, Label(update.weight_version, update.model_path if path == _DISK else None)
+        )
+        outcomes += silent
+        if taken and not sync.named:
+            self._owed = set() if path == _DISK else self._owed - set(update.names)
         if not sync.explicit and (path == _DISK or (taken and update.flush_cache)):
-            ends = await self._finish(ask, sync.named, from_disk=path == _DISK)
+            ends = await self._finish(ask, sync.named)
             outcomes += [end for end in ends if not end.ok]
         if path != _DISK or failure_of(outcomes):
             return as_one(outcomes)
@@ -137,11 +153,12 @@ class Weights:
             lambda each: each.call("POST", _END.encode(), b"{}", access="admin", authorization=key, timeout=timeout),
         )
 
-    async def _finish(self, ask: Ask, named: Worker | None, from_disk: bool = False) -> list[Outcome]:
+    async def _finish(self, ask: Ask, named: Worker | None) -> list[Outcome]:
         sync = self._syncs.pop(named)
         outcomes = await self._close_brackets(sync, ask)
         sync.spoil(outcome.worker for outcome in outcomes if not outcome.ok)
-        sync.finish(from_disk)
+        sync.finish(complete=bool(named) or not self._owed)
+        self._owed.clear()
         return outcomes
 
     async def _abandon(self, named: Worker | None, ask: Ask | None = None) -> None:
@@ -152,7 +169,10 @@ class Weights:
     @asynccontextmanager
     async def _turn(self, named: Worker | None) -> AsyncIterator[None]:
         """One call at a time. Between calls, a watchdog waits for the trainer."""
-        async with self._locks[named.url if named else ""]:
+        busy = [*self._syncs, *(scope for scope, lock in self._locks.items() if lock.locked())]
+        if any((scope is None) != (named is None) for scope in busy):
+            raise HttpError(409, "The fleet and a single worker cannot be updated at the same time.")
+        async with self._locks[named]:
             if (sync := self._syncs.get(named)) and sync.watchdog:
                 sync.watchdog.cancel()
             try:

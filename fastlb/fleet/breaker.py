@@ -20,12 +20,13 @@ class Breaker:
         self._successes = 0
         self._timer: asyncio.TimerHandle | None = None
 
-    def succeeded(self) -> None:
+    def succeeded(self, last_resort: bool) -> None:
         self._failures.clear()
         self._successes += 1
-        if self.state == OPEN:  # it was tried as a last resort, or was still running something
-            return
-        if self.state == CLOSED or self._successes >= self._args.cb_success_threshold:
+        if self.state == OPEN:  # with others to choose from, this is only an old request ending
+            if last_resort:
+                self._enter(HALF_OPEN)
+        elif self.state == CLOSED or self._successes >= self._args.cb_success_threshold:
             self.reset()
 
     def failed(self) -> None:
@@ -43,11 +44,11 @@ class Breaker:
     def reset(self) -> None:
         self._failures.clear()
         self.wary = False
-        if self._timer is not None:
-            self._timer.cancel()
         if self.state != CLOSED:
             self._enter(CLOSED)
 
     def _enter(self, state: int) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
         self.state, self._successes = state, 0
         self._changed()

@@ -21,10 +21,11 @@ class Card:
     gpus: int = 1  # that join a weight-update group
     replicated: bool = False  # several copies of the model, which cannot join such a group
     cache_tokens: int = 0  # of each rank; 0 if unknown
+    keyed: bool = False
     answers_alone: bool = False
     stores_responses: bool = False
-    started: object = None  # this and the seed differ after a restart
-    seed: object = None
+    started: object = None  # when its process did
+    seed: object = None  # differs after a restart, unless it was given
 
     @classmethod
     def of(cls, info: dict[str, Any], started: object) -> "Card":
@@ -42,6 +43,7 @@ class Card:
             gpus=int(info.get("tp_size") or 1),
             replicated=dp_size > 1 and not info.get("enable_dp_attention"),
             cache_tokens=0 if any(map(info.get, _LARGER_CACHES)) else int(info.get("max_total_num_tokens") or 0),
+            keyed=bool(info.get("api_key") or info.get("admin_api_key")),
             answers_alone=bool(info.get("prefill_answers_alone")),
             stores_responses=bool(info.get("enable_response_store", True)),
             started=started,
@@ -51,6 +53,7 @@ class Card:
     def older_than(self, *version: int) -> bool:
         return bool(self.version) and self.version < version
 
-    @property
-    def identity(self) -> tuple[object, object] | None:
-        return None if self.started is None and self.seed is None else (self.started, self.seed)
+    def restarted_since(self, earlier: "Card", was_down: bool) -> bool:
+        if self.started is not None and earlier.started is not None:
+            return self.started != earlier.started
+        return was_down or (None not in (self.seed, earlier.seed) and self.seed != earlier.seed)

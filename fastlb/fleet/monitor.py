@@ -9,7 +9,7 @@ from ..http.fetch import Reply
 from ..http.upstream import CONNECT_SECS
 from .card import Card
 from .tripwire import Tripwire
-from .worker import OUT_OF_STEP, Worker
+from .worker import NO_LABEL, OUT_OF_STEP, Worker
 
 if TYPE_CHECKING:
     from .registry import Fleet
@@ -101,9 +101,8 @@ class Monitor:
             self._fleet.refresh()
         card = await self._read_card(started)
         self._check_fit(card)
-        known = card.identity is not None and worker.card.identity is not None
-        if not worker.life or (card.identity != worker.card.identity if known else self._was_down):
-            self._begin_life()
+        if not worker.life or card.restarted_since(worker.card, self._was_down):
+            self._begin_life(card)
         self._was_down, worker.card = False, card
         worker.seat_ranks()
         await self._load_adapters()
@@ -149,24 +148,26 @@ class Monitor:
                     " if they are the same, give the workers one --served-model-name"
                 )
 
-    def _begin_life(self) -> None:
+    def _begin_life(self, card: Card) -> None:
         worker, fleet = self._worker, self._fleet
         event = "restarted" if worker.life else "joined"
         fleet.forget(worker)
         worker.life += 1
         worker.healthy, worker.stuck, worker.adapters = True, None, {}
         worker.breaker.reset()
-        if fleet.weights:
-            worker.weights = OUT_OF_STEP
+        worker.resting.clear()
+        spoiled = fleet.spoiled.get(worker.url) if event == "joined" else None
+        if fleet.weights or (spoiled and not card.restarted_since(spoiled, was_down=False)):
+            worker.weights, worker.ahead = OUT_OF_STEP, NO_LABEL
             fleet.fence(worker, f"it {event} after a weight update")
         else:
             fleet.readmit(worker)
 
     async def _load_adapters(self) -> None:
         worker = self._worker
-        for name, body in list(self._fleet.adapters.items()):
+        for name, (body, key) in list(self._fleet.adapters.items()):
             if worker.adapters.get(name) != body:
-                reply = await worker.call("POST", b"/load_lora_adapter", body, access="admin")
+                reply = await worker.call("POST", b"/load_lora_adapter", body, access="admin", authorization=key)
                 if reply.status != 200 and b"already" not in reply.body:
                     raise UnfitError(f"{worker.url} cannot load the LoRA adapter {name!r} ({reply.status})")
                 worker.adapters[name] = body
@@ -182,11 +183,11 @@ class Monitor:
         while not args.disable_health_check:
             worker.pool.heard = False
             await asyncio.sleep(args.health_check_interval_secs)
-            if not worker.life or worker.switching or gate.reasons:  # a paused worker does not answer
+            if not worker.life or worker.switching or worker.resting or gate.idle:  # a paused worker does not answer
                 continue
             closings = gate.closings
             good = worker.pool.heard or await self._probe() or worker.pool.heard
-            if gate.closings != closings or worker.switching:
+            if gate.closings != closings or gate.idle or worker.switching:
                 continue
             streak = 0 if good == worker.healthy else streak + 1
             if streak >= (args.health_success_threshold if good else args.health_failure_threshold):

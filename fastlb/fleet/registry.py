@@ -8,10 +8,11 @@ from dataclasses import fields
 from ..args import RouterArgs
 from ..http.address import Address
 from ..policies import Policy, PolicyOptions, Role, make_policy
+from .card import Card
 from .connect import Connector
 from .gate import Gate
 from .monitor import Monitor, UnfitError
-from .worker import Seat, Worker
+from .worker import NO_LABEL, Seat, Worker
 
 log = logging.getLogger("fastlb.fleet")
 
@@ -65,7 +66,10 @@ class Fleet:
         self.was_ready = False
         self.gate = Gate()
         self.weights = 0  # updates so far
-        self.adapters: dict[str, bytes] = {}  # the call that loaded each LoRA adapter
+        self.label = NO_LABEL  # of the last one
+        self.trained: set[str] = set()  # tensors that were sent since the last load from disk
+        self.spoiled: dict[str, Card] = {}  # half-updated workers, which leaving and joining must not clear
+        self.adapters: dict[str, tuple[bytes, bytes]] = {}  # the body and the key that loaded each LoRA adapter
         self.homes: OrderedDict[str, Seat] = OrderedDict()  # where each session and stored response lives
         self._connector = Connector(args)
         self._monitors: dict[Worker, Monitor] = {}
@@ -81,6 +85,11 @@ class Fleet:
     def known(self) -> list[Worker]:
         """The workers that have ever answered, whether or not they may serve now."""
         return [worker for worker in self.workers.values() if worker.life]
+
+    @property
+    def running(self) -> list[Worker]:
+        """Those, and removed ones that still run requests."""
+        return [*self.known, *(worker for worker in self._leaving if worker.load)]
 
     @property
     def load(self) -> int:
@@ -138,6 +147,8 @@ class Fleet:
             self._leaving.add(worker)
             self.forget(worker)
             self.refresh()
+            if not worker.healthy:  # nothing watches it any more, and it may never finish
+                worker.close("the worker was removed")
             log.info("Removed %s", worker.url)
 
     def doubt(self, worker: Worker) -> None:
@@ -177,7 +188,8 @@ class Fleet:
         self.refresh()
 
     def readmit(self, worker: Worker) -> None:
-        worker.fence, worker.weights = None, self.weights
+        worker.fence, worker.weights, worker.ahead = None, self.weights, NO_LABEL
+        self.spoiled.pop(worker.url, None)
         self.refresh()
 
     def settle(self, name: str, seat: Seat) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import orjson
 
@@ -17,6 +18,23 @@ from .breaker import OPEN, Breaker
 from .card import Card
 
 OUT_OF_STEP = -1  # as Worker.weights: no known version
+
+
+class Label(NamedTuple):
+    """What an update says about its weights."""
+
+    version: str | None
+    path: str | None  # if they come from disk
+
+    def matches(self, other: "Label") -> bool:
+        if self.version and other.version and self.version != other.version:
+            return False
+        if self.path and other.path:
+            return self.path == other.path
+        return bool(self.version and other.version)
+
+
+NO_LABEL = Label(None, None)
 
 
 @dataclass(slots=True, eq=False)
@@ -59,8 +77,10 @@ class Worker:
         self.lent_key = b""  # a client's, for reading it and nothing else
         self.healthy = True
         self.switching = False
+        self.resting: set[str] = set()  # the calls that it waits for, after one that stopped it alone
         self.stuck: str | None = None  # why its role is in doubt
         self.weights = 0  # how many of the fleet's updates it holds
+        self.ahead = NO_LABEL  # of a checkpoint that it loaded while fenced, and that the fleet may load next
         self.fence: str | None = None  # why its weights may not serve
         self.adapters: dict[str, bytes] = {}
         self.suspect = asyncio.Event()  # set to have it looked at now
@@ -78,6 +98,8 @@ class Worker:
     @property
     def barred(self) -> str | None:
         """Why it gets no request, even as a last resort."""
+        if self.resting and not self.absent:
+            return f"it waits for {' and '.join(sorted(self.resting))}"
         passing = "it is switching roles" if self.switching else "it is being read again" if self.doubted else None
         return self.absent or self.fence or self.stuck or passing
 

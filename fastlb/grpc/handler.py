@@ -72,6 +72,7 @@ class Turn:
 
 class BridgeHandler:
     denial: HttpError | None = None
+    needs_body = True
 
     def __init__(self, answer: Callable[[Turn], Awaitable[Reply | None]]) -> None:
         """`answer` returns None if it has streamed."""

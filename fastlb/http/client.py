@@ -20,7 +20,8 @@ Body = bytes | bytearray
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES = [f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode() for status in range(1000)]
-_COPY_LIMIT = 16 * 1024  # below this, joining is cheaper than a gathered write
+COPY_LIMIT = 16 * 1024  # below this, joining is cheaper than a gathered write
+_TOKEN_BODY = 4096
 _SLOWEST_UPLOAD = 1024  # bytes per second
 _IDLE_SECS = 600  # longer than clients keep their pools, so that they close first
 _LINGER_SECS = 5
@@ -31,6 +32,7 @@ class Handler(Protocol):
     """Answers the requests that share one head."""
 
     denial: HttpError | None  # if set, the body is not worth reading
+    needs_body: bool  # if not, only a token one is waited for
 
     def serve(self, client: "ClientConnection", body: Body) -> None: ...
     def refuse(self, client: "ClientConnection", error: HttpError) -> None: ...
@@ -130,10 +132,12 @@ class ClientConnection(asyncio.Protocol):
         else:
             payload, at = self._chunks.feed(data, at)
             done = self._chunks.done
+        assert self._handler is not None
         self._charge(len(payload))
         self._body += payload
+        if len(self._body) > _TOKEN_BODY and not self._handler.needs_body:
+            raise HttpError(413, f"This route takes no body over {_TOKEN_BODY} bytes.")
         if done:
-            assert self._handler is not None
             body, self._body = self._body, bytearray()
             self._serve(self._handler, body, data[at:])
         else:
@@ -177,7 +181,7 @@ class ClientConnection(asyncio.Protocol):
         transport = self.transport
         if transport.is_closing():
             pass
-        elif length < _COPY_LIMIT:
+        elif length < COPY_LIMIT:
             transport.write(b"%b%bcontent-length: %d\r\n\r\n%b" % (_STATUS_LINES[status], headers, length, body))
         else:
             transport.writelines((b"%b%bcontent-length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, length), body))

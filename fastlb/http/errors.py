@@ -1,5 +1,7 @@
 """What can be wrong with a message."""
 
+RETRY_AFTER = b"retry-after: 1\r\n"
+
 
 class HttpError(Exception):
     """A request that is refused, with the status and the words to refuse it with."""

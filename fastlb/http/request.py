@@ -5,7 +5,6 @@ requests, it skips the body after an upgrade offer, and it copies every piece of
 """
 
 import re
-from urllib.parse import unquote
 
 import httptools
 
@@ -79,7 +78,7 @@ class HeadReader:
         if not head.target.startswith(b"/"):  # the absolute form, as sent to proxies
             head.target = b"/" + b"".join(head.target.split(b"/", 3)[3:])
         path, _, head.query = head.target.partition(b"?")
-        head.path = unquote(path)
+        head.path = path.decode("latin-1")
         headers = head.headers
         connection = headers.get(b"connection", b"").lower()
         head.keep_alive = b"keep-alive" in connection if head.http10 else b"close" not in connection

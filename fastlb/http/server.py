@@ -8,7 +8,7 @@ from time import monotonic
 
 from .address import bracketed
 from .client import ClientConnection, Handler
-from .errors import HttpError
+from .errors import RETRY_AFTER, HttpError
 from .request import Head
 
 _BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
@@ -54,7 +54,7 @@ class Server:
 
     def out_of_buffer(self) -> HttpError:
         message = f"The router already holds {self.max_buffered} bytes of request bodies (--max-buffered-bytes)."
-        return HttpError(429, message, b"retry-after: 1\r\n")
+        return HttpError(429, message, RETRY_AFTER)
 
     def sweep(self, now: float) -> None:
         self.now = now

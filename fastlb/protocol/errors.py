@@ -98,13 +98,19 @@ def _fault_of(document: Any) -> Fault | None:
         detail = error if isinstance(error, dict) else {"message": error}
         code = detail.get("code")
         status = code if isinstance(code, int) else _STATUSES.get(str(code)) or _STATUSES.get(str(detail.get("type")))
-        return Fault(status or 500, str(detail.get("message")))
+        return Fault(_error_status(status), str(detail.get("message")))
     reason = document.get("finish_reason")
     if reason == "abort":
         return Fault(ABORTED, "")
     if isinstance(reason, dict) and reason.get("type") == "abort":
-        return Fault(reason.get("status_code") or ABORTED, str(reason.get("message")))
+        return Fault(
+            _error_status(code) if (code := reason.get("status_code")) else ABORTED, str(reason.get("message"))
+        )
     return _fault_of([document.get(key) for key in ("meta_info", "choices", "predictions", "response")])
+
+
+def _error_status(code: object) -> int:
+    return code if isinstance(code, int) and 400 <= code < 600 else 500
 
 
 def _type(status: int) -> str:

@@ -3,12 +3,17 @@
 Each stays raw: a field that is absent is empty, and so false.
 """
 
+from contextlib import suppress
+from functools import cache
+
 import msgspec
 from msgspec import Raw
 
-from .splice import decode
+from .splice import decode, items
 
 ABSENT = Raw()
+MAX_PROMPTS = 16384  # four times the engine's default limit
+_SMALL = 2**18  # bytes, whose items are too few to do harm
 _TRUE = frozenset((b"true", b"1", b"1.0", b"on", b"t", b"y", b"yes"))
 
 # Only the router may set these: they name peers that an engine trusts, and some values end it.
@@ -60,6 +65,7 @@ class Fields(msgspec.Struct, gc=False):
     cache_salt: Raw = ABSENT
     # What only a plain worker can do.
     session_params: Raw = ABSENT
+    token_ids_logprob_rows: Raw = ABSENT
     return_hidden_states: Raw = ABSENT
     previous_response_id: Raw = ABSENT
     background: Raw = ABSENT
@@ -110,14 +116,40 @@ class Sampling(msgspec.Struct, gc=False):
     beam_width: Raw = ABSENT
 
 
+class Session(msgspec.Struct, gc=False):
+    id: Raw = ABSENT
+
+
+read_session = msgspec.json.Decoder(Session).decode
 read_fields = msgspec.json.Decoder(Fields).decode
-read_one_sampling = msgspec.json.Decoder(Sampling).decode
-read_sampling = msgspec.json.Decoder(Sampling | list[Sampling] | None).decode
+read_sampling = msgspec.json.Decoder(Sampling).decode
+
+
+class BadRequestError(Exception):
+    """A request that no worker needs to see."""
+
+
+def batch_items(batch: Raw) -> list[Raw]:
+    """Raises BadRequestError for too many, before they are built: each takes 30 times its bytes."""
+    if len(batch) <= _SMALL:
+        found = items(batch)
+        if len(found) <= MAX_PROMPTS:
+            return found
+    else:
+        with suppress(msgspec.ValidationError):
+            return list(filter(None, msgspec.structs.astuple(_bounded_list().decode(batch))))
+    raise BadRequestError(f"A batch may hold at most {MAX_PROMPTS} prompts.")
+
+
+@cache
+def _bounded_list() -> "msgspec.json.Decoder[msgspec.Struct]":
+    slots = [(f"item{at}", Raw, ABSENT) for at in range(MAX_PROMPTS)]
+    return msgspec.json.Decoder(msgspec.defstruct("Batch", slots, array_like=True, forbid_unknown_fields=True))
 
 
 def is_true(value: Raw) -> bool:
     """Whether pydantic reads `value`, or any item of it, as true."""
-    text = bytes(value).lower()
+    text = bytes(memoryview(value)[:_SMALL]).lower()
     if text.startswith(b"["):
         return any(item.strip(b'" \t\r\n') in _TRUE for item in text[1:-1].split(b","))
     return text.strip(b'"') in _TRUE

@@ -8,13 +8,25 @@ from typing import Literal
 import msgspec
 from msgspec import Raw
 
-from .fields import ABSENT, Fields, integer, is_true, read_fields, read_one_sampling, read_sampling
+from .fields import (
+    ABSENT,
+    MAX_PROMPTS,
+    BadRequestError,
+    Fields,
+    batch_items,
+    integer,
+    is_true,
+    read_fields,
+    read_sampling,
+    read_session,
+)
 from .routes import Dialect
-from .splice import EMPTY_OBJECT, GAP, cut_numbers, decode, encode, extended, first_byte, is_set, items, members
+from .splice import EMPTY_OBJECT, GAP, cut_numbers, decode, encode, extended, first_byte, is_set, items
 
 MAX_SAMPLES = 1024
 MAX_OPENAI_SAMPLES = 128  # the engine's own limit
 _MAX_COPIED = 64 * 2**20  # bytes of parameters over all samples
+_MAX_RIDS = 2**21
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # the engine's, so that a seeded answer equals a plain server's
 _FOREGROUND = b',"background":false'  # in the background an engine does not notice a closed connection
 _NO_START = Raw(b"-1")
@@ -23,10 +35,6 @@ _LIST_OF_LISTS = re.compile(rb"\[\s*\[")
 _LIST_OF_MATRICES = re.compile(rb"\[\s*\[\s*\[")
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 _TOKEN_IDS = re.compile(rb"[\[\s]+\d")
-
-
-class BadRequestError(Exception):
-    """A request that no worker needs to see."""
 
 
 class Job:
@@ -92,6 +100,8 @@ class Job:
         limit = MAX_SAMPLES if self.dialect in ("generate", "vertex") else MAX_OPENAI_SAMPLES
         if self.samples > limit:
             raise BadRequestError(f"n must be at most {limit}, got {self.samples}.")
+        if self.samples * self.size > MAX_PROMPTS:
+            raise BadRequestError(f"n times the number of prompts must be at most {MAX_PROMPTS}.")
         if self.samples * (len(self.fields.sampling_params) + len(self._parameters)) > _MAX_COPIED:
             raise BadRequestError(f"n copies of the sampling parameters are over the limit of {_MAX_COPIED} bytes.")
 
@@ -101,7 +111,7 @@ class Job:
             given = self.fields.sampling_params
             each = items(given) if first_byte(given) == b"[" else [given]
             copies = [
-                Raw(extended(one, _one_sample("sampling_seed", read_one_sampling(one).sampling_seed, index)))
+                Raw(extended(one, _one_sample("sampling_seed", read_sampling(one).sampling_seed, index)))
                 for one in each
             ]
             edits = b',"sampling_params":' + encode(copies if first_byte(given) == b"[" else copies[0])
@@ -128,12 +138,14 @@ class Job:
         else:
             prompt, batch = fields.input_embeds, bool(_LIST_OF_MATRICES.match(fields.input_embeds))
         self.content = memoryview(prompt)
-        if batch and (size := len(items(prompt))):
+        if batch and (size := len(batch_items(prompt))):
             self.size, self.batch, self.room_list = size, True, True
         silent = self._read_sampling(fields.sampling_params) if fields.sampling_params else False
         if fields.return_logprob and is_true(fields.return_logprob):
             from_start = is_set(fields.logprob_start_len) and fields.logprob_start_len != _NO_START
             self.merges = from_start or silent or is_set(fields.token_ids_logprob)
+        if fields.token_ids_logprob_rows and is_set(fields.token_ids_logprob_rows):
+            self.plain, self.plain_reason = "needed", "token_ids_logprob_rows"
         if fields.background:
             self.pair_edits = _FOREGROUND
         self._read_extras(fields)
@@ -141,10 +153,9 @@ class Job:
     def _read_sampling(self, given: Raw) -> bool:
         """Returns whether any prompt asks for no output."""
         try:
-            found = read_sampling(given)
+            each = list(map(read_sampling, batch_items(given))) if first_byte(given) == b"[" else [read_sampling(given)]
         except msgspec.ValidationError:  # the engine has the words for it
             return False
-        each = found if isinstance(found, list) else [found] if found else []
         silent = False
         for one in each:
             silent = silent or one.max_new_tokens == _ZERO
@@ -163,7 +174,7 @@ class Job:
         self._read_generate(self.fields)
         self.content, self.room_list = memoryview(outer.instances), False
         if first_byte(outer.instances) == b"[":
-            self.size, self.batch = max(len(items(outer.instances)), self.size), True
+            self.size, self.batch = max(len(batch_items(outer.instances)), self.size), True
 
     def _vertex_tail(self, edits: bytes) -> bytes:
         tail = b',"parameters":%b}' % extended(self._parameters or b"{}", edits) if edits else b"}"
@@ -184,7 +195,7 @@ class Job:
     def _read_completions(self, fields: Fields) -> None:
         self.content, self.token_ids = memoryview(fields.prompt), bool(_TOKEN_IDS.match(fields.prompt))
         if _LIST_OF_PROMPTS.match(fields.prompt):
-            prompts = items(fields.prompt)
+            prompts = batch_items(fields.prompt)
             self.size, self.batch = len(prompts), True
             self.room_list = len({first_byte(prompt) for prompt in prompts}) == 1 and not is_set(fields.suffix)
         if fields.echo and is_true(fields.echo) and integer(fields.logprobs):
@@ -199,7 +210,7 @@ class Job:
         if fields.return_hidden_states and is_true(fields.return_hidden_states):
             self.plain = self.plain or "better"  # a pair has no states for the prompt
         if fields.session_params and first_byte(fields.session_params) == b"{":
-            self._continue(members(fields.session_params).get("id", ABSENT), "A session")
+            self._continue(read_session(fields.session_params).id, "A session")
 
     def _read_responses(self, fields: Fields) -> None:
         self.content = b"".join((fields.tools, fields.instructions, fields.input))
@@ -223,6 +234,8 @@ class Job:
             self.home, self.plain, self.plain_reason = decode(name), "needed", reason
 
     def _read_rids(self, given: Raw) -> None:
+        if len(given) * (self.size if first_byte(given) == b'"' else 1) > _MAX_RIDS:
+            raise BadRequestError(f"The rids of all prompts together may take at most {_MAX_RIDS} bytes.")
         rid = decode(given) if given else None
         if isinstance(rid, str):
             self.rids = (rid, *(f"{rid}_{item}" for item in range(self.size))) if self.batch else (rid,)

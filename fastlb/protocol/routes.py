@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Literal
+from urllib.parse import unquote
 
 # The shape of a route's requests, answers and errors. "openai" and "native" hold no generation; "opaque" is not JSON.
 Dialect = Literal[
@@ -144,10 +145,11 @@ _PATTERNS = [
 
 def find(path: str) -> tuple[list[Route], dict[str, str]]:
     """The routes at `path`, whatever their methods, and the values of its {placeholders}."""
-    if routes := _EXACT.get(path) or _EXACT.get(path.rstrip("/")):
+    plain = unquote(path)
+    if routes := _EXACT.get(plain) or _EXACT.get(plain.rstrip("/")):
         return routes, {}
     for pattern, routes in _PATTERNS:
         # A proxy in front of a worker would resolve "..", and so reach a route of another level.
-        if (found := pattern.fullmatch(path)) and ".." not in path.split("/"):
-            return routes, found.groupdict()
+        if (found := pattern.fullmatch(path)) and ".." not in plain.split("/"):
+            return routes, {name: unquote(value) for name, value in found.groupdict().items()}
     return [], {}

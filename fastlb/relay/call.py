@@ -108,7 +108,8 @@ class Call:
         exchange.send(decode, tail if to_decode is to_prefill else exchange.job.tail(self._edits + to_decode), fresh)
 
     def _start_alone(self, group: Group, prompt: Prompt) -> None:
-        exchange, home = self.exchange, self.exchange.home
+        exchange, name = self.exchange, self.exchange.job.home
+        home = exchange.relay.fleet.home_of(name) if name else exchange.named
         if home is not None and home.worker.barred and not exchange.named:
             self._lack([home.worker], f"The worker that holds it cannot serve: {home.worker.barred}.")
             return
@@ -159,7 +160,7 @@ class Call:
         fault = fault_in(body, streamed)
         if fault is not None and not (self._refused and 400 <= fault.status < 500):
             reply = Reply(200, body, response.headers) if streamed and not _holds_items(job, body) else None
-            self._prefill_failed(leg, failures.of_answer(*fault, reply, self._retries is not None))
+            self._prefill_failed(leg, self._judge(*fault, reply))
             return
         if self._merging:
             assert self.seat is not None
@@ -170,8 +171,7 @@ class Call:
                 return
         self.prefill = None
         leg.release()
-        if (breaker := leg.seat.worker.breaker).wary:
-            breaker.succeeded()
+        leg.succeeded()
         if self._merging and self._seen:
             self._pass_on()
 
@@ -196,13 +196,16 @@ class Call:
 
     def _refusal(self, response: Response, body: bytes) -> Failure:
         reply = Reply(response.status, body, response.headers)
-        return failures.of_answer(reply.status, body[:2048].decode(errors="replace"), reply, self._retries is not None)
+        return self._judge(reply.status, body[:2048].decode(errors="replace"), reply)
+
+    def _judge(self, status: int, message: str, reply: Reply | None) -> Failure:
+        return failures.of_answer(status, message, reply, retrying=self._retries is not None)
 
     def answered(self, leg: Leg, response: Response, body: bytes) -> None:
         if response.status != 200:
             self.fail(self._refusal(response, body), leg)
         elif (fault := fault_in(body, False)) is not None and fault.status != ABORTED:
-            self.fail(failures.of_answer(*fault, None, self._retries is not None), leg)
+            self.fail(self._judge(*fault, None), leg)
         else:
             self._response, self._held = response, body
             self._accept(leg)
@@ -234,7 +237,7 @@ class Call:
         if job.dialect not in ("responses", "messages") and not first.endswith(events.DONE_EVENT):
             first += events.DONE_EVENT
         reply = None if _holds_items(job, first) else Reply(200, first, response.headers)
-        failure = failures.of_answer(*fault, reply, self._retries is not None)
+        failure = self._judge(*fault, reply)
         if failure.kind is not failures.REFUSED:
             self.fail(failure, leg)
             return False
@@ -249,8 +252,7 @@ class Call:
         self._seen = True
         if self._retries is not None:
             self._retries.settle(succeeded=True)
-        if (breaker := leg.seat.worker.breaker).wary:
-            breaker.succeeded()
+        leg.succeeded()
 
     def _pass_on(self) -> None:
         """Hand what decode has sent to the exchange, unless a merge still waits for prefill."""
@@ -273,7 +275,7 @@ class Call:
         if response.done:
             self.close(drain=True)
             if self.written and (fault := fault_in(response.ending, True)):  # passed on, but the log should know
-                self.exchange.cause = failures.of_answer(*fault, None, False).kind.cause
+                self.exchange.cause = self._judge(*fault, None).kind.cause
                 self.exchange.phase = "stream"
         if not response.delimiter:
             self.exchange.answered(self, response.headers, output)
@@ -307,7 +309,7 @@ class Call:
         if failure.kind is failures.CANCELLED or exchange.aborted:
             self.abort()
             return
-        retries = self._retries = self._retries or Retries(relay.args)
+        retries = self._retries = self._retries or Retries(relay.fleet)
         wait = retries.after(failure, leg.seat.worker if leg else None, partner)
         if wait is None or self.written:
             retries.settle(succeeded=False)

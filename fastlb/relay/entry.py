@@ -59,6 +59,7 @@ class Entry:
         headers = head.headers
         self.reply_headers = door.guard.cors_headers(head)
         self._find_route(client)
+        self.needs_body = self.route.access != "open"  # or callers with no key could fill the buffer
         self.routing_key = headers.get(b"x-smg-routing-key") or None
         self._id = next(filter(None, map(headers.get, door.id_headers)), b"")[:_MAX_ID]
         self._counters = door.counters.route(self._method_label, self.route.path)

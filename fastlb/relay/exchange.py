@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..fleet.registry import Group
 from ..fleet.worker import Seat
-from ..http.client import ClientConnection
+from ..http.client import COPY_LIMIT, ClientConnection
+from ..http.errors import RETRY_AFTER
 from ..http.fetch import JSON, Reply
 from ..protocol.errors import error_body, error_event
 from ..protocol.job import Job
@@ -23,9 +24,7 @@ from .leg import Leg
 if TYPE_CHECKING:
     from .relay import Relay
 
-_COPY_LIMIT = 16 * 1024  # below this, joining is cheaper than a gathered write
 _ABORT_SECS = 5  # that workers get to end an aborted request themselves, with its partial output
-_RETRY_AFTER = b"retry-after: 1\r\n"
 _RESPONSE_ID = re.compile(rb'"id": ?"([^"\\]{1,256})"')
 _MISSHAPEN = "A worker's answer is not SGLang's."
 
@@ -33,7 +32,7 @@ _MISSHAPEN = "A worker's answer is not SGLang's."
 class Exchange:
     __slots__ = (
         "_answers", "_join", "_open", "_prefix", "_streaming", "_timer", "_weights", "aborted", "admitted", "calls",
-        "cause", "client", "entry", "group", "home", "id", "job", "named", "phase", "pipe", "relay", "started",
+        "cause", "client", "entry", "group", "id", "job", "named", "phase", "pipe", "relay", "started",
     )  # fmt: skip
 
     def __init__(
@@ -41,11 +40,10 @@ class Exchange:
     ) -> None:
         self.relay, self.entry, self.client, self.id, self.job = relay, entry, client, id, job
         self.group = group  # whose one worker serves it; None for a pair, where there are pairs
-        self.home: Seat | None = None
         self.started = monotonic()
         self.cause: Cause = "completed"
         self.phase: Phase = "done"
-        self.named = False  # an admin chose `home`, whatever its state
+        self.named: Seat | None = None  # an admin's choice, whatever its state
         self.aborted = self.admitted = self._streaming = False
         self.pipe: Callable[[bytes], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -73,7 +71,7 @@ class Exchange:
     def send(self, leg: Leg, tail: bytes, fresh: bool) -> None:
         worker, prefix = leg.seat.worker, self._prefix
         length = len(prefix) + len(tail)
-        if length < _COPY_LIMIT:
+        if length < COPY_LIMIT:
             form = b"%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b%b"
             leg.message = form % (self.entry.upstream_head, worker.host_line, self.id, length, prefix, tail)
         else:
@@ -188,7 +186,7 @@ class Exchange:
             self.client.cut()
             self._exit(200, cause, phase)
         else:
-            headers = JSON + _RETRY_AFTER if status in (429, 503) else JSON
+            headers = JSON + RETRY_AFTER if status in (429, 503) else JSON
             self._end(Reply(status, error_body(self.job.dialect, status, message), headers), cause, phase)
 
     def _end(self, reply: Reply, cause: Cause, phase: Phase) -> None:

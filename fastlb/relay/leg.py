@@ -37,6 +37,10 @@ class Leg(Transfer):
     def on_failure(self, error: Exception) -> None:
         self.call.lost(self, error)
 
+    def succeeded(self) -> None:
+        if (breaker := self.seat.worker.breaker).wary:
+            breaker.succeeded(last_resort=self._group is not None and not self._group.healthy)
+
     def unchosen(self) -> None:
         self._group = None
 

@@ -6,8 +6,9 @@ from ..args import RouterArgs
 from ..fleet.registry import Fleet, Group
 from ..fleet.worker import Worker
 from ..http.client import Body, ClientConnection
-from ..http.errors import HttpError
-from ..protocol.job import BadRequestError, Job
+from ..http.errors import RETRY_AFTER, HttpError
+from ..protocol.fields import BadRequestError
+from ..protocol.job import Job
 from ..telemetry.counters import Counters
 from ..telemetry.log import AccessLog
 from .admission import Admission
@@ -31,7 +32,7 @@ class Relay:
     def serve(self, entry: Entry, client: ClientConnection, body: Body, id: bytes) -> None:
         try:
             if self.stopping:
-                raise HttpError(503, STOPPING, b"retry-after: 1\r\n")
+                raise HttpError(503, STOPPING, RETRY_AFTER)
             job = Job(entry.route.dialect, body)
             group = None
             if job.plain or job.samples > 1 or entry.route.way != "pair":
@@ -45,8 +46,6 @@ class Relay:
             return
         client.listener = exchange
         self.live[exchange] = None
-        if job.home:
-            exchange.home = self.fleet.home_of(job.home)
         if self.admission is None:
             exchange.start()
         else:
@@ -58,7 +57,7 @@ class Relay:
             self, entry, client, id, Job("opaque", body), self.fleet.groups[worker.role]
         )
         self.live[exchange] = None
-        exchange.home, exchange.named = worker.seats[0], True
+        exchange.named = worker.seats[0]
         exchange.start()
 
     def _group_for(self, entry: Entry, job: Job) -> Group | None:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
 
-from ..args import RouterArgs
+from ..fleet.registry import Fleet
 from ..fleet.worker import Seat, Worker
-from .failures import DOUBTED, DUPLICATE, ERROR, STALE, UNREACHED, Failure, Kind
+from .failures import DOUBTED, DUPLICATE, ERROR, EXHAUSTED, STALE, UNREACHED, Failure, Kind
 
 # Failures that the router brought on itself, which use up no try, and the wait after each.
 _FREE_WAITS = {STALE: 0, DOUBTED: 0.01, DUPLICATE: 0.25}
@@ -16,9 +16,9 @@ _FREE_SECS = 10
 
 
 class Retries:
-    def __init__(self, args: RouterArgs) -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self.fresh = False  # workers close their idle connections all at once, so take no second one
-        self._args = args
+        self._fleet, self._args = fleet, fleet.args
         self._tries = 0
         self._last_failure = monotonic()
         self._strikes: Counter[Worker] = Counter()
@@ -50,7 +50,7 @@ class Retries:
         self._strikes[culprit] += 3
         if partner is not None and kind is ERROR:  # a failed transfer can be either side's fault
             self._strikes[partner] += 1
-        if kind.blame != "never":
+        if kind.retried and kind is not EXHAUSTED:
             culprit.breaker.wary = True
         if kind.blame == "always":
             culprit.breaker.failed()
@@ -64,8 +64,8 @@ class Retries:
         return [seat for seat, doubt in zip(seats, doubts, strict=True) if doubt == least]
 
     def settle(self, succeeded: bool) -> None:
-        """Blame the workers that answered with errors, unless the request fails wherever it goes."""
+        """Blame the workers that answered with errors, unless the request failed wherever it could go."""
         suspects, self._suspects = self._suspects, set()
-        if succeeded or len(suspects) == 1:
-            for worker in suspects:
+        for worker in suspects:
+            if succeeded or (len(suspects) == 1 and len(self._fleet.groups[worker.role].workers) > 1):
                 worker.breaker.failed()

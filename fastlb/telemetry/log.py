@@ -57,9 +57,10 @@ class AccessLog:
 
     def write(self, request: str, id: str, status: int, seconds: float, cause: Cause, phase: Phase, by: str) -> None:
         """`request` and `id` must be quoted already, where they hold a client's text."""
+        ender = ENDED_BY[cause] if by or ENDED_BY[cause] != "worker" else "router"
         self._lines.append(
             f"{request} status={status} ms={int(seconds * 1000)} id={id}"
-            f" ended_by={ENDED_BY[cause]} cause={cause} phase={phase}{by}"
+            f" ended_by={ender} cause={cause} phase={phase}{by}"
         )
 
     def flush(self) -> None:

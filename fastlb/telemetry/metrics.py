@@ -48,6 +48,7 @@ class Metrics(Collector):
     """Also the handler of the metrics port."""
 
     denial: HttpError | None = None
+    needs_body = False
 
     def __init__(self, counters: Counters, fleet: Fleet, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> None:
         self._counters, self._fleet, self._gauges = counters, fleet, gauges

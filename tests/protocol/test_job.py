@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastlb.protocol.fields import ROUTER_OWNED
-from fastlb.protocol.job import BadRequestError, Job
+from fastlb.protocol.fields import ROUTER_OWNED, BadRequestError
+from fastlb.protocol.job import Job
 
 from .documents import seeded, spelled, texts, values
 
