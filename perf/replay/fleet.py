@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
@@ -32,6 +32,9 @@ class Clock:
     def now(self) -> float:
         return (time.monotonic() - self._zero) * self.speedup
 
+    def call_at(self, moment: float, callback: Callable[[], None]) -> None:
+        asyncio.get_running_loop().call_later((moment - self.now()) / self.speedup, callback)
+
     async def until(self, moment: float) -> None:
         await asyncio.sleep((moment - self.now()) / self.speedup)
 
@@ -56,6 +59,11 @@ class Fleet:
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
             flags += ["--prefill", url, "8998"] if model else ["--decode", url]
         return flags
+
+    def hurry(self) -> None:
+        """Answer all that is queued now. When each prefill would end is already on record."""
+        for number in self.prefills:
+            self._prefilled[number].set()
 
     async def _serve(
         self, model: PrefillModel | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -84,11 +92,10 @@ class Fleet:
             if model:
                 prefill = self.prefills[number] = model.admit(self._requests[number], self._clock.now())
                 self._queues[model].append(prefill)
-                await self._clock.until(prefill.done)
+                self._clock.call_at(prefill.done, self._prefilled[number].set)
+            await self._prefilled[number].wait()
+            if model:
                 self._queues[model].remove(prefill)
-                self._prefilled[number].set()
-            else:
-                await self._prefilled[number].wait()
         return {"text": "a", "meta_info": {"finish_reason": {"type": "length", "length": 1}, "completion_tokens": 1}}
 
     def _describe(self, model: PrefillModel | None, path: str) -> dict[str, Any] | None:

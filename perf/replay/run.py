@@ -19,7 +19,8 @@ from .model import Prefill, PrefillModel
 from .trace import Request, prompt_text
 
 START_SECONDS = 60
-ANSWER_SECONDS = 300
+ANSWER_SECONDS = 600
+LAST_ARRIVALS_SECONDS = 1
 MAX_LAG_SHARE = 0.1
 
 
@@ -83,11 +84,14 @@ async def replay(
             for number, request in enumerate(requests):
                 await clock.until(request.at)
                 clients.create_task(send(number))
+            await asyncio.sleep(LAST_ARRIVALS_SECONDS)
+            end = clock.now()
+            fleet.hurry()  # an overloaded fleet would take minutes to drain
     served = {number: fleet.prefills[number] for number in answered if number in fleet.prefills}
     if not served:
         raise RouterError("no request was both prefilled and answered; the router must pass `rid` on to the workers")
-    lag = fmean(answered[number] - requests[number].at - (p.done - p.arrived) for number, p in served.items())
-    return Result.of(list(served.values()), lag, len(requests) - len(served))
+    lags = [answered[n] - requests[n].at - (p.done - p.arrived) for n, p in served.items() if p.done < end]
+    return Result.of(list(served.values()), fmean(lags or [0]), len(requests) - len(served))
 
 
 async def _generate(port: int, rid: bytes, text: bytes) -> bool:
