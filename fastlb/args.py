@@ -56,11 +56,11 @@ class RouterArgs:
     decode_policy: str | Policy | None = option(None, "--policy for decode workers", word, choices=POLICY_NAMES)
     mini_lb: bool = option(False, "Use the random policy, as MiniLB does")
     cache_threshold: float = option(
-        0.3, "cache_aware: the cached share of a prompt that makes a worker warm", float, low=0, high=1)
+        0.3, "cache_aware: the cached share of a prompt worth a longer wait for a warm worker", float, low=0, high=1)
     balance_abs_threshold: int = _count(64, "cache_aware: balance by load when loads differ by more than this", low=0)
     balance_rel_threshold: float = option(1.5, "cache_aware: ...and by more than this factor", float, low=1)
-    eviction_interval_secs: float = _secs(120, "cache_aware: how often the prefix index is aged")
-    max_tree_size: int = _count(2**26, "cache_aware: bound on the prefix index")
+    eviction_interval_secs: float = _secs(120, "cache_aware: least time between sweeps of the prefix index")
+    max_tree_size: int = _count(2**26, "cache_aware: bytes of recent prompts remembered per worker")
     assignment_mode: str = option("random", "manual: where a new routing key goes", word, choices=ASSIGNMENT_MODES)
     max_idle_secs: float = _secs(14400, "manual: forget a routing key that is unused this long")
 

@@ -99,7 +99,7 @@ class Fleet:
         for role, group in self.groups.items():
             group.refresh([worker for worker in self.workers.values() if worker.role == role])
         self.paired = self.args.pd_disaggregation and min(self.prefill.state, self.decode.state) >= self.regular.state
-        self._locked = [worker for worker in self.workers.values() if worker.locked]
+        self.locked = [worker for worker in self.workers.values() if worker.locked]
         self.was_ready = self.was_ready or self.ready
 
     def create(self, url: str, role: Role, bootstrap_port: int | None = None) -> Worker:
@@ -154,15 +154,20 @@ class Fleet:
     def doubt(self, worker: Worker) -> None:
         """Keep requests from it until it has been read again."""
         worker.doubted = not worker.absent
+        worker.pool.epoch += 1
         worker.suspect.set()
         self.refresh()
 
-    def lend_key(self, authorization: bytes) -> None:
-        """Read the workers that want a key with this client's: without their bootstrap ports, requests would hang."""
-        for worker in self._locked:
+    def lend_key(self, authorization: bytes) -> bool:
+        """Read the workers that want a key with this client's: without their bootstrap ports, requests would hang.
+
+        Returns whether a reading is under way.
+        """
+        for worker in self.locked:
             if not worker.doubted and worker.lent_key != authorization:
                 worker.lent_key = authorization
                 self.doubt(worker)
+        return any(worker.doubted for worker in self.locked)
 
     def reconcile(self, wanted: dict[str, Pod]) -> None:
         """Make the discovered workers those in `wanted`."""

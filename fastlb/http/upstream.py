@@ -182,6 +182,7 @@ class Pool:
         self.reusing = reusing
         self.connections: set[WorkerConnection] = set()
         self.idle: deque[WorkerConnection] = deque()
+        self.epoch = 0  # raised when another process may have taken the worker's place
         self.heard = False  # set whenever the worker produces output
         self.now = monotonic()  # as of the last sweep
         self._connect = connect
@@ -199,9 +200,9 @@ class Pool:
 
     def send_fresh(self, transfer: Transfer) -> None:
         transfer.connection = None
-        transfer.connecting = asyncio.create_task(self._connect_and_send(transfer))
+        transfer.connecting = asyncio.create_task(self._connect_and_send(transfer, self.epoch))
 
-    async def _connect_and_send(self, transfer: Transfer) -> None:
+    async def _connect_and_send(self, transfer: Transfer, epoch: int) -> None:
         connection = WorkerConnection(self)
         try:
             async with asyncio.timeout(CONNECT_SECS):
@@ -216,7 +217,11 @@ class Pool:
                 transfer.on_failure(failure)
         else:
             transfer.connecting = None
-            connection.send(transfer)
+            if epoch == self.epoch:
+                connection.send(transfer)
+            else:
+                connection.transport.abort()
+                transfer.on_failure(StaleError("it may have restarted"))
 
     def sweep(self, now: float) -> None:
         self.now = now

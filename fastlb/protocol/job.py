@@ -198,6 +198,9 @@ class Job:
             prompts = batch_items(fields.prompt)
             self.size, self.batch = len(prompts), True
             self.room_list = len({first_byte(prompt) for prompt in prompts}) == 1 and not is_set(fields.suffix)
+            if self.size > 1 and is_true(fields.stream) and is_true(fields.return_routed_experts):
+                # Each worker would report the rows of whichever prompt it began first.
+                self.plain, self.plain_reason = "needed", "return_routed_experts on a streamed batch of completions"
         if fields.echo and is_true(fields.echo) and integer(fields.logprobs):
             self.merges = self.echoes = True
         if fields.n:

@@ -25,7 +25,10 @@ class Join:
             documents = [members(answer) for answer in answers]
             by_sample = [objects(document["choices"]) for document in documents]
             choices = [choice | {"index": index} for index, choice in enumerate(_by_prompt(by_sample))]
-            return encode({**_summed(documents), "choices": choices})
+            joined = _summed(documents)
+            if is_set(joined.get("sglext")):  # with n > 1 the engine lists these even if there are none
+                joined["sglext"] = Raw(encode({"spec_tokens_details": [], **members(joined["sglext"])}))
+            return encode({**joined, "choices": choices})
         if self._job.dialect == "vertex":
             if answers[0] == b"[]":
                 return b"[]"

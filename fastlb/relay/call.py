@@ -74,6 +74,9 @@ class Call:
         if self._retries is not None and exchange.outdated:
             exchange.end_with_error(503, "The weights changed before a failed sample could be retried.", "rejected")
             return
+        if fleet.locked and fleet.lend_key(exchange.entry.authorization):
+            self.fail(Failure(failures.DOUBTED, 503, "The workers could not be read with this key in time."))
+            return
         self._waiting = None
         self._response: Response | None = None
         self._merge: Merge | None = None

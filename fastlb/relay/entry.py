@@ -40,7 +40,7 @@ class Door:
         access_log: AccessLog,
         relay: Serve,
         control: Serve,
-        lend_key: Callable[[bytes], None],
+        lend_key: Callable[[bytes], object],
     ) -> None:
         self.args, self.counters, self.access_log = args, counters, access_log
         self.relay, self.control, self.lend_key = relay, control, lend_key
@@ -79,7 +79,7 @@ class Entry:
             self.authorization = bearer(door.args.api_key)
         elif (given := headers.get(b"authorization")) and not presents(head, door.args.admin_api_key):
             self.authorization = b"authorization: %b\r\n" % given
-            if self.denial is None:
+            if self.denial is None:  # generation lends it again, and waits for the result
                 door.lend_key(self.authorization)
         start = b"%b %b HTTP/1.1\r\n" % (head.method.encode(), self.target)
         self.upstream_head = start + self.forwarded + self.authorization
