@@ -102,7 +102,9 @@ class OpenAI(Dialect):
 
     def whole(self, sequences):
         reply = self.envelope(self.kind, [self.choice(sequence) for sequence in sequences])
-        return reply | self.usage_field() | {"metadata": {"weight_version": self.engine.weight_version}} | self.sglext()
+        if (sglext := self.sglext()) and int(self.body.get("n") or 1) > 1:
+            sglext["sglext"]["spec_tokens_details"] = []
+        return reply | self.usage_field() | {"metadata": {"weight_version": self.engine.weight_version}} | sglext
 
     def closing(self):
         if sglext := self.sglext():
