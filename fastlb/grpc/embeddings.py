@@ -49,5 +49,5 @@ async def embed(document: Document, tokenizer: Tokenizer, scheduler: Scheduler) 
         "data": [{"embedding": each, "index": index, "object": "embedding"} for index, each in enumerate(vectors)],
         "model": facts.model["model_path"],
         "object": "list",
-        "usage": usage(sum(map(len, prompts))) | {"completion_tokens_details": None},
+        "usage": usage(sum(map(len, prompts))),
     }

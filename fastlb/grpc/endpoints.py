@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from urllib.parse import parse_qsl
 
@@ -100,7 +101,9 @@ class Endpoints:
         return Reply()
 
     async def _server_info(self, turn: Turn) -> Reply:
-        loads = await self._scheduler.call("GetLoads", messages.GetLoadsRequest(include=["all"]))
+        loads = []
+        with suppress(HttpError):  # a worker without load figures can still serve
+            loads = (await self._scheduler.call("GetLoads", messages.GetLoadsRequest(include=["all"]))).loads
         states = [
             {
                 "last_gen_throughput": load.gen_throughput,
@@ -108,7 +111,7 @@ class Endpoints:
                 "effective_max_running_requests_per_dp": load.max_running_requests,
                 "memory_usage": {"token_capacity": load.max_total_num_tokens},
             }
-            for load in loads.loads
+            for load in loads
         ]
         return Reply.of(self._scheduler.facts.settings | {"internal_states": states})
 

@@ -84,7 +84,7 @@ class Generator:
         for order in orders:
             check_room_for(order.sampling.max_new_tokens or 0, order.prompt, facts)
             if scoring := order.scoring:
-                check_tokens("token_ids_logprob", list(scoring.tokens), facts)
+                check_tokens("token_ids_logprob", scoring.tokens, facts)
                 if scoring.top > most_top:
                     raise HttpError(400, f"At most {most_top} top logprobs can be returned, not {scoring.top}.")
         return n

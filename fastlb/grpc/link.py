@@ -47,7 +47,7 @@ class Link:
         self._opened = asyncio.Event()  # for better or worse
         self._why_not = "the gRPC connection was lost"
         self._unused = asyncio.Event()
-        self._watching = asyncio.create_task(self._watch())
+        self._watching = asyncio.create_task(self._watch(tokenizer.vocab_size))
         self.task = asyncio.create_task(self._live())
 
     @property
@@ -83,10 +83,10 @@ class Link:
         if not (self._connecting or self._server.connections):
             self._unused.set()
 
-    async def _watch(self) -> None:
+    async def _watch(self, vocab_size: int) -> None:
         try:
             async with asyncio.timeout(_OPEN_SECS):
-                await self._scheduler.open()
+                await self._scheduler.open(vocab_size)
             self._opened.set()
             await self._scheduler.watch()
         except (OSError, HttpError) as error:

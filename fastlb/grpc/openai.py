@@ -89,7 +89,7 @@ def usage(prompt: int, output: int = 0, cached: int = 0, reasoning: int = 0) -> 
         "completion_tokens": output,
         "prompt_tokens_details": {"cached_tokens": cached} if cached else None,
         "reasoning_tokens": reasoning,
-        "completion_tokens_details": {"reasoning_tokens": reasoning},
+        "completion_tokens_details": {"reasoning_tokens": reasoning} if reasoning else None,
     }
 
 

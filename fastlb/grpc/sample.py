@@ -75,7 +75,6 @@ class Sample:
         sampling = order.sampling
         self._detokenizer = Detokenizer(tokenizer, order.prompt, sampling.skip_special_tokens)
         self._stops = StopFilter(sampling.stops, sampling.no_stop_trim)
-        self._ending_ids = {*sampling.stop_token_ids, *scheduler.facts.model["eos_token_ids"]}
         self._decoded = 0  # tokens
         self._call: Any = None
         self._aborted = False
@@ -187,9 +186,10 @@ class Sample:
                 self.finish = {"type": "stop", "matched": self._stops.matched}
 
     def _last_token_may_end(self) -> bool:
-        if not self.ids or self.order.sampling.ignore_eos:
+        sampling = self.order.sampling
+        if not self.ids or sampling.ignore_eos:
             return False
-        return self.ids[-1] in self._ending_ids or self.ids[-1] in self._tokenizer.special_ids
+        return self.ids[-1] in self._tokenizer.ending_ids or self.ids[-1] in sampling.stop_token_ids
 
     def _may_have_ended(self) -> bool:
         """If so the step waits, so that the last token and the finish reason share an event."""
@@ -206,4 +206,4 @@ class Sample:
     def _logprobs(self, values: Sequence[float | None], tokens: Sequence[int]) -> list[Logprob]:
         named = self.order.scoring is not None and self.order.scoring.with_text
         text = self._tokenizer.token_text
-        return [(value, token, text(token) if named else None) for value, token in zip(values, tokens, strict=True)]
+        return [(value, token, text(token) if named else None) for value, token in zip(values, tokens, strict=False)]

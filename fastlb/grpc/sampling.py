@@ -1,5 +1,6 @@
 """Sampling parameters. The service checks none of them, and some values end its engine."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
 import msgspec
@@ -19,6 +20,7 @@ _AS_THEY_ARE = (
 )
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Scalar = bool | float | str | None
 Stop = Annotated[str, Meta(max_length=4096)]
 
 
@@ -35,7 +37,7 @@ class Sampling(msgspec.Struct, forbid_unknown_fields=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1
     logit_bias: dict[str, Annotated[float, Meta(ge=-_HUGE, le=_HUGE)]] = {}
     stop: Stop | Annotated[list[Stop], Meta(max_length=32)] = []
-    stop_token_ids: list[Count] = []
+    stop_token_ids: frozenset[Count] = frozenset()
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
@@ -45,7 +47,7 @@ class Sampling(msgspec.Struct, forbid_unknown_fields=True):
     ebnf: str = ""
     structural_tag: str = ""
     stream_interval: Count | None = None
-    custom_params: Document | None = None
+    custom_params: dict[str, Scalar | list[Scalar] | dict[str, Scalar]] | None = None
     # Only values that change nothing.
     sampling_seed: int | None = None
     beam_width: int = 1
@@ -93,6 +95,6 @@ class Sampling(msgspec.Struct, forbid_unknown_fields=True):
         }
 
 
-def check_tokens(field: str, tokens: list[int], facts: Facts) -> None:
+def check_tokens(field: str, tokens: Collection[int], facts: Facts) -> None:
     if tokens and not 0 <= min(tokens) <= max(tokens) < facts.vocab_size:
         raise invalid(field, f"holds a token id outside the vocabulary, which is 0 to {facts.vocab_size - 1}")

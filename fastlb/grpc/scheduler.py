@@ -47,7 +47,9 @@ _STATUSES = {
     StatusCode.UNAVAILABLE: 503,
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
-_LOSS_SECS = 0.1  # by which a call may fail sooner than its channel
+_INPUT_MARGIN = 6  # by which a scheduler's longest input is shorter than its context
+_WATCH_SECS = 0.05
+_LOSS_SECS = 3 * _WATCH_SECS  # by which a call may fail sooner than its channel is seen to
 _ABORT_SECS = 2
 
 
@@ -62,14 +64,12 @@ class Facts:
     model: dict[str, Any]  # GetModelInfo
     settings: dict[str, Any]  # its launch options and limits, without keys
     started: int
+    vocab_size: int  # from the model's files: GetModelInfo gives 128256 for every model
 
     @property
     def context_length(self) -> int:
-        return int(self.model["max_context_length"])
-
-    @property
-    def vocab_size(self) -> int:
-        return int(self.model["vocab_size"])
+        """Not max_context_length, which is the size of the KV cache."""
+        return int(self.settings.get("context_length") or self.model["max_req_input_len"] + _INPUT_MARGIN)
 
     @property
     def weight_version(self) -> str:
@@ -89,7 +89,7 @@ class Scheduler:
         self._lost = asyncio.Event()
         self._aborts: set[asyncio.Task[None]] = set()
 
-    async def open(self) -> None:
+    async def open(self, vocab_size: int) -> None:
         """Raises OSError."""
         try:
             model = plain(await self._stub.GetModelInfo(messages.GetModelInfoRequest()))
@@ -98,13 +98,17 @@ class Scheduler:
             if error.code() == StatusCode.UNIMPLEMENTED:
                 raise ConnectionError("it is not SGLang 0.5's gRPC scheduler service (--smg-grpc-mode)") from None
             raise ConnectionError(error.details()) from None
+        for name in ("served_model_name", "tokenizer_path"):  # it reports options as typed, without their defaults
+            model[name] = model[name] or model["model_path"]
         settings = plain(server.server_args) | plain(server.scheduler_info)
         settings |= {"served_model_name": model["served_model_name"], "version": server.sglang_version}
-        self.facts = Facts(model, without_keys(settings, ()), server.start_time.seconds)
+        self.facts = Facts(model, without_keys(settings, ()), server.start_time.seconds, vocab_size)
 
     async def watch(self) -> None:
         """Returns when the connection is lost."""
-        await self._channel.wait_for_state_change(ChannelConnectivity.READY)
+        # Not wait_for_state_change, which cannot be called off: it would outlive the channel, and even the loop.
+        while self._channel.get_state() == ChannelConnectivity.READY:
+            await asyncio.sleep(_WATCH_SECS)
         self._lost.set()
 
     async def call(self, method: str, request: Any) -> Any:

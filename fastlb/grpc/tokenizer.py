@@ -1,6 +1,7 @@
 """Text to token ids and back, as SGLang's own tokenizer would."""
 
 import asyncio
+import json
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,8 @@ FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "config.json",
+    "generation_config.json",
 )
 # For these the config's add_bos_token counts, whatever tokenizer.json adds.
 _BOS_BY_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
@@ -45,7 +48,11 @@ class Tokenizer:
         loaded: Any = tokenizers.Tokenizer.from_str(orjson.dumps(whole).decode())
         self._inner = inner = loaded.compile() if hasattr(loaded, "compile") else loaded  # since tokenizers 1.0
         self._byte_level = b'"ByteLevel"' in orjson.dumps(description.get("decoder"))
-        self._longest_token = max(map(len, inner.get_vocab()))
+        vocabulary, model = inner.get_vocab(), _json_in(folder / "config.json")
+        model |= model.get("text_config") or {}
+        self._longest_token = max(map(len, vocabulary))
+        self.vocab_size: int = model.get("vocab_size") or max(vocabulary.values()) + 1  # a model's may be padded
+        self.ending_ids = self.special_ids | _eos_ids(model) | _eos_ids(_json_in(folder / "generation_config.json"))
         bos = inner.token_to_id(self.named_tokens.get("bos_token", ""))
         self._prefix: list[int] | None = None  # in place of tokenizer.json's special tokens
         if str(config.get("tokenizer_class")).startswith(_BOS_BY_CONFIG):
@@ -93,7 +100,12 @@ def too_long(size: str, limit: int) -> HttpError:
 
 
 def _json_in(path: Path) -> dict[str, Any]:
-    return dict(orjson.loads(path.read_bytes())) if path.exists() else {}
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}  # some configs hold Infinity
+
+
+def _eos_ids(config: dict[str, Any]) -> set[int]:
+    ids = config.get("eos_token_id")
+    return {ids} if isinstance(ids, int) else set(ids or ())
 
 
 def _own_template(folder: Path, config: dict[str, Any]) -> ChatTemplate | None:

@@ -66,7 +66,7 @@ async def start(model_folder, caplog):
 
         yield start
         await until(lambda: not any(each.running for front in fronts for each in front.schedulers))
-    assert not uncaught
+    assert not uncaught, [context.get("exception") or context for context in uncaught]
     ours = [record for record in caplog.get_records("call") if record.name.startswith("fastlb")]
     assert not [record for record in ours if record.levelno >= logging.ERROR]
 

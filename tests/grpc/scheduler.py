@@ -36,6 +36,7 @@ class Scheduler(service.SglangSchedulerServicer):
     def __init__(self, role="null", rooms=None, model=None, **settings):
         self.role, self.settings, self.model = role, settings, model or {}
         self.output = [*ids(ANSWER), EOS]  # whatever the prompt
+        self.end_token = EOS
         self.stall_after = None  # tokens
         self.go_on = asyncio.Event()
         self.failure = None  # (after how many tokens, status code)
@@ -95,7 +96,7 @@ class Scheduler(service.SglangSchedulerServicer):
             for stop in params.stop:
                 if stop.encode() in text:
                     return output[: at + 1], {"finish_reason": "stop", "matched_stop_str": stop}
-            if token in (EOS, *params.stop_token_ids) and not params.ignore_eos:
+            if token in (self.end_token, *params.stop_token_ids) and not params.ignore_eos:
                 return output[: at + 1], {"finish_reason": "stop", "matched_token_id": token}
         return output, {"finish_reason": "length"}
 
@@ -132,9 +133,9 @@ class Scheduler(service.SglangSchedulerServicer):
         return pb.GetLoadsResponse(loads=[{"num_running_reqs": len(self.running), "gen_throughput": 2.5}])
 
     async def GetModelInfo(self, request, context):
-        model = {"model_path": "tiny", "served_model_name": "tiny", "is_generation": True, "eos_token_ids": [EOS]}
+        model = {"model_path": "tiny", "is_generation": True, "max_req_input_len": CONTEXT - 6}
         model |= {name: json.dumps(each) if isinstance(each, dict) else each for name, each in self.model.items()}
-        return pb.GetModelInfoResponse(**{"max_context_length": CONTEXT, "vocab_size": SIZE} | model)
+        return pb.GetModelInfoResponse(max_context_length=9000, vocab_size=128256, **model)  # both wrong, as the real
 
     async def GetServerInfo(self, request, context):
         settings = {"disaggregation_mode": self.role, "disaggregation_bootstrap_port": 8998, "dp_size": 1}

@@ -63,6 +63,17 @@ def test_llama_tokenizers_add_what_their_config_says(tmp_path, config, prefix):
     assert tokenizer.encode("a", 9, add_special=False) == ids("a")
 
 
+async def test_the_models_config_gives_its_vocabulary_and_its_end_tokens(start, tmp_path):
+    folder = vocabulary.byte_level(tmp_path)
+    (folder / "config.json").write_text('{"text_config": {"vocab_size": 150000}, "limit": Infinity}')
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": [{ord("!")}]}}')
+    front = await start(options={"model_path": str(folder)})
+    front.worker.output, front.worker.end_token = [140_000, *ids("a!")], ord("!")
+    events = await front.events("/generate", {"input_ids": [149_999]})
+    assert [event["text"] for event in events] == ["", "a", "a"]
+    assert (await front.post("/generate", {"input_ids": [150_000]})).status == 400
+
+
 def test_where_a_models_template_is_found(tmp_path):
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "usual"}]
     folder = vocabulary.byte_level(tmp_path, chat_template=named)
