@@ -30,6 +30,8 @@ class Machine:
 async def survey(args: LaunchArgs) -> Machine:
     python = args.python or sys.executable
     gpus = args.gpus
+    if gpus == 0 and args.python:
+        raise LaunchError("--python is for GPUs; the CPU has environments of its own, chosen with --engine-version")
     if gpus is None:
         gpus, _ = await probe(python, count=True)
         if not gpus:

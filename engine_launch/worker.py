@@ -15,6 +15,9 @@ from engine_launch.process import Process, log
 PROBE_SECS = 0.25
 FIRST_BACKOFF_SECS = 1.0
 MAX_BACKOFF_SECS = 60.0
+# Decode workers forget a prefill worker's ports only after two missed heartbeats, 5 s apart. If it is back before
+# that, they keep writing to the old ports and every request hangs.
+PREFILL_BACKOFF_SECS = 12.0
 
 
 class Worker:
@@ -48,14 +51,14 @@ class Worker:
         log.info("%s is ready at %s after %.0f s", self.name, self.url, time.monotonic() - started)
 
     async def keep_running(self) -> None:
-        backoff = FIRST_BACKOFF_SECS
+        backoff = first_backoff = PREFILL_BACKOFF_SECS if self.role == "prefill" else FIRST_BACKOFF_SECS
         while True:
             since = time.monotonic()
             if self.ready:
                 log.error("%s", self._obituary(f"exited with status {await self.process.wait()}"))
                 self.ready = False
                 if time.monotonic() - since > MAX_BACKOFF_SECS:
-                    backoff = FIRST_BACKOFF_SECS
+                    backoff = first_backoff
             await self.process.kill()
             log.warning("restarting %s in %g s", self.name, backoff)
             await asyncio.sleep(backoff)

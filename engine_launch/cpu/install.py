@@ -24,7 +24,7 @@ patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 try:
     snapshot_download(sys.argv[1], allow_patterns=patterns, ignore_patterns=["*/*"])
 except Exception as error:
-    sys.exit(str(error))
+    sys.exit(f"It is not a folder, and the hub does not give it: {error}")
 """
 
 

@@ -125,6 +125,7 @@ def test_with_no_gpu_it_runs_on_the_cpu(machine, capsys, monkeypatch):
         ("--cpu --grpc --engine-version 1.0.1", "no longer has the gRPC"),
         ("--grpc", "no longer has the gRPC"),
         ("--engine-version 0.5.23", "is for the CPU"),
+        ("--cpu --python python3", "is for GPUs"),
         ("--worker-host 0.0.0.0", "cannot be 0.0.0.0"),
         ("--worker-port 65535", "not enough free ports"),
         ("--python /nowhere/python", "/nowhere/python"),

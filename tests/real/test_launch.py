@@ -93,7 +93,7 @@ def test_the_demo_answers_survives_a_dead_worker_and_leaves_nothing(fastlb_up):
         assert line, shown
         shown += line
     assert "load balancer" in shown.partition("?\n")[2].lower()
-    curl = launcher.stdout.readline().strip() + " --silent --max-time 120"
+    curl = launcher.stdout.readline().strip() + " --silent --max-time 60"
     assert "Paris" in json.loads(subprocess.check_output(curl, shell=True))["choices"][0]["message"]["content"]
 
     [prefill] = [pid for pid in processes() if is_prefill_server(pid)]

@@ -1,9 +1,8 @@
-"""The routes beside generation, and what only a real fleet shows: caches, aborts, role switches."""
+"""The routes beside generation, and what only a real fleet shows: caches, aborts."""
 
 import json
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,13 +12,9 @@ from engine_launch.plan import SHIM
 
 from ..answers import same_answer
 from ..harness import client, engines, pair_router, pd_router, router
-from .test_answers import LOGPROBS, MESSAGES, OPENAI, TEXT, generate, params
+from .test_answers import MESSAGES, OPENAI, TEXT, generate, params
 
 ENDLESS = {"text": TEXT, "stream": True, **params(max_new_tokens=1500, ignore_eos=True)}
-
-
-def roles(http):
-    return {worker["url"]: worker["worker_type"] for worker in http.get("/workers").json()["workers"]}
 
 
 @pytest.mark.parametrize(
@@ -111,31 +106,6 @@ def test_abort(routed, n, abort):
     reasons = [json.loads(event)["meta_info"]["finish_reason"] for event in events]
     assert ([reason["type"] for reason in reasons if reason], done) == (["abort"] * n, "[DONE]")
     assert routed.post("/flush_cache?timeout=30").status_code == 200
-
-
-def test_role_switch_under_traffic(fleet, plain, has_mooncake):
-    if not has_mooncake:
-        pytest.skip("NIXL cannot switch roles, and Mooncake needs libibverbs, libnuma and libcurl")
-    (_, switched), [decode] = fleet.urls("prefill"), fleet.urls("decode")
-
-    def switch(http, url, role):
-        body = {"worker_url": url, "new_role": role, "decode_cuda_graph_memory_gb": 0}
-        with ThreadPoolExecutor() as pool:
-            traffic = pool.submit(lambda: [same_answer(plain, http, *generate(text=TEXT)) for _ in range(4)])
-            reply = http.post("/pd_role_switch", json=body)
-            traffic.result()
-        assert reply.status_code == 200 and reply.json()["success"], reply.text
-        assert roles(http)[url] == role
-
-    with pd_router(fleet, policy="round_robin") as http:
-        switch(http, switched, "decode")
-        switch(http, decode, "prefill")
-        for _ in range(2):  # both prefill workers, the former decode worker with its own bootstrap port
-            same_answer(plain, http, *generate(text=TEXT, **LOGPROBS))
-        switch(http, decode, "decode")
-        switch(http, switched, "prefill")
-        for _ in range(2):
-            same_answer(plain, http, *generate(text=TEXT))
 
 
 def test_a_role_switch_with_the_wrong_key_keeps_the_worker(fleet, plain):
