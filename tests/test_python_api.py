@@ -147,3 +147,15 @@ async def test_stopping_router_refuses_new_requests_and_cuts_what_outlasts_the_g
         assert (await client.post("/generate", GENERATE)).status == 503
         await leaving
         assert not (await running.read()).complete
+
+
+async def test_stopping_router_still_lets_a_trainer_release_the_held_requests(cluster):
+    router = await fastlb.Router(fastlb.RouterArgs(port=0, worker_urls=[(await cluster.start()).url])).__aenter__()
+    async with Client(router.url) as client:
+        await client.post("/pause_generation")
+        held = client.post("/generate", GENERATE)
+        assert await stays_pending(held)
+        leaving = asyncio.create_task(router.__aexit__(None, None, None))
+        await client.post("/continue_generation")
+        assert is_whole(await held)
+        await asyncio.wait_for(leaving, 10)

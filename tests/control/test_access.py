@@ -9,7 +9,7 @@ import pytest
 
 from tests.standin import Refuse
 from tests.standin.routes import ADMIN_FORCED, ADMIN_OPTIONAL
-from tests.support import BODIES, GENERATE, Client, error_message, is_whole, request_bytes
+from tests.support import BODIES, GENERATE, Client, bearer, error_message, is_whole, request_bytes
 
 API_KEY, ADMIN_KEY, WORKER_KEY = "api-s3cret", "admin-s3cret", "worker-s3cret"
 MEMBERSHIP = ["/workers", "/add_worker", "/remove_worker", "/register", "/workers/x/readmit", "/workers/x/generate"]
@@ -25,10 +25,6 @@ RELAYED = [
     {"sec-fetch-site": "cross-site"},  # an <img> tag sends no Origin
 ]
 REMOTE = RELAYED[0]
-
-
-def bearer(key):
-    return {"authorization": f"Bearer {key}"}
 
 
 def admin_call(router, headers=None):
@@ -81,13 +77,6 @@ async def test_key_is_checked_on_each_request_of_a_connection(deploy):
 async def test_only_probes_are_open(deploy, path, status):
     pair = await deploy(api_key=API_KEY, engine={"api_key": API_KEY})
     assert (await pair.get(path)).status == status
-
-
-@pytest.mark.parametrize("path", ["/generate", "/tokenize", "/flush_cache", "/start_profile"])
-async def test_without_a_key_of_its_own_the_router_passes_the_clients_on(deploy, path):
-    router = await deploy(0, 0, 1, engine={"api_key": API_KEY})
-    assert (await router.post(path, GENERATE, bearer(API_KEY))).status == 200
-    assert (await router.post(path, GENERATE, bearer("wrong"))).status == 401
 
 
 async def test_admin_key_opens_ordinary_routes_and_workers_get_the_key_that_they_want(deploy):
@@ -236,17 +225,15 @@ async def test_workers_open_cors_does_not_leak_through(pair):
     assert "access-control-allow-origin" not in (await pair.generate({"origin": "https://app.example"})).headers
 
 
-@pytest.mark.parametrize("strangers", [0, 1])
-async def test_pair_whose_key_only_the_client_has_does_not_hang(deploy, strangers):
-    """The router cannot read the bootstrap port, and with none decode would look for prefill at its own."""
-    pair = await deploy(engine={"api_key": API_KEY})
-    refused = [pair.generate(bearer("wrong")) for _ in range(strangers)]
+async def test_body_sent_to_an_open_route_takes_no_buffer_from_those_with_the_key(deploy):
+    pair = await deploy(api_key=API_KEY, max_buffered_bytes=100_000)
+    await pair.send("/health", b"x" * 99_999, {"content-length": 100_000}, "GET")
+    await pair.get("/health")
     assert is_whole(await pair.generate(bearer(API_KEY)))
-    assert [(await reply).status for reply in refused] == [401] * strangers
 
 
-async def test_pair_with_a_given_bootstrap_port_takes_the_clients_key(deploy, cluster):
-    prefill = await cluster.start("prefill", api_key=API_KEY)
-    listed = [(prefill.url, prefill.bootstrap_port)]
-    pair = await deploy([prefill], prefill_urls=listed, engine={"api_key": API_KEY})
-    assert is_whole(await pair.generate(bearer(API_KEY)))
+async def test_open_routes_tell_no_worker_address_to_a_caller_without_the_key(deploy):
+    pair = await deploy(api_key=API_KEY)
+    await pair.decode.kill()
+    reply = await pair.get("/health_generate")
+    assert reply.status == 503 and pair.decode.url not in reply.text

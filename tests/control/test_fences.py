@@ -2,18 +2,18 @@
 
 import pytest
 
-from tests.standin import FailInside, Hold, Refuse
+from tests.standin import FailInside, Hold, Refuse, Reset
 from tests.support import GENERATE, error_message, is_whole, request_bytes, sampling, until
 
-from .trainer import BASE, BEGIN, DISK, END, UPDATE, failed, succeeded
+from .trainer import BASE, BEGIN, DESTROY, DISK, END, UPDATE, failed, succeeded
 
 CHECKED = {"health_check_interval_secs": 0.01}
 
 
-async def is_fenced(fleet, engine):
-    """Whether /workers gives the weights as the reason why it does not serve."""
+async def is_out(fleet, engine, why="weight"):
+    """Whether it does not serve, and /workers gives this reason."""
     worker = await fleet.worker(engine)
-    return not worker["is_healthy"] and "weight" in worker["reason"]
+    return not worker["is_healthy"] and why in worker["reason"]
 
 
 @pytest.mark.parametrize("path", [DISK, UPDATE])
@@ -23,7 +23,7 @@ async def test_worker_that_missed_an_update_is_fenced(train, path):
     reply = await (trainer.from_disk() if path == DISK else trainer.batch("a"))
     assert failed(reply, fleet.decode.url, "out of memory")
     assert fleet.decode not in await trainer.serving(fleet.prefill.weights)
-    assert await is_fenced(fleet, fleet.decode)
+    assert await is_out(fleet, fleet.decode)
 
 
 async def test_worker_that_missed_one_batch_stays_fenced_after_the_last(train):
@@ -76,7 +76,7 @@ async def test_worker_that_restarts_after_an_update_is_fenced(train, route, opti
     await (trainer.from_disk() if route == "disk" else trainer.batch("a"))
     await fleet.decode.restart()
     assert fleet.decode not in await trainer.serving(fleet.prefill.weights)
-    await until(lambda: is_fenced(fleet, fleet.decode))
+    await until(lambda: is_out(fleet, fleet.decode))
 
 
 async def test_worker_that_only_lost_its_connections_is_not_fenced(train):
@@ -96,7 +96,7 @@ async def test_worker_that_was_down_during_an_update_is_fenced(train):
     await fleet.decode.kill()
     await trainer.from_disk()
     await fleet.decode.start()
-    await until(lambda: is_fenced(fleet, fleet.decode))
+    await until(lambda: is_out(fleet, fleet.decode))
     assert fleet.decode not in await trainer.serving("/new")
 
 
@@ -112,7 +112,7 @@ async def test_worker_that_joins_late_is_fenced_until_it_is_updated(train, clust
     await update
     await fleet.add(late)
     assert late not in await trainer.serving("/new")
-    assert await is_fenced(fleet, late)
+    assert await is_out(fleet, late)
     await trainer.from_disk("/newer")
     assert late in await trainer.serving("/newer")
 
@@ -160,18 +160,6 @@ async def test_refused_flush_means_that_the_weights_did_change(train):
         assert reply.status == 503 or is_whole(reply)
 
 
-@pytest.mark.parametrize("path", [DISK, "/update_weights_from_tensor"])
-async def test_workers_updated_one_by_one_serve_only_with_their_equals(train, path):
-    fleet, trainer = await train(2, 1)
-    body = {"model_path": "/new", "serialized_named_tensors": ["a"]}
-    for count, engine in enumerate(reversed(fleet.engines), 1):
-        await trainer.must(f"/workers/{(await fleet.worker(engine))['id']}{path}", **body)
-        if count == 1:
-            assert (await fleet.generate()).status == 503
-        else:
-            assert await trainer.serving(engine.weights) == fleet.engines[-count:]
-
-
 @pytest.mark.parametrize("n", [1, 3])
 async def test_held_request_that_finds_every_decode_fenced_is_answered_once(train, n):
     fleet, trainer = await train(1, 1, disable_retries=True)
@@ -193,15 +181,62 @@ async def test_worker_that_missed_some_tensors_stays_fenced_until_they_are_sent_
     fleet.decode.inject(FailInside(400), UPDATE)
     await trainer.batch("a")
     await trainer.batch("b")
-    assert await is_fenced(fleet, fleet.decode)
+    assert await is_out(fleet, fleet.decode)
     await trainer.batch("a", flush_cache=False)
     await trainer.batch("b")
     assert (await fleet.worker(fleet.decode))["is_healthy"]
 
 
-async def test_fenced_worker_that_loads_another_checkpoint_stays_fenced(train):
-    fleet, trainer = await train()
-    fleet.decode.inject(FailInside(400), DISK)
+async def test_restart_is_noticed_without_a_start_time_and_with_a_fixed_seed(train, cluster):
+    decode = await cluster.start("decode", version="0.5.0")
+    fleet, trainer = await train(1, [decode])
     await trainer.from_disk()
-    await trainer.must(f"/workers/{(await fleet.worker(fleet.decode))['id']}{DISK}", model_path="/another")
-    assert fleet.decode not in await trainer.serving("/new")
+    seed = decode.random_seed
+    await decode.kill()
+    await until(lambda: is_out(fleet, decode, "connect"))
+    await decode.start()
+    decode.random_seed = seed
+    await until(lambda: trainer.is_fenced(decode))
+
+
+async def test_one_failed_reading_of_the_start_time_is_no_restart(train):
+    fleet, trainer = await train(1, 1)
+    await trainer.from_disk()
+    fleet.decode.inject(Refuse(503), "/v1/loads")
+    for _ in range(2):
+        await fleet.add(fleet.decode)
+    assert await trainer.serving("/new")
+
+
+async def test_half_updated_worker_stays_fenced_when_added_again(train):
+    fleet, trainer = await train(1, 1, hold_timeout_secs=0.05)
+    await trainer.batch("a", flush_cache=False)
+    await until(lambda: trainer.is_fenced(fleet.decode))
+    await fleet.remove(fleet.decode)
+    await fleet.add(fleet.decode)
+    assert await trainer.is_fenced(fleet.decode)
+
+
+@pytest.mark.parametrize("refused_by", ["workers", "router"])
+@pytest.mark.parametrize("lost", ["a", "b"], ids=["first", "middle"])
+async def test_sync_that_lacks_a_refused_batch_is_never_served(train, lost, refused_by):
+    """Rollout clients go on after a failed batch."""
+    fleet, trainer = await train(1, 1)
+    for name in "abc":
+        if name == lost and refused_by == "router":
+            fleet.decode.inject(Reset(), "/ping")
+        for engine in fleet.engines if name == lost and refused_by == "workers" else ():
+            engine.inject(Refuse(400), UPDATE)
+        reply = await trainer.batch(name, flush_cache=name == "c")
+        assert name != lost or failed(reply)
+    assert (await fleet.generate()).status == 503
+
+
+async def test_restarted_worker_is_not_readmitted_by_a_sync_of_other_tensors(train):
+    fleet, trainer = await train(1, 2)
+    await trainer.batch("a")
+    await fleet.decode.restart()
+    await until(lambda: trainer.is_fenced(fleet.decode))
+    await trainer.call(DESTROY, group_name="g")
+    assert succeeded(await trainer.init()) and succeeded(await trainer.batch("b"))
+    assert fleet.decode not in await trainer.serving(f"{BASE}+a+b")

@@ -53,7 +53,7 @@ async def test_health_generate_without_workers_fails(deploy):
     assert (await (await deploy(0, 0)).get("/health_generate")).status == 503
 
 
-@pytest.mark.parametrize("timeout", ["2.5", "0"])
+@pytest.mark.parametrize("timeout", ["2.5", "0", "1000000"])
 async def test_flush_passes_its_timeout_on(fleet, timeout):
     assert (await fleet.post(f"/flush_cache?timeout={timeout}")).status == 200
     assert all(float(each.calls_to("/flush_cache")[0].query["timeout"]) == float(timeout) for each in fleet.engines)

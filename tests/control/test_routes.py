@@ -2,6 +2,7 @@
 
 import pytest
 
+from fastlb.protocol.routes import ROUTES
 from tests.standin import Hold, Refuse, Stall
 from tests.standin.routes import ANY_ROLE_ROUTES, SCORING_ROUTES, TEXT_ROUTES, UNPAIRED_ROUTES
 from tests.support import GENERATE, STREAMED, error_message, is_whole, until
@@ -259,3 +260,18 @@ async def test_request_that_only_a_plain_worker_can_serve_says_so(pair, path, bo
 async def test_hidden_states_come_from_a_plain_worker_where_there_is_one(deploy):
     fleet = await deploy(1, 1, 1)
     assert await fleet.served_by({**GENERATE, "return_hidden_states": True}, among=fleet.engines) is fleet.plain
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", b'{"x":%b,"new_version":"1"}' % (b"9" * 30), b'{"x":%b}' % (b"[" * 400 + b"]" * 400)],
+    ids=["empty", "list", "huge number", "deep"],
+)
+async def test_no_control_route_fails_or_hangs_on_an_odd_body(deploy, body):
+    router = await deploy(0, 0, 1)
+    router.plain.inject(Refuse(400), "*", times=None)
+    for route in ROUTES:
+        reply = await router.request(route.methods[-1], route.path.format(id="a", path="b"), body)
+        assert reply.status != 500, route
+    router.plain.heal()
+    assert is_whole(await router.generate())

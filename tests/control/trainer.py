@@ -33,6 +33,12 @@ class Trainer:
     def from_disk(self, path="/new", **fields):
         return self.call(DISK, model_path=path, **fields)
 
+    async def to_one(self, engine, path, **body):
+        return await self.call(f"/workers/{(await self.fleet.worker(engine))['id']}{path}", **body)
+
+    async def is_fenced(self, engine):
+        return (await self.fleet.worker(engine))["fenced"]
+
     async def serving(self, weights):
         """The engines that get traffic, which must all answer with these weights."""
         engines = self.fleet.engines[0].cluster.engines

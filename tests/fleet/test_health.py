@@ -217,3 +217,10 @@ async def test_request_that_fails_wherever_it_goes_ejects_nobody(deploy):
     for _ in range(3):
         assert (await fleet.generate()).status == 500
     assert all(worker["is_healthy"] for worker in (await fleet.workers()).values())
+
+
+async def test_bad_requests_do_not_eject_the_only_worker(pair):
+    pair.prefill.inject(FailInside(500, "cannot load the image"), times=None)
+    for _ in range(10):
+        await pair.generate()
+    assert (await pair.get("/readiness")).status == 200

@@ -244,3 +244,8 @@ async def test_worker_that_refuses_the_routers_key_is_refused(deploy, cluster):
     router, engine = await deploy(0, 0, api_key="ours"), await cluster.start(api_key="theirs")
     reply = await router.post("/workers", {"url": engine.url}, router.admin)
     assert reply.status == 400 and "--api-key" in reply.text
+
+
+async def test_worker_can_be_deleted_by_its_escaped_url(pair):
+    assert (await pair.delete(f"/workers/{quote(pair.decode.url, safe='')}")).status == 202
+    assert pair.decode.url not in await pair.workers()

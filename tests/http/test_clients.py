@@ -31,6 +31,7 @@ VARIANTS = {
     "upper-case names": POST.replace(b"content-length", b"CONTENT-LENGTH").replace(b"content-type", b"Content-Type"),
     "padded values": POST.replace(b"length: %d" % len(BODY), b"length:\t %d  " % len(BODY)),
     "upper-case coding": CHUNKED.replace(b"chunked", b"Chunked"),
+    "length with leading zeros": POST.replace(b"length: ", b"length: " + b"0" * 5000),
     "blank line first": b"\r\n" + POST,
     "query": POST.replace(b"/generate", b"/generate?trace=1"),
     "absolute target": POST.replace(b"/generate", b"http://localhost/generate"),

@@ -238,3 +238,10 @@ async def test_client_that_stops_reading_is_dropped_with_its_legs(deploy):
     pair.decode.inject(Flood())
     await pair.send("/generate", STREAMED)
     await until(lambda: pair.decode.generations and pair.decode.generations[0].closed)
+
+
+@pytest.mark.parametrize(
+    "line", [b"OPTIONS * HTTP/1.1", b"GET /\xff HTTP/1.1", b"GET /health", b"CONNECT a:1 HTTP/1.1"]
+)
+async def test_odd_request_line_is_a_4xx(pair, line):
+    assert 400 <= (await (await pair.connect(line + b"\r\n\r\n")).reply()).status < 500

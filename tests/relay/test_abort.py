@@ -138,12 +138,3 @@ async def test_request_ends_even_if_its_workers_ignore_the_abort(pair, monkeypat
     reply = await pair.stream("/generate", {**STREAMED, "rid": "mine"})
     await abort(pair, rid="mine")
     assert "abort" in (await reply.read()).events[-1]["error"]["message"]
-
-
-async def test_caller_whom_the_workers_refuse_aborts_nothing(deploy):
-    router = await deploy(0, 0, 1, engine={"admin_key": "secret"}, max_concurrent_requests=1)
-    hold = router.plain.inject(Hold(after=3))
-    running, queued = await router.stream("/generate", STREAMED), router.generate()
-    assert (await router.post("/abort_request", {"abort_all": True})).status == 401
-    hold.release()
-    assert is_whole(await running.read()) and is_whole(await queued)

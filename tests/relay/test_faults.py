@@ -263,3 +263,8 @@ async def test_reused_connection_that_breaks_after_the_pair_met_does_not_hang(pa
     await hold.hit.wait()
     engine.generations[-1].connection.reset()
     assert (await answer).status == 200
+
+
+async def test_error_code_that_is_no_http_status_is_a_500(once):
+    once.decode.inject(Refuse(200, {"error": {"message": "odd", "code": 1001}}))
+    assert (await once.generate()).status == 500

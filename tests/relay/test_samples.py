@@ -45,3 +45,13 @@ async def test_stream_that_cannot_be_joined_is_an_error(deploy, chunk):
     pair = await deploy(disable_retries=True)
     pair.decode.inject(Raw(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: %b\n\n" % chunk), times=2)
     assert (await pair.post("/v1/chat/completions", {**CHAT, "n": 2, "stream": True})).status == 502
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"text": ["a"] * 1500, "rid": "r", **sampling(n=1024)}, {"text": ["a"] * 5000, "rid": "r" * 100_000}],
+    ids=["prompts times n", "prompts times rid"],
+)
+async def test_small_body_that_would_multiply_is_refused_with_the_limit(pair, body):
+    reply = await pair.post("/generate", body)
+    assert reply.status == 400 and "at most" in error_message(reply)

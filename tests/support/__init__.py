@@ -12,7 +12,7 @@ from .answers import (
     is_whole,
     sampling,
 )
-from .client import Client, Connection, Reply, request_bytes
+from .client import Client, Connection, Reply, bearer, request_bytes
 from .deployment import Deployment
 from .waiting import stays_pending, until
 
@@ -26,6 +26,7 @@ __all__ = [
     "Connection",
     "Deployment",
     "Reply",
+    "bearer",
     "error_message",
     "essence",
     "expected_text",

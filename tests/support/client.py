@@ -19,6 +19,10 @@ def request_bytes(method, target, body=None, headers=None, version="1.1"):
     return f"{method} {target} HTTP/{version}\r\n{''.join(lines)}\r\n".encode("latin-1") + (body or b"")
 
 
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
 class Reply:
     def __init__(self, connection, head):
         self.connection = connection

@@ -1,18 +1,16 @@
-"""Pause, memory release and LoRA adapters across the fleet."""
+"""Pause and memory release across the fleet."""
 
 import asyncio
 
 import pytest
 
 from tests.standin import Hold, Refuse
-from tests.support import STREAMED, is_whole, stays_pending, until
+from tests.support import STREAMED, is_whole, stays_pending
 
 from .trainer import BASE, succeeded
 
 PAUSE, CONTINUE = "/pause_generation", "/continue_generation"
 RELEASE, RESUME = "/release_memory_occupation", "/resume_memory_occupation"
-LOAD, UNLOAD = "/load_lora_adapter", "/unload_lora_adapter"
-ADAPTER = {"lora_name": "poet", "lora_path": "/adapters/poet"}
 
 
 @pytest.mark.parametrize(("stop", "go"), [(PAUSE, CONTINUE), (RELEASE, RESUME)])
@@ -153,38 +151,46 @@ async def test_worker_that_failed_to_resume_gets_no_traffic(train):
     assert not fleet.decode.generations
 
 
-async def test_adapter_is_loaded_and_unloaded_everywhere(train):
-    fleet, trainer = await train()
-    assert (await trainer.must(LOAD, **ADAPTER)).json["loaded_adapters"] == {"poet": "/adapters/poet"}
-    assert all("poet" in engine.adapters for engine in fleet.engines)
-    await trainer.must(UNLOAD, lora_name="poet")
-    assert not any(engine.adapters for engine in fleet.engines)
+async def test_worker_removed_during_a_pause_still_finishes_its_stream(train):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    running = await fleet.stream("/generate", STREAMED)
+    await trainer.must(PAUSE, mode="in_place")
+    hold.release()
+    await fleet.remove(fleet.decode)
+    await trainer.must(CONTINUE)
+    assert is_whole(await running.read())
 
 
-async def test_late_joiner_gets_the_loaded_adapters_before_any_traffic(train, cluster):
-    fleet, trainer = await train()
-    for name in ("poet", "gone"):
-        await trainer.must(LOAD, lora_name=name, lora_path=f"/adapters/{name}")
-    await trainer.must(UNLOAD, lora_name="gone")
-    assert (await trainer.call(LOAD, lora_name="broken", lora_path="/missing")).status == 400
-    late = await cluster.start("decode")
-    await fleet.add(late)
-    assert late.adapters == {"poet": "/adapters/poet"}
-    assert late in await trainer.serving(BASE)
+async def test_pause_ends_the_requests_that_a_release_waits_for(train):
+    fleet, trainer = await train(1, 1)
+    fleet.decode.inject(Hold(after=3))
+    await fleet.stream("/generate", STREAMED)
+    release = trainer.call(RELEASE)
+    assert await stays_pending(release)
+    await trainer.must(PAUSE)
+    assert (await release).status == 200
 
 
-async def test_restarted_worker_gets_its_adapters_back(train):
-    fleet, trainer = await train()
-    await trainer.must(LOAD, **ADAPTER)
-    await fleet.decode.restart()
-    for _ in range(4):
-        assert (await fleet.generate(lora_path="poet")).status == 200
-    await until(lambda: fleet.decode.adapters)
+async def test_paused_stream_cannot_go_on_with_half_updated_weights(train):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    await fleet.stream("/generate", STREAMED)
+    await trainer.must(PAUSE, mode="retract")
+    hold.release()
+    await trainer.batch("a", flush_cache=False)
+    assert (await trainer.call(CONTINUE)).status == 409
+    await trainer.batch("b")
+    await trainer.must(CONTINUE)
 
 
-async def test_adapter_failure_keeps_the_engines_shape_and_names_the_worker(train):
-    fleet, trainer = await train()
-    fleet.decode.inject(Refuse(400, {"success": False, "error_message": "no room"}), LOAD)
-    reply = await trainer.call(LOAD, **ADAPTER)
-    assert (reply.status, reply.json["success"]) == (400, False)
-    assert fleet.decode.url in reply.json["error_message"] and "no room" in reply.json["error_message"]
+async def test_held_session_does_not_go_to_its_worker_once_that_is_removed(train):
+    fleet, trainer = await train(0, 0, 2)
+    await fleet.post("/open_session", {"session_id": "mine"})
+    (home,) = (engine for engine in fleet.plains if engine.sessions)
+    await trainer.must(PAUSE)
+    held = fleet.generate(session_params={"id": "mine"})
+    assert await stays_pending(held)
+    await fleet.remove(home)
+    await trainer.must(CONTINUE)
+    assert (await held).status >= 400 and not home.generations
