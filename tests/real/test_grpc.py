@@ -7,6 +7,7 @@ import signal
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 import openai
 import pytest
@@ -176,7 +177,7 @@ def test_the_demo_runs_on_grpc_workers_and_leaves_nothing(tmp_path):
     command = [FASTLB_UP, "--grpc", "--demo", "--log-dir", tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path, process_group=0) as launcher:
         try:
-            shown = "".join(iter(lambda: next(launcher.stdout), "Try:\n"))
+            shown = "".join(takewhile(lambda line: not line.endswith("Try:\n"), launcher.stdout))
             assert "load balancer" in shown.partition("?\n")[2].lower()
             curl = launcher.stdout.readline().strip() + " --silent --max-time 120"
             assert b"Paris" in subprocess.check_output(curl, shell=True)
