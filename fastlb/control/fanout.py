@@ -8,9 +8,8 @@ import orjson
 
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
-from ..http.errors import HttpError
+from ..http.errors import ConnectError, HttpError
 from ..http.fetch import Reply
-from ..http.upstream import ConnectError
 from ..protocol.errors import error_body
 
 _STRAGGLER_SECS = _PING_SECS = 5

@@ -11,6 +11,7 @@ from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..protocol.redact import without_keys
+from ..relay.access import presents
 from ..relay.relay import STOPPING, Relay
 from ..telemetry.metrics import EXPOSITION
 from .ask import Ask
@@ -55,7 +56,10 @@ class Info:
         self._check_running()
         members(self._fleet)
         outcomes = await fan_out(self._fleet.workers.values(), lambda each: ask.forward(each, timeout=QUICK_SECS))
-        return failure_of(outcomes, 503) or Reply()
+        failure, args, head = failure_of(outcomes, 503), self._fleet.args, ask.entry.head
+        if failure and args.api_key and not (presents(head, args.api_key) or presents(head, args.admin_api_key)):
+            return Reply(503)  # the route is open, but the workers' addresses are not
+        return failure or Reply()
 
     def _check_running(self) -> None:
         if self._fleet.gate.reasons:

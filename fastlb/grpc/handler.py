@@ -74,12 +74,15 @@ class BridgeHandler:
     denial: HttpError | None = None
     needs_body = True
 
-    def __init__(self, answer: Callable[[Turn], Awaitable[Reply | None]]) -> None:
+    def __init__(self, answer: Callable[[Turn], Awaitable[Reply | None]], is_lost: Callable[[], bool]) -> None:
         """`answer` returns None if it has streamed."""
-        self._answer = answer
+        self._answer, self._is_lost = answer, is_lost
         self._tasks: set[asyncio.Task[None]] = set()
 
     def serve(self, client: ClientConnection, body: Body) -> None:
+        if self._is_lost():  # a pooled connection of a lost link: the router sends again on a new one
+            client.transport.abort()
+            return
         client.listener = turn = Turn(client, body)
         turn.task = asyncio.create_task(self._run(turn))
         self._tasks.add(turn.task)

@@ -20,29 +20,14 @@ from .tokenizer import Tokenizer
 _OPEN_SECS = 20
 
 
-class _Connection(ClientConnection):
-    def __init__(self, server: Server, closed: Callable[[], None]) -> None:
-        super().__init__(server)
-        self._closed = closed
-
-    def data_received(self, data: bytes) -> None:
-        if self._server.draining:  # a pooled connection of a lost link: the router sends again on a new one
-            self.transport.abort()
-        else:
-            super().data_received(data)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        super().connection_lost(error)
-        self._closed()
-
-
 class Link:
     def __init__(self, address: Address, tokenizer: Tokenizer) -> None:
         self.address = address
         self._scheduler = Scheduler(address)
-        self._handler = BridgeHandler(Endpoints(self._scheduler, tokenizer))
+        self._handler = BridgeHandler(Endpoints(self._scheduler, tokenizer), lambda: self._server.draining)
         # The router has applied its limits, and its end of each connection keeps the deadlines.
         self._server = Server(lambda head, client: self._handler, timeout=0, max_body=sys.maxsize)
+        self._server.on_disconnect = self._check_use
         self._connecting = 0
         self._opened = asyncio.Event()  # for better or worse
         self._why_not = "the gRPC connection was lost"
@@ -76,7 +61,7 @@ class Link:
         loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
         with ours, theirs:  # a transport owns the socket that it is given, so it gets a copy
-            await loop.connect_accepted_socket(lambda: _Connection(self._server, self._check_use), ours.dup())
+            await loop.connect_accepted_socket(lambda: ClientConnection(self._server), ours.dup())
             await loop.connect_accepted_socket(protocol, theirs.dup())
 
     def _check_use(self) -> None:

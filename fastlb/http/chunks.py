@@ -1,12 +1,13 @@
 """The chunked transfer coding, without I/O."""
 
 import re
+from typing import Final
 
 from .errors import FramingError
 
-LAST_CHUNK = b"0\r\n\r\n"
-_MAX_LINE = 8192
-_SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[^\r\n]*)?\r\n")
+LAST_CHUNK: Final = b"0\r\n\r\n"
+_MAX_LINE: Final = 8192
+_SIZE_LINE: Final = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[^\r\n]*)?\r\n")
 _SIZE, _DATA_END, _TRAILER = range(3)
 
 
@@ -15,7 +16,7 @@ def chunk(payload: bytes) -> bytes:
 
 
 # By the length of a read: the size line that it starts with if it is exactly one chunk.
-SIZE_LINES = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 4096)}
+SIZE_LINES: Final = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 4096)}
 
 
 def are_whole_chunks(data: bytes) -> bool:

@@ -6,7 +6,7 @@ import socket
 import struct
 from contextlib import suppress
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Final, Protocol, cast
 
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
 from .errors import FramingError, HttpError
@@ -18,14 +18,18 @@ if TYPE_CHECKING:
 
 Body = bytes | bytearray
 
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
-_STATUS_LINES = [f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode() for status in range(1000)]
-COPY_LIMIT = 16 * 1024  # below this, joining is cheaper than a gathered write
-_TOKEN_BODY = 4096
-_SLOWEST_UPLOAD = 1024  # bytes per second
-_IDLE_SECS = 600  # longer than clients keep their pools, so that they close first
-_LINGER_SECS = 5
-_IDLE, _HEAD, _BODY, _BUSY, _CLOSING = range(5)
+_PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
+_STATUS_LINES: Final = [f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode() for status in range(1000)]
+COPY_LIMIT: Final = 16 * 1024  # below this, joining is cheaper than a gathered write
+_TOKEN_BODY: Final = 4096
+_SLOWEST_UPLOAD: Final = 1024  # bytes per second
+_IDLE_SECS: Final = 600  # longer than clients keep their pools, so that they close first
+_LINGER_SECS: Final = 5
+_IDLE: Final = 0
+_HEAD: Final = 1
+_BODY: Final = 2
+_BUSY: Final = 3
+_CLOSING: Final = 4
 
 
 class Handler(Protocol):
@@ -301,6 +305,8 @@ class ClientConnection(asyncio.Protocol):
         self._state, self._keep_alive, self._handler, self.full = _CLOSING, False, None, False
         self._tell_listener()
         self.release_body()
+        if self._server.on_disconnect is not None:
+            self._server.on_disconnect()
 
     def _tell_listener(self) -> None:
         listener, self.listener = self.listener, None

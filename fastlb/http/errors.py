@@ -1,4 +1,4 @@
-"""What can be wrong with a message."""
+"""What can be wrong with a message or a connection."""
 
 RETRY_AFTER = b"retry-after: 1\r\n"
 
@@ -15,3 +15,11 @@ class HttpError(Exception):
 
 class FramingError(Exception):
     """Bytes that are not HTTP/1.1, or a message that ends too early."""
+
+
+class ConnectError(OSError):
+    """No connection could be made, so nothing was sent."""
+
+
+class StaleError(OSError):
+    """A pooled connection closed without a word, most likely before the request arrived."""

@@ -1,15 +1,17 @@
 """An incremental parser for one response from a worker, without I/O."""
 
 from functools import lru_cache
+from typing import Final
 
 from .chunks import ChunkDecoder
 from .errors import FramingError
 
-MAX_HEAD = 64 * 1024
-_UNTIL_CLOSE, _CHUNKED = -1, -2  # as lengths
-_STREAM_TYPES = {b"text/event-stream": b"\n\n", b"application/x-ndjson": b"\n"}
+MAX_HEAD: Final = 64 * 1024
+_UNTIL_CLOSE: Final = -1  # as a length
+_CHUNKED: Final = -2
+_STREAM_TYPES: Final = {b"text/event-stream": b"\n\n", b"application/x-ndjson": b"\n"}
 # What describes one hop, or is the router's own to say.
-_NOT_PASSED_ON = frozenset(
+_NOT_PASSED_ON: Final = frozenset(
     b"content-length transfer-encoding connection keep-alive trailer upgrade server x-request-id vary"
     b" access-control-allow-origin access-control-allow-credentials access-control-expose-headers".split()
 )

@@ -5,6 +5,7 @@ import ssl
 import sys
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from .address import bracketed
 from .client import ClientConnection, Handler
@@ -29,9 +30,10 @@ class Server:
         self.buffered = 0
         self.connections: set[ClientConnection] = set()
         self.draining = False
+        self.on_disconnect: Callable[[], None] | None = None
         self.loop = asyncio.get_running_loop()
         self.now = monotonic()  # as of the last sweep
-        self._listener: asyncio.Server | None = None
+        self._listener: Any = None  # uvloop's server differs from asyncio's in its types
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> str:
         """Returns the URL that is served."""

@@ -4,28 +4,20 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import cast
+from typing import Final, cast
 
 from .chunks import SIZE_LINES, are_whole_chunks
-from .errors import FramingError
+from .errors import ConnectError, FramingError, StaleError
 from .response import Response
 
 Message = bytes | tuple[bytes | bytearray | memoryview, ...]
 Connect = Callable[[Callable[[], asyncio.Protocol]], Awaitable[object]]
 
-CONNECT_SECS = 5
-_MAX_RECENT = 4096
-_NOTHING = (b"", b"")
-_IDLE_SECS = 3  # SGLang closes idle connections after 5
-_STALE_SECS = 2  # a stale socket shows within a round trip; a later loss means that the worker had the request
-
-
-class ConnectError(OSError):
-    """No connection could be made, so nothing was sent."""
-
-
-class StaleError(OSError):
-    """A pooled connection closed without a word, most likely before the request arrived."""
+CONNECT_SECS: Final = 5
+_MAX_RECENT: Final = 4096
+_NOTHING: Final = (b"", b"")
+_IDLE_SECS: Final = 3  # SGLang closes idle connections after 5
+_STALE_SECS: Final = 2  # a stale socket shows within a round trip; a later loss means that the worker had the request
 
 
 class Transfer:

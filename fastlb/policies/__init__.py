@@ -1,5 +1,9 @@
 """Which worker gets a request. Free of I/O."""
 
+from ..native import search_path
+
+__path__[:0] = search_path(__name__)
+
 from .base import Policy, Prompt, Role, Target
 from .cache_aware import CacheAware
 from .least_context import LeastContext

@@ -1,6 +1,6 @@
 """Errors in each route's shape: writing the router's own, and finding a worker's inside a 200."""
 
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import orjson
 
@@ -8,9 +8,10 @@ from . import events
 from .job import Job
 from .routes import Dialect
 
-ABORTED = 0  # as a status: ended by /abort_request or a pause
-_LARGE, _MAX_HOPS = 4096, 16
-_ANTHROPIC_TYPES = {
+ABORTED: Final = 0  # as a status: ended by /abort_request or a pause
+_LARGE: Final = 4096
+_MAX_HOPS: Final = 16
+_ANTHROPIC_TYPES: Final = {
     400: "invalid_request_error",
     401: "authentication_error",
     403: "permission_error",
@@ -20,7 +21,7 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
     500: "api_error",
 }
-_STATUSES = {name: status for status, name in _ANTHROPIC_TYPES.items()} | {"invalid_prompt": 400}
+_STATUSES: Final = {name: status for status, name in _ANTHROPIC_TYPES.items()} | {"invalid_prompt": 400}
 
 
 class Fault(NamedTuple):

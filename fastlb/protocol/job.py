@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Callable
-from typing import Literal
+from typing import Final, Literal
 
 import msgspec
 from msgspec import Raw
@@ -23,18 +23,18 @@ from .fields import (
 from .routes import Dialect
 from .splice import EMPTY_OBJECT, GAP, cut_numbers, decode, encode, extended, first_byte, is_set, items
 
-MAX_SAMPLES = 1024
-MAX_OPENAI_SAMPLES = 128  # the engine's own limit
-_MAX_COPIED = 64 * 2**20  # bytes of parameters over all samples
-_MAX_RIDS = 2**21
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # the engine's, so that a seeded answer equals a plain server's
-_FOREGROUND = b',"background":false'  # in the background an engine does not notice a closed connection
-_NO_START = Raw(b"-1")
-_ZERO = Raw(b"0")
-_LIST_OF_LISTS = re.compile(rb"\[\s*\[")
-_LIST_OF_MATRICES = re.compile(rb"\[\s*\[\s*\[")
-_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
-_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
+MAX_SAMPLES: Final = 1024
+MAX_OPENAI_SAMPLES: Final = 128  # the engine's own limit
+_MAX_COPIED: Final = 64 * 2**20  # bytes of parameters over all samples
+_MAX_RIDS: Final = 2**21
+_SEED_STRIDE: Final = 0x9E3779B97F4A7C15  # the engine's, so that a seeded answer equals a plain server's
+_FOREGROUND: Final = b',"background":false'  # in the background an engine does not notice a closed connection
+_NO_START: Final = Raw(b"-1")
+_ZERO: Final = Raw(b"0")
+_LIST_OF_LISTS: Final = re.compile(rb"\[\s*\[")
+_LIST_OF_MATRICES: Final = re.compile(rb"\[\s*\[\s*\[")
+_LIST_OF_PROMPTS: Final = re.compile(rb'\[\s*["\[]')
+_TOKEN_IDS: Final = re.compile(rb"[\[\s]+\d")
 
 
 class Job:
@@ -256,7 +256,7 @@ _READERS: dict[Dialect, Callable[[Job, Fields], None]] = {
     "openai": Job._read_other,
     "native": Job._read_other,
 }
-_ID_FIELDS = {"generate": ("input_ids", b'"input_ids"'), "completions": ("prompt", b'"prompt"')}
+_ID_FIELDS: Final = {"generate": ("input_ids", b'"input_ids"'), "completions": ("prompt", b'"prompt"')}
 
 
 def _peek(body: bytes | bytearray, dialect: Dialect) -> Fields:

@@ -3,8 +3,8 @@
 import errno
 from typing import Literal, NamedTuple
 
+from ..http.errors import ConnectError, StaleError
 from ..http.fetch import Reply
-from ..http.upstream import ConnectError, StaleError
 from ..protocol.errors import ABORTED
 from ..telemetry.counters import Cause
 

@@ -1,0 +1,33 @@
+"""Finds the compiled form of the hot path, if the install could build one. It is the same source, through mypyc.
+
+The folder's name holds a checksum of that source, so after an edit Python runs the edited files, not a stale build.
+"""
+
+import os
+import zlib
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).parent
+MODULES = {
+    "http": "chunks client fetch request response server upstream",
+    "policies": "cache_aware least_context prefix_index ranking simple",
+    "protocol": "errors events job splice",
+    "relay": "call entry exchange leg relay rooms",
+    "telemetry": "counters",
+}
+SOURCES = [ROOT / package / f"{name}.py" for package, names in MODULES.items() for name in names.split()]
+
+
+@cache
+def folder() -> Path:
+    return ROOT / f"_native_{zlib.crc32(b''.join(source.read_bytes() for source in SOURCES)):08x}"
+
+
+def is_wanted() -> bool:
+    return os.environ.get("FASTLB_COMPILED") != "0"
+
+
+def search_path(package: str) -> list[str]:
+    """Where to look for a package's modules before its own folder."""
+    return [str(folder() / package.rpartition(".")[2])] if is_wanted() else []
