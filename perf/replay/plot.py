@@ -18,7 +18,7 @@ def plot(results: Mapping[str, Mapping[str, Result]], title: str, path: Path) ->
         for router, result in routers.items():
             slower = [1 - rank / len(result.ttfts) for rank in range(len(result.ttfts))]
             panel.plot(result.ttfts, slower, label=f"{router}: mean {result.mean:.2f} s, p99 {result.p99:.1f} s")
-        panel.set(title=trace, xlabel="time to first token (s)", xscale="log", ylim=(0, 1.3))
+        panel.set(title=trace, xlabel="time to first token (s)", xscale="log", ylim=(0, 1.4))
         panel.set_xlim(left=min(result.mean for result in routers.values()) / 30)
         panel.set_yticks([0, 0.25, 0.5, 0.75, 1])
         panel.yaxis.set_major_formatter(PercentFormatter(1))
