@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-real test-cluster lint bench docs
+.PHONY: install demo test test-python test-real test-cluster lint bench docs
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml setup.py $(wildcard $(foreach package,http policies protocol relay telemetry,fastlb/$(package)/*.py))
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q
+
+test-python: install
+	FASTLB_COMPILED=0 $(BIN)/pytest -q
 
 test-real: install
 	$(BIN)/python -m tests.real

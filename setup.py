@@ -31,7 +31,9 @@ def extensions():
     from mypyc.build import mypycify
 
     options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent", "--no-incremental"]
-    found = mypycify([*options, *map(str, native["SOURCES"])], group_name=f"{PACKAGE}.hot", debug_level="0")
+    found = mypycify(
+        [*options, *map(str, native["SOURCES"])], group_name=f"{PACKAGE}.hot", opt_level="2", debug_level="0"
+    )
     for extension in found:
         extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
         if not extension.name.startswith(PACKAGE):

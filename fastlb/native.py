@@ -13,7 +13,7 @@ MODULES = {
     "http": "chunks client fetch request response server upstream",
     "policies": "cache_aware least_context prefix_index ranking simple",
     "protocol": "errors events job splice",
-    "relay": "call entry exchange leg relay rooms",
+    "relay": "attempt call entry exchange leg relay rooms",
     "telemetry": "counters",
 }
 SOURCES = [ROOT / package / f"{name}.py" for package, names in MODULES.items() for name in names.split()]

@@ -63,6 +63,8 @@ def checked(flag: str, spec: Option, value: Any) -> Any:
         value = word(value)
         if value not in spec.choices:
             raise ValueError(f"--{flag} must be one of {', '.join(spec.choices)}, not {value!r}")
+    if spec.parse is int and isinstance(value, float):  # as in 1e9
+        value = int(value)
     if spec.low is not None and value is not None and not spec.low <= value <= spec.high:
         bounds = f"at least {spec.low}" if spec.high == math.inf else f"from {spec.low} to {spec.high}"
         raise ValueError(f"--{flag} must be {bounds}, not {value}")

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from ..http.errors import HttpError
-from ..protocol.job import MAX_SAMPLES
+from ..protocol.samples import MAX_SAMPLES
 from .fields import Count, Document, invalid, supported, typed, unsupported
 from .scheduler import Facts
 

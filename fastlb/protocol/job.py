@@ -1,7 +1,6 @@
 """What a request asks for, read without parsing its prompt, and the bytes that workers get for it."""
 
 import re
-import uuid
 from collections.abc import Callable
 from typing import Final, Literal
 
@@ -10,7 +9,6 @@ from msgspec import Raw
 
 from .fields import (
     ABSENT,
-    MAX_PROMPTS,
     BadRequestError,
     Fields,
     batch_items,
@@ -21,13 +19,9 @@ from .fields import (
     read_session,
 )
 from .routes import Dialect
-from .splice import EMPTY_OBJECT, GAP, cut_numbers, decode, encode, extended, first_byte, is_set, items
+from .splice import EMPTY_OBJECT, GAP, cut_numbers, decode, extended, first_byte, is_set
 
-MAX_SAMPLES: Final = 1024
-MAX_OPENAI_SAMPLES: Final = 128  # the engine's own limit
-_MAX_COPIED: Final = 64 * 2**20  # bytes of parameters over all samples
 _MAX_RIDS: Final = 2**21
-_SEED_STRIDE: Final = 0x9E3779B97F4A7C15  # the engine's, so that a seeded answer equals a plain server's
 _FOREGROUND: Final = b',"background":false'  # in the background an engine does not notice a closed connection
 _NO_START: Final = Raw(b"-1")
 _ZERO: Final = Raw(b"0")
@@ -57,10 +51,10 @@ class Job:
     pair_edits = b""  # what only a pair needs
     _edits = b""
     _empty = False
-    _parameters = ABSENT  # Vertex's
 
     def __init__(self, dialect: Dialect, body: bytes | bytearray) -> None:
         self.body = body
+        self.parameters = ABSENT  # Vertex's
         if dialect == "opaque":
             self.dialect: Dialect = dialect
             self.end, self.fields = len(body), Fields()
@@ -95,36 +89,9 @@ class Job:
             return b""
         return (edits[1:] if self._empty else edits) + b"}"
 
-    def check_split(self) -> None:
-        """Raises BadRequestError if the samples are too many to send as requests of their own."""
-        limit = MAX_SAMPLES if self.dialect in ("generate", "vertex") else MAX_OPENAI_SAMPLES
-        if self.samples > limit:
-            raise BadRequestError(f"n must be at most {limit}, got {self.samples}.")
-        if self.samples * self.size > MAX_PROMPTS:
-            raise BadRequestError(f"n times the number of prompts must be at most {MAX_PROMPTS}.")
-        if self.samples * (len(self.fields.sampling_params) + len(self._parameters)) > _MAX_COPIED:
-            raise BadRequestError(f"n copies of the sampling parameters are over the limit of {_MAX_COPIED} bytes.")
-
-    def sample(self, index: int) -> tuple[bytes, tuple[str, ...]]:
-        """The edits that make this request one of its samples, and that sample's own rids."""
-        if self.dialect in ("generate", "vertex"):
-            given = self.fields.sampling_params
-            each = items(given) if first_byte(given) == b"[" else [given]
-            copies = [
-                Raw(extended(one, _one_sample("sampling_seed", read_sampling(one).sampling_seed, index)))
-                for one in each
-            ]
-            edits = b',"sampling_params":' + encode(copies if first_byte(given) == b"[" else copies[0])
-        else:
-            edits = _one_sample("seed", self.fields.seed, index)
-        if not self.rids:
-            return edits, ()
-        rids = tuple(uuid.uuid4().hex for _ in range(self.size))  # of one width: the engine aborts by prefix
-        return edits + b',"rid":' + encode(rids if self.batch else rids[0]), rids
-
     def forget_body(self) -> None:
         self.body = self.content = b""
-        self.fields, self._parameters = Fields(), ABSENT
+        self.fields, self.parameters = Fields(), ABSENT
 
     @property
     def engine_rids(self) -> tuple[str, ...]:
@@ -169,15 +136,15 @@ class Job:
         given = outer.parameters
         if is_set(given) and first_byte(given) != b"{":
             raise BadRequestError("parameters must be a JSON object.")
-        self._parameters = given if is_set(given) else ABSENT
-        self.fields = read_fields(self._parameters or b"{}")
+        self.parameters = given if is_set(given) else ABSENT
+        self.fields = read_fields(self.parameters or b"{}")
         self._read_generate(self.fields)
         self.content, self.room_list = memoryview(outer.instances), False
         if first_byte(outer.instances) == b"[":
             self.size, self.batch = max(len(batch_items(outer.instances)), self.size), True
 
     def _vertex_tail(self, edits: bytes) -> bytes:
-        tail = b',"parameters":%b}' % extended(self._parameters or b"{}", edits) if edits else b"}"
+        tail = b',"parameters":%b}' % extended(self.parameters or b"{}", edits) if edits else b"}"
         return tail.removeprefix(b",") if self._empty else tail
 
     def _read_chat(self, fields: Fields) -> None:
@@ -285,11 +252,3 @@ def _scope(fields: Fields) -> bytes:
     parts = (fields.lora_path, fields.extra_key, fields.cache_salt)
     scope = [b'"' + adapter if adapter else b"", *(bytes(part) if is_set(part) else b"" for part in parts)]
     return b"\0".join((scope[0] or scope[1], *scope[2:])) if any(scope) else b""
-
-
-def _one_sample(seed_name: str, given: Raw, index: int) -> bytes:
-    seed = integer(given)
-    if seed is None or not index:
-        return b',"n":1'
-    wrapped = (seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63
-    return b',"n":1,"%b":%d' % (seed_name.encode(), wrapped)

@@ -11,6 +11,7 @@ from ..fleet.worker import Seat
 from ..http.client import COPY_LIMIT, ClientConnection
 from ..http.errors import RETRY_AFTER
 from ..http.fetch import JSON, Reply
+from ..protocol import samples
 from ..protocol.errors import error_body, error_event
 from ..protocol.job import Job
 from ..protocol.join import Join
@@ -24,7 +25,7 @@ from .leg import Leg
 if TYPE_CHECKING:
     from .relay import Relay
 
-_ABORT_SECS = 5  # that workers get to end an aborted request themselves, with its partial output
+_ABORT_SECS = 5.0  # that workers get to end an aborted request themselves, with its partial output
 _RESPONSE_ID = re.compile(rb'"id": ?"([^"\\]{1,256})"')
 _MISSHAPEN = "A worker's answer is not SGLang's."
 
@@ -56,7 +57,7 @@ class Exchange:
             self._answers = [b""] * job.samples
             self._weights: int | None = None  # that its output so far came from
             self._open = set(range(job.samples))
-            self.calls = [Call(self, sample, *job.sample(sample)) for sample in range(job.samples)]
+            self.calls = [Call(self, sample, *samples.edits(job, sample)) for sample in range(job.samples)]
 
     @property
     def outdated(self) -> bool:
@@ -152,8 +153,9 @@ class Exchange:
 
     def client_pressure_changed(self) -> None:
         for call in self.calls:
-            if call.written and call.decode is not None and call.decode.connection is not None:
-                call.decode.connection.pause(self.client.full)
+            leg = call.attempt.decode if call.written and call.attempt else None
+            if leg is not None and leg.connection is not None:
+                leg.connection.pause(self.client.full)
 
     # Ending
 

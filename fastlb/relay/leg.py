@@ -9,16 +9,16 @@ from ..http.upstream import Transfer
 from ..policies import Prompt
 
 if TYPE_CHECKING:
-    from .call import Call
+    from .attempt import Attempt
 
 
 class Leg(Transfer):
     """To the worker that gives the answer: a decode or a plain one."""
 
-    __slots__ = ("_group", "_prompt", "_queued", "call", "seat")
+    __slots__ = ("_attempt", "_group", "_prompt", "_queued", "seat")
 
-    def __init__(self, call: "Call", group: Group, seat: Seat, prompt: Prompt) -> None:
-        self.call = call
+    def __init__(self, attempt: "Attempt", group: Group, seat: Seat, prompt: Prompt) -> None:
+        self._attempt = attempt
         self.seat = seat
         self.streams = True
         self.connection = self.connecting = None
@@ -29,13 +29,13 @@ class Leg(Transfer):
         seat.load += 1
 
     def on_response(self, response: Response, body: bytes) -> None:
-        self.call.answered(self, response, body)
+        self._attempt.answered(self, response, body)
 
     def on_stream(self, response: Response, payload: bytes) -> None:
-        self.call.streamed(self, response, payload)
+        self._attempt.streamed(self, response, payload)
 
     def on_failure(self, error: Exception) -> None:
-        self.call.lost(self, error)
+        self._attempt.lost(self, error)
 
     def succeeded(self) -> None:
         if (breaker := self.seat.worker.breaker).wary:
@@ -73,4 +73,4 @@ class PrefillLeg(Leg):
     __slots__ = ()
 
     def on_response(self, response: Response, body: bytes) -> None:
-        self.call.prefilled(self, response, body)
+        self._attempt.prefilled(self, response, body)

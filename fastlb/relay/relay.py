@@ -7,6 +7,7 @@ from ..fleet.registry import Fleet, Group
 from ..fleet.worker import Worker
 from ..http.client import Body, ClientConnection
 from ..http.errors import RETRY_AFTER, HttpError
+from ..protocol import samples
 from ..protocol.fields import BadRequestError
 from ..protocol.job import Job
 from ..telemetry.counters import Counters
@@ -78,7 +79,7 @@ class Relay:
         ):
             return plain
         if job.samples > 1:
-            job.check_split()
+            samples.check(job)
         return None
 
     def abort(self, rid: str) -> list[tuple[Worker, str]] | None:

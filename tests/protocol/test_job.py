@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastlb.protocol import samples
 from fastlb.protocol.fields import ROUTER_OWNED, BadRequestError
 from fastlb.protocol.job import Job
 
@@ -80,9 +81,9 @@ def test_rooms_are_listed_only_for_what_is_surely_a_batch(dialect, document, roo
     assert job_of(dialect, **document).room_list == room_list
 
 
-@pytest.mark.parametrize(("n", "samples"), [(2, 2), ("2", 2), (" 2 ", 2), (2.0, 2), (2.5, 1), (True, 1), (None, 1)])
-def test_n_is_read_as_the_engine_reads_it(n, samples):
-    assert job_of("chat", n=n).samples == samples
+@pytest.mark.parametrize(("n", "count"), [(2, 2), ("2", 2), (" 2 ", 2), (2.0, 2), (2.5, 1), (True, 1), (None, 1)])
+def test_n_is_read_as_the_engine_reads_it(n, count):
+    assert job_of("chat", n=n).samples == count
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_only_what_needs_a_merge_gets_one(dialect, document, merges):
 
 def test_samples_get_the_engines_seeds_and_rids_of_their_own():
     job = job_of("generate", text="a", rid="r", sampling_params={"n": 3, "sampling_seed": 1, "top_k": 5})
-    copies = [sent(job, job.sample(index)[0]) for index in range(3)]
+    copies = [sent(job, samples.edits(job, index)[0]) for index in range(3)]
     seeds = [1, -7046029254386353130, 4354685564936845355]
     assert [copy["sampling_params"] for copy in copies] == [{"n": 1, "sampling_seed": s, "top_k": 5} for s in seeds]
     assert len({copy["rid"] for copy in copies}) == 3
