@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 import msgspec
 from msgspec import Meta
 
-from ..protocol.job import MAX_OPENAI_SAMPLES
+from ..protocol.samples import MAX_OPENAI_SAMPLES
 from .fields import Count, Document, Routed, invalid, unsupported
 from .sample import Sample
 from .sampling import Sampling
