@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent
 MODULES = {
-    "http": "chunks client fetch request response server upstream",
+    "http": "chunks client fetch request response server template upstream",
     "policies": "cache_aware least_context prefix_index ranking simple",
     "protocol": "errors events job splice",
     "relay": "attempt call entry exchange leg relay rooms",

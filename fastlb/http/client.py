@@ -80,8 +80,9 @@ class ClientConnection(asyncio.Protocol):
         state = self._state
         try:
             if state == _IDLE:
-                if repeat := self.head.repeats_in(data):
-                    self._begin_body(data, repeat[0], repeat[1])
+                at, length = (0, 0) if self.head.template is None else self.head.template.match(data)
+                if at:
+                    self._begin_body(data, at, length)
                 else:
                     self._read_head(data)
             elif state == _BODY:

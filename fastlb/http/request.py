@@ -4,14 +4,11 @@ httptools sees heads only. That keeps its faults away: it cannot pause between p
 requests, it skips the body after an upgrade offer, and it copies every piece of a body.
 """
 
-import re
-
 import httptools
 
 from .errors import HttpError
 from .response import MAX_HEAD
-
-_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)\r\n", re.IGNORECASE)
+from .template import Template, template_of
 
 
 class Head:
@@ -23,17 +20,7 @@ class Head:
         self.headers: dict[bytes, bytes] = {}
         self.length = 0
         self.chunked = self.keep_alive = self.http10 = self.expects_continue = False
-        self.before_length = self.after_length = b""
-
-    def repeats_in(self, data: bytes) -> tuple[int, int] | None:
-        """If `data` starts with this head but for its length: where its body starts, and how long that is."""
-        after = self.after_length
-        if after and data.startswith(self.before_length):
-            start = len(self.before_length)
-            end = data.find(after, start, start + 18 + len(after))
-            if end > 0 and (digits := data[start:end]).isdigit():
-                return end + len(after), int(digits)
-        return None
+        self.template: Template | None = None
 
 
 class HeadReader:
@@ -89,8 +76,7 @@ class HeadReader:
             head.chunked = True
         elif length := headers.get(b"content-length"):
             head.length = int(length.lstrip(b"0") or b"0")
-            if found := _LENGTH.search(raw):
-                head.before_length, head.after_length = raw[: found.start(1)], raw[found.end(1) :]
+            head.template = template_of(raw)
 
 
 def _tokenise(parser: httptools.HttpRequestParser, raw: bytes) -> None:

@@ -1,20 +1,29 @@
 """An incremental parser for one response from a worker, without I/O."""
 
-from functools import lru_cache
 from typing import Final
 
 from .chunks import ChunkDecoder
 from .errors import FramingError
+from .template import Template, template_of
 
 MAX_HEAD: Final = 64 * 1024
 _UNTIL_CLOSE: Final = -1  # as a length
-_CHUNKED: Final = -2
 _STREAM_TYPES: Final = {b"text/event-stream": b"\n\n", b"application/x-ndjson": b"\n"}
 # What describes one hop, or is the router's own to say.
 _NOT_PASSED_ON: Final = frozenset(
     b"content-length transfer-encoding connection keep-alive trailer upgrade server x-request-id vary"
     b" access-control-allow-origin access-control-allow-credentials access-control-expose-headers".split()
 )
+
+
+class _KnownHead:
+    """The last plain 200. Within a second, which is when its Date changes, all workers' look the same."""
+
+    def __init__(self, template: Template, headers: bytes, keep_alive: bool) -> None:
+        self.template, self.headers, self.keep_alive = template, headers, keep_alive
+
+
+_known: Final[list[_KnownHead]] = []  # at most one
 
 
 class Response:
@@ -40,7 +49,7 @@ class Response:
 
     def feed(self, data: bytes) -> bytes:
         """The body's bytes in `data`."""
-        at = 0
+        at = self._repeat_known_head(data) if self.untouched else 0
         while self.status < 200:
             if self._head:
                 data, self._head = self._head + data, b""
@@ -50,7 +59,7 @@ class Response:
                 if len(self._head) >= MAX_HEAD or not b"HTTP/1.".startswith(self._head[:7]):
                     raise FramingError("the answer is not HTTP/1.1")
                 return b""
-            self._read_head(data[at:end])
+            self._read_head(data[at : end + 4])
             at = end + 4
         left = self._left
         if left >= 0:
@@ -72,50 +81,51 @@ class Response:
             raise FramingError("the connection closed before the answer was whole")
         self.done = True
 
+    def _repeat_known_head(self, data: bytes) -> int:
+        """Where the body starts, if `data` starts with the last head of that kind; else 0."""
+        if not _known:
+            return 0
+        known = _known[0]
+        at, length = known.template.match(data)
+        if at:
+            self.status, self.headers, self.keep_alive, self._left = 200, known.headers, known.keep_alive, length
+        return at
+
     def _read_head(self, head: bytes) -> None:
-        # Within a second a worker's heads differ in their length alone, so the rest is read once.
-        before, found, rest = head.partition(b"\r\ncontent-length: ")
-        digits, _, after = rest.partition(b"\r\n")
-        self.status, self.headers, self.delimiter, self.keep_alive, length = _read_lines(before, after)
+        lines = head[:-4].split(b"\r\n")
+        first = lines.pop(0)
+        if not (first.startswith(b"HTTP/1.") and len(first) >= 12 and first[9:12].isdigit()):
+            raise FramingError("the answer is not HTTP/1.1")
+        self.status = int(first[9:12])
         if self.status < 200:
             return
-        if found and length != 0 and length != _CHUNKED:
-            length = _length(digits, length)
-        if length == _CHUNKED:
-            self._chunks = ChunkDecoder()
-        elif length == _UNTIL_CLOSE:
+        self.keep_alive = first.startswith(b"HTTP/1.1")
+        lengths = [self._read_line(line) for line in lines].count(True)
+        if self.status in (204, 304):
+            self._left = 0
+        elif self._chunks is not None:
+            self._left = _UNTIL_CLOSE
+        elif not lengths:
             self.keep_alive = False
-        else:
-            self._left = length
+        elif self.status == 200 and lengths == 1 and not self.delimiter and (template := template_of(head)):
+            _known[:] = [_KnownHead(template, self.headers, self.keep_alive)]
 
-
-@lru_cache(maxsize=64)
-def _read_lines(before: bytes, after: bytes) -> tuple[int, bytes, bytes, bool, int]:
-    """A Response's status, headers, delimiter and keep_alive, and its body's length."""
-    first, *lines = before.split(b"\r\n") + (after.split(b"\r\n") if after else [])
-    if not (first.startswith(b"HTTP/1.") and len(first) >= 12 and first[9:12].isdigit()):
-        raise FramingError("the answer is not HTTP/1.1")
-    status, keep_alive = int(first[9:12]), first.startswith(b"HTTP/1.1")
-    headers, delimiter, length, chunked = b"", b"", _UNTIL_CLOSE, False
-    for line in lines:
+    def _read_line(self, line: bytes) -> bool:
+        """Returns whether it is a Content-Length."""
         name, _, value = line.lower().partition(b":")
+        value = value.strip()
         if name not in _NOT_PASSED_ON:
-            headers += line + b"\r\n"
-        if name == b"content-type" and status == 200:
-            delimiter = _STREAM_TYPES.get(value.partition(b";")[0].strip(), b"")
-        elif name == b"content-length":
-            length = _length(value, length)
+            self.headers += line + b"\r\n"
+        if name == b"content-length":
+            if not value.isdigit() or len(value) > 18 or self._left not in (_UNTIL_CLOSE, int(value)):
+                raise FramingError("bad Content-Length")
+            self._left = int(value)
+        elif name == b"content-type" and self.status == 200:
+            self.delimiter = _STREAM_TYPES.get(value.partition(b";")[0].strip(), b"")
         elif name == b"transfer-encoding":
-            if value.strip() != b"chunked":
+            if value != b"chunked":
                 raise FramingError("unknown Transfer-Encoding")
-            chunked = True
+            self._chunks = ChunkDecoder()
         elif name == b"connection" and b"close" in value:
-            keep_alive = False
-    return status, headers, delimiter, keep_alive, 0 if status in (204, 304) else _CHUNKED if chunked else length
-
-
-def _length(value: bytes, known: int) -> int:
-    digits = value.strip()
-    if not digits.isdigit() or len(digits) > 18 or (known >= 0 and known != int(digits)):
-        raise FramingError("bad Content-Length")
-    return int(digits)
+            self.keep_alive = False
+        return name == b"content-length"

@@ -67,7 +67,7 @@ def aborted_answer(job: Job, rids: tuple[str, ...], streamed: bool) -> bytes:
 def fault_in(body: bytes, streamed: bool) -> Fault | None:
     """The failure that a worker's 200 holds, if any."""
     aborted = b'"abort"' in body if len(body) < _LARGE else _holds_abort(body)
-    if not aborted and body.find(b'"error"', 0, None if streamed else 1024) < 0:
+    if not (aborted or b'"error"' in (body if streamed else body[:1024])):
         return None
     for text in (data for _, data in events.split(body)) if streamed else (body,):
         try:
