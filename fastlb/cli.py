@@ -1,6 +1,7 @@
 """The `fastlb` command."""
 
 import argparse
+import gc
 import sys
 
 from .args import RouterArgs
@@ -21,6 +22,9 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"fastlb has no {', '.join(flags)}; docs/migration.md lists what it lacks of sglang-router")
     if unknown:
         parser.error(f"{unknown[0]!r} belongs to no flag")
+    # Requests leave no cycles behind, so the collector would mostly walk the modules and the prefix index.
+    gc.freeze()
+    gc.set_threshold(5000, 20, 50)
     try:
         launch_router(RouterArgs.from_cli_args(namespace))
     except ValueError as error:
