@@ -45,7 +45,8 @@ class Transfer:
         if connection is not None:
             connection.abandon(drain)
         elif self.connecting is not None:
-            self.connecting.cancel()
+            if not drain:  # or its socket goes to the pool, which would otherwise stay empty
+                self.connecting.cancel()
             self.connecting = None
 
 
@@ -208,11 +209,18 @@ class Pool:
                 failure.__cause__ = error
                 transfer.on_failure(failure)
         else:
-            transfer.connecting = None
-            if epoch == self.epoch:
-                connection.send(transfer)
-            else:
-                connection.transport.abort()
+            self._connected(connection, transfer, current=epoch == self.epoch)
+
+    def _connected(self, connection: WorkerConnection, transfer: Transfer, current: bool) -> None:
+        wanted, transfer.connecting = transfer.connecting is not None, None
+        if current and wanted:
+            connection.send(transfer)
+        elif current and self.reusing:
+            connection.since = self.now
+            self.idle.append(connection)
+        else:
+            connection.transport.abort()
+            if wanted:
                 transfer.on_failure(StaleError("it may have restarted"))
 
     def sweep(self, now: float) -> None:

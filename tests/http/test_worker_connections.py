@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from fastlb.http.upstream import Pool, Transfer
 from tests.standin import Fault, Hold, Raw
 from tests.support import STREAMED, Deployment, is_whole, until
 
@@ -59,6 +60,27 @@ async def test_idle_connection_with_stray_bytes_is_not_reused(deploy):
     connection.send_raw(OK + b"content-length: 2\r\n\r\n{}")
     await until(lambda: connection not in router.plain.connections)
     assert is_whole(await router.generate())
+
+
+@pytest.mark.parametrize("then", ["nothing", "restart", "close"])
+async def test_a_connection_that_comes_too_late_for_its_request_is_kept_for_the_next(then):
+    accepted = asyncio.Queue()
+    async with await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0) as server:
+        loop, address = asyncio.get_running_loop(), server.sockets[0].getsockname()
+        pool, transfer = Pool(lambda protocol: loop.create_connection(protocol, *address)), Transfer()
+        transfer.message = b"too late"
+        pool.send(transfer)
+        connecting = transfer.connecting
+        await asyncio.sleep(0)
+        transfer.cancel(drain=True)
+        pool.epoch += then == "restart"
+        pool.reusing = then != "close"
+        await connecting
+        assert len(pool.idle) == (then == "nothing")
+        pool.sweep(pool.now + 60)
+        reader, writer = await accepted.get()
+        assert await reader.read() == b""
+        writer.close()
 
 
 async def test_connection_of_an_abandoned_request_is_not_reused(pair):
