@@ -14,7 +14,7 @@ MODULES = {
     "policies": "cache_aware least_context prefix_index ranking simple",
     "protocol": "errors events job splice",
     "relay": "attempt call entry exchange leg relay rooms",
-    "telemetry": "counters",
+    "telemetry": "access counters",
 }
 SOURCES = [ROOT / package / f"{name}.py" for package, names in MODULES.items() for name in names.split()]
 

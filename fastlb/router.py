@@ -14,8 +14,9 @@ from .http import tls
 from .http.server import Server
 from .relay.entry import Door
 from .relay.relay import Relay
+from .telemetry.access import AccessLog
 from .telemetry.counters import Counters
-from .telemetry.log import AccessLog, logging_to
+from .telemetry.log import logging_to
 from .telemetry.metrics import Metrics
 
 log = logging.getLogger("fastlb")

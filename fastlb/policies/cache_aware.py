@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import Final
 
 from .base import Policy, Prompt, Target
 from .options import PolicyOptions
@@ -11,23 +12,23 @@ from .ranking import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN, Account, Ranking
 
 # How much queued work a prompt will wait behind, per byte that the cache saves. More than 1, because work done
 # twice also delays every later request and evicts someone else's prefix.
-AFFINITY = 6
-DOUBTFUL_AFFINITY = 2  # when the worker has probably evicted the prefix
+AFFINITY: Final = 6
+DOUBTFUL_AFFINITY: Final = 2  # when the worker has probably evicted the prefix
 
-REQUEST_WORK = 256  # no request is free, however short or well cached
-DECODE_SHARE = 16  # on a worker that also decodes, a running request counts as this fraction of its prompt
+REQUEST_WORK: Final = 256  # no request is free, however short or well cached
+DECODE_SHARE: Final = 16  # on a worker that also decodes, a running request counts as this fraction of its prompt
 
 # A prefix spreads once RUSH prompts in a row have parted from it, each within RUSH_GAP choices of its last use.
-RUSH = 3
-RUSH_GAP = 2
-MAX_CANDIDATES = 16
+RUSH: Final = 3
+RUSH_GAP: Final = 2
+MAX_CANDIDATES: Final = 16
 
 # The size of one generation of the index, in marks.
 MARKS_PER_WORKER = 2**13
 MIN_MARKS, MAX_MARKS = 2**15, 2**18
 
-LARGE_ADDITION = 8192
-BASE64 = re.compile(rb"[A-Za-z0-9+/]{128}")
+LARGE_ADDITION: Final = 8192
+BASE64: Final = re.compile(rb"[A-Za-z0-9+/]{128}")
 
 
 class CacheAware(Policy):
@@ -80,6 +81,7 @@ class CacheAware(Policy):
         return account.target
 
     def prefilled(self, target: Target, prompt: Prompt) -> None:
+        self._index.release_last_prompt()
         account, work = self._queued.pop(prompt)
         self._ranking.add(account, -work)
 

@@ -5,18 +5,18 @@ prompt has few. Past its last coarse mark, a prompt has a fine mark for each bin
 so that a binary search from a later turn finds where it ended.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import Final
 
 from xxhash import xxh3_64_intdigest as digest
 
 from .ranking import Account
 
-PREFIX_SIZE = 4  # a Prefix takes the memory of about this many marks
+PREFIX_SIZE: Final = 4  # a Prefix takes the memory of about this many marks
 
 # Start, stop and finest step of each block. Short prompts are cheap to prefill again, so they are matched roughly.
 _EIGHTHS_OF_OCTAVES = (eighths << shift for shift in range(11, 37) for eighths in range(8, 16))
-_BLOCKS = (
+_BLOCKS: Final = (
     (0, 64, 64),
     (64, 256, 64),
     (256, 1024, 128),
@@ -25,15 +25,17 @@ _BLOCKS = (
 )
 
 
-@dataclass(slots=True, eq=False)
 class Prefix:
     """The marks between two points at which prompts ended or parted."""
 
-    end: int
-    holders: dict[Account, int]  # each one's `written` when it last used this prefix
-    seen: int  # the number of the last choice that passed through
-    rush: int = 0  # prompts in a row that parted here, close on each other's heels
-    waited: int = 0  # what prompts that parted here have lost, in queued work, by staying with the holders
+    __slots__ = ("end", "holders", "rush", "seen", "waited")
+
+    def __init__(self, end: int, holders: dict[Account, int], seen: int, rush: int = 0, waited: int = 0) -> None:
+        self.end = end
+        self.holders = holders  # each one's `written` when it last used this prefix
+        self.seen = seen  # the number of the last choice that passed through
+        self.rush = rush  # prompts in a row that parted here, close on each other's heels
+        self.waited = waited  # what prompts that parted here have lost, in queued work, by staying with the holders
 
 
 # The known prefixes of a prompt, shortest first, with how far each matches; the keys of the known marks;
@@ -44,18 +46,31 @@ Path = tuple[dict[Prefix, int], list[int], list[int], int]
 class PrefixIndex:
     """Two generations of marks. Use renews a mark, and `age` drops those not used since the last call."""
 
-    __slots__ = ("_old", "_retained", "_young", "size")
+    __slots__ = ("_last", "_old", "_retained", "_young", "size")
 
     def __init__(self, retained: int) -> None:
         self._retained = retained  # a holder loses a prefix once this much has been written after it
         self._young: dict[int, Prefix] = {}
         self._old: dict[int, Prefix] = {}
         self.size = 0  # the memory of this generation, in marks
+        self._last: tuple[bytes | memoryview, bytes, Path] | None = None  # while its path holds
 
     def age(self) -> None:
         self._old, self._young, self.size = self._young, {}, 0
+        self._last = None
+
+    def release_last_prompt(self) -> None:
+        self._last = None
 
     def trace(self, content: bytes | memoryview, scope: bytes) -> Path:
+        last = self._last
+        if last is not None and last[0] is content and last[1] == scope:  # another of n samples
+            return last[2]
+        path = self._search(content, scope)
+        self._last = None if path[2] else (content, scope, path)
+        return path
+
+    def _search(self, content: bytes | memoryview, scope: bytes) -> Path:
         length = len(content) - 1  # the next turn replaces the closing bracket or quote
         young, old = self._young, self._old
         prefixes: dict[Prefix, int] = {}
@@ -117,6 +132,7 @@ class PrefixIndex:
         prefix.holders = {holder: used for holder, used in holders if holder.written - used <= self._retained}
 
     def _split(self, prefix: Prefix, matched: int, known: list[int]) -> Prefix:
+        self._last = None
         head = Prefix(matched, dict(prefix.holders), prefix.seen, prefix.rush, prefix.waited)
         for key in known:
             if self._young[key] is prefix:

@@ -3,15 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Final
 
 from .base import Target
 
 # Work is measured in bytes of prompt text. Only the ratios matter, and none of them closely.
-TEXT_BYTES_PER_TOKEN = 4
-ID_BYTES_PER_TOKEN = 6
+TEXT_BYTES_PER_TOKEN: Final = 4
+ID_BYTES_PER_TOKEN: Final = 6
 
-_TURN_BITS = 44
-_FLUSH = 2**64  # pushes everything out of any cache
+_TURN_BITS: Final = 44
+_FLUSH: Final = 2**64  # pushes everything out of any cache
 
 
 @dataclass(slots=True, eq=False)

@@ -16,8 +16,8 @@ from ..http.fetch import JSON
 from ..http.request import Head
 from ..protocol import routes
 from ..protocol.errors import error_body
+from ..telemetry.access import AccessLog
 from ..telemetry.counters import Cause, Counters, Phase
-from ..telemetry.log import AccessLog
 from .access import Guard, presents
 
 _ID_HEADERS = ("x-request-id", "x-correlation-id", "x-trace-id", "request-id")

@@ -10,8 +10,8 @@ from ..http.errors import RETRY_AFTER, HttpError
 from ..protocol import samples
 from ..protocol.fields import BadRequestError
 from ..protocol.job import Job
+from ..telemetry.access import AccessLog
 from ..telemetry.counters import Counters
-from ..telemetry.log import AccessLog
 from .admission import Admission
 from .entry import Entry
 from .exchange import Exchange

@@ -1,21 +1,17 @@
-"""Where the log goes, and the access log."""
+"""Where the log goes."""
 
 import logging
 import logging.handlers
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .counters import ENDED_BY, Cause, Phase
-
-_TIME = "%Y-%m-%d %H:%M:%S"
-_access = logging.getLogger("fastlb.access")
+from . import access
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return record.getMessage() if record.name == _access.name else super().format(record)
+        return record.getMessage() if record.name == access.LOGGER.name else super().format(record)
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = super().formatMessage(record)
@@ -37,7 +33,7 @@ def logging_to(level: str | None, folder: str | None) -> Iterator[None]:
     before = logger.level
     logger.setLevel((level or "info").upper())
     for handler in handlers:
-        handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", _TIME))
+        handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", access.TIME_FORMAT))
         logger.addHandler(handler)
     try:
         yield
@@ -46,26 +42,3 @@ def logging_to(level: str | None, folder: str | None) -> Iterator[None]:
         for handler in handlers:
             logger.removeHandler(handler)
             handler.close()
-
-
-class AccessLog:
-    """Lines go to `logging` in batches, as one record each sweep: a record costs a third of a request."""
-
-    def __init__(self) -> None:
-        self.enabled = _access.isEnabledFor(logging.INFO)
-        self._lines: list[str] = []
-
-    def write(self, request: str, id: str, status: int, seconds: float, cause: Cause, phase: Phase, by: str) -> None:
-        """`request` and `id` must be quoted already, where they hold a client's text."""
-        ender = ENDED_BY[cause] if by or ENDED_BY[cause] != "worker" else "router"
-        self._lines.append(
-            f"{request} status={status} ms={int(seconds * 1000)} id={id}"
-            f" ended_by={ender} cause={cause} phase={phase}{by}"
-        )
-
-    def flush(self) -> None:
-        if self._lines:
-            stamp = time.strftime(f"{_TIME} ACCESS ")
-            _access.info("%s", stamp + f"\n{stamp}".join(self._lines))
-            self._lines.clear()
-        self.enabled = _access.isEnabledFor(logging.INFO)

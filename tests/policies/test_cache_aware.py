@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from fastlb.policies import CacheAware, PolicyOptions, Target, cache_aware
+from fastlb.policies import CacheAware, PolicyOptions, Prompt, Target, cache_aware
 from fastlb.policies.prefix_index import Prefix
 from fastlb.policies.ranking import Account
 
@@ -190,6 +190,28 @@ def test_a_prefix_with_many_holders_goes_to_a_holder():
     for target in rig.targets[3::4]:
         rig.hold(among=[target])
     assert {rig.send(DOCUMENT) for _ in range(10)} <= set(holders)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_samples_that_share_their_bytes_go_where_copies_would(seed, monkeypatch):
+    monkeypatch.setattr(cache_aware, "MAX_MARKS", 100)
+
+    def choices(same_or_copy):
+        rng, rig = random.Random(seed), rig_for()
+        for _ in range(200):
+            content = DOCUMENT[: rng.choice([3000, 9000, rng.randrange(20_000)])]
+            for scope in rng.choices([b"", b"salt"], [9, 1], k=6):
+                yield rig.policy.choose(rig.targets, Prompt(same_or_copy(content), scope)).url
+
+    assert list(choices(lambda content: content)) == list(choices(memoryview))
+
+
+def test_no_prompt_is_kept_after_its_prefill():
+    rig, body = rig_for(), bytearray(DOCUMENT)
+    rig.send(body)
+    rig.send(body)
+    body.clear()  # raises while any view of it lives
+    assert not body
 
 
 def test_the_index_is_bounded_and_keeps_what_is_used(monkeypatch):
