@@ -11,6 +11,7 @@ from pathlib import Path
 from engine_launch.args import LaunchArgs, LaunchError
 from engine_launch.machine import Machine
 from engine_launch.ports import BOOTSTRAP_OFFSET
+from fastlb.http.address import Address
 
 SCRATCH = "$(mktemp -d)"  # in a variable's value: the private folder of each start
 SHIM = str(Path(__file__).parent / "cpu" / "shim")
@@ -77,7 +78,7 @@ def plan(args: LaunchArgs, machine: Machine, host: str, ports: Iterator[int]) ->
         flags += ["--base-gpu-id", str(gpus.start)] if gpus else cpu_flags(args, role)
         # Without SGLANG_HOST_IP an engine finds its own address by connecting a socket to a public DNS server.
         env = {"SGLANG_HOST_IP": host} | ({} if gpus else cpu_env(args, host, position))
-        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        url = str(Address(scheme, host, port))
         command = [machine.python, "-m", "sglang.launch_server", *flags, *args.engine_flags]
         specs.append(WorkerSpec(f"{role}-{index}", role, url, bootstrap_port, gpus, command, env))
     return specs

@@ -50,9 +50,8 @@ class Broadcast:
             wait = math.nan
         if not 0 <= wait < math.inf:
             raise HttpError(400, "timeout must be a number of seconds, 0 or more.")
-        target = (
-            b"/flush_cache?" + urlencode({"timeout": f"{wait:g}"}).encode()
-        )  # without one, a flush can break a running transfer
+        # Without a timeout, a flush can break a running transfer.
+        target = b"/flush_cache?" + urlencode({"timeout": f"{wait:g}"}).encode()
         limit = wait + (QUICK_SECS if "timeout" in ask.query else 5)
         outcomes = await fan_out(self._chosen(ask), lambda worker: ask.forward(worker, target, timeout=limit))
         for outcome in outcomes:

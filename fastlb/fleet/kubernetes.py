@@ -15,6 +15,7 @@ from lightkube.operators import in_
 from lightkube.resources.core_v1 import Pod
 
 from ..args import RouterArgs
+from ..http.address import Address
 from ..policies import Role
 
 log = logging.getLogger("fastlb.fleet")
@@ -103,8 +104,7 @@ class PodDiscovery:
         ready = any(condition.type == "Ready" and condition.status == "True" for condition in status.conditions or ())
         if not (role and ready and status.podIP) or meta.deletionTimestamp:  # a terminating pod is still Ready
             return None
-        host = f"[{status.podIP}]" if ":" in status.podIP else status.podIP
-        url = f"http://{host}:{self._args.service_discovery_port}"
+        url = str(Address("http", status.podIP, self._args.service_discovery_port))
         annotation = (meta.annotations or {}).get(self._args.bootstrap_port_annotation)
         port = _port(annotation, meta.name) if role == "prefill" and annotation is not None else None
         return _Worker(meta.uid, meta.creationTimestamp.timestamp(), url, role, port)

@@ -8,15 +8,13 @@ import orjson
 
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
-from ..http.fetch import JSON, Reply
+from ..http.fetch import EVENT_STREAM, JSON, Reply
 from ..protocol import routes
 from ..protocol.errors import error_body, error_event
 from ..protocol.events import DONE_EVENT
 from .scheduler import LostError
 
 log = logging.getLogger("fastlb.grpc")
-
-_EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\n"
 
 
 class Turn:
@@ -58,7 +56,7 @@ class Turn:
 
     def _write(self, payload: bytes, last: bool) -> None:
         if not self._left:
-            head = b"" if self._streaming else self._client.stream_head(_EVENT_STREAM)
+            head = b"" if self._streaming else self._client.stream_head(EVENT_STREAM)
             self._streaming = True
             self._client.stream(head, payload, last)
 

@@ -10,6 +10,7 @@ from .response import Response
 from .upstream import Message, Pool, Transfer
 
 JSON = b"content-type: application/json\r\n"
+EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\n"
 TEXT = b"content-type: text/plain; charset=utf-8\r\n"
 
 

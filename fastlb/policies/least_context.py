@@ -8,9 +8,8 @@ from typing import Final
 from .base import Policy, Prompt, Target
 from .ranking import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN
 
-ANSWER_BYTES: Final = (
-    2048  # the answer's length is unknown; some 500 tokens keep short prompts from counting as nothing
-)
+# The answer's length is unknown; some 500 tokens keep short prompts from counting as nothing.
+ANSWER_BYTES: Final = 2048
 
 
 @dataclass(slots=True, eq=False)

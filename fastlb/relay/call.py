@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from ..fleet.registry import Group
 from ..fleet.worker import Seat, Worker
-from ..http.fetch import JSON
+from ..http.fetch import EVENT_STREAM, JSON
 from ..policies import Prompt
 from ..protocol.errors import aborted_answer
 from ..protocol.fields import is_true
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from .exchange import Exchange
 
 log = logging.getLogger("fastlb.relay")
-
-_EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\n"
 
 
 class Call:
@@ -181,6 +179,6 @@ class Call:
         if self.written or job.dialect not in ("generate", "vertex"):
             exchange.end_with_error(499, "The request was aborted.", "aborted", phase)
         elif is_true(job.fields.stream):
-            exchange.streamed(self, _EVENT_STREAM, aborted_answer(job, self.rids, streamed=True), True)
+            exchange.streamed(self, EVENT_STREAM, aborted_answer(job, self.rids, streamed=True), True)
         else:
             exchange.answered(self, JSON, aborted_answer(job, self.rids, streamed=False))

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import IO
 
-from perf.peers import listen_flags
+from perf.peers import free_ports, listen_flags
 
 from .fleet import CONTENT_LENGTH, MODEL, Clock, Fleet
 from .model import Prefill, PrefillModel
@@ -61,7 +60,7 @@ async def replay(
     """Start `command` with sglang-router's flags, wait `settle` seconds after its first answer, and play the trace."""
     clock = Clock(speedup)
     fleet = Fleet(requests, models, clock)
-    port, metrics_port = _free_ports()
+    port, metrics_port = free_ports(2)
     async with AsyncExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         flags = [*await fleet.listen(stack), *listen_flags(port, metrics_port), "--log-level", "error"]
@@ -121,11 +120,6 @@ async def _wait_until_serving(port: int, router: subprocess.Popen[bytes], log: I
                 await asyncio.sleep(0.1)
     log.seek(0)
     raise RouterError(f"the router did not serve:\n{log.read()[-2000:].decode(errors='replace')}")
-
-
-def _free_ports() -> tuple[int, int]:
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        return first.getsockname()[1], second.getsockname()[1]
 
 
 def _stop(router: subprocess.Popen[bytes]) -> None:

@@ -1,12 +1,11 @@
 """The stand-in workers, and a router in front of them."""
 
 import http.client
-import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from perf import peers
@@ -57,7 +56,7 @@ def start_workers(pairs: int = 2) -> Iterator[Workers]:
 @contextmanager
 def start_router(name: str, workers: Workers) -> Iterator[Router]:
     """One of ROUTERS, once it serves. It logs to a file, as it would in production."""
-    port, metrics_port = _free_ports(2)
+    port, metrics_port = peers.free_ports(2)
     command = _command(name, workers, port, metrics_port)
     with tempfile.TemporaryFile() as log, pinned(ROUTER_CORE, command, stdout=log, stderr=log) as process:
         if not wait_for(lambda: process.poll() is not None or _serves(port, workers)) or process.poll() is not None:
@@ -88,8 +87,3 @@ def _serves(port: int, workers: Workers) -> bool:
                 workers.decode_ports
             )
     return False
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

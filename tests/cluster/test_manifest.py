@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from fastlb import Router, RouterArgs
-from tests.standin import Cluster, Hold
+from tests.standin import Hold
 
 from .apiserver import MANIFEST
 from .conftest import until
@@ -48,13 +48,6 @@ async def until_workers(client, *engines):
         return {each["url"] for each in workers if each["is_healthy"]} == {engine.url for engine in engines}
 
     await until(reached)
-
-
-@pytest.fixture
-async def cluster():
-    async with Cluster() as cluster:
-        yield cluster
-    assert not cluster.violations
 
 
 @pytest.fixture
