@@ -1,23 +1,34 @@
-"""Which worker gets a request. Free of I/O."""
+"""Policies choose the worker that gets a request. They do no I/O."""
 
 from ..native import search_path
 
 __path__[:0] = search_path(__name__)
 
-from .base import Policy, Prompt, Role, Target
+from .base import ROLE_NAMES, Policy, Prompt, Role, Target
 from .cache_aware import CacheAware
+from .consistent_hashing import ConsistentHashing
 from .least_context import LeastContext
 from .manual import Manual
 from .options import ASSIGNMENT_MODES, PolicyOptions
 from .simple import PowerOfTwo, Random, RoundRobin
 
-__all__ = ["ASSIGNMENT_MODES", "POLICY_NAMES", "Policy", "PolicyOptions", "Prompt", "Role", "Target", "make_policy"]
+__all__ = [
+    "ASSIGNMENT_MODES",
+    "POLICY_NAMES",
+    "ROLE_NAMES",
+    "Policy",
+    "PolicyOptions",
+    "Prompt",
+    "Role",
+    "Target",
+    "make_policy",
+]
 
-POLICY_NAMES = ("random", "round_robin", "cache_aware", "power_of_two", "manual")
+POLICY_NAMES = ("random", "round_robin", "cache_aware", "power_of_two", "manual", "consistent_hashing")
 
 
 def make_policy(name: str, role: Role, options: PolicyOptions) -> Policy:
-    """A new policy for the workers of one role."""
+    """Return a new policy for the workers of one role."""
     match name:
         case "random":
             return Random()
@@ -29,4 +40,6 @@ def make_policy(name: str, role: Role, options: PolicyOptions) -> Policy:
             return PowerOfTwo()
         case "manual":
             return Manual(options)
+        case "consistent_hashing":
+            return ConsistentHashing(keyless=make_policy("cache_aware", role, options))
     raise ValueError(f"policy {name!r} is not one of {', '.join(POLICY_NAMES)}")

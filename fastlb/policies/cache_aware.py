@@ -7,32 +7,41 @@ from typing import Final
 
 from .base import Policy, Prompt, Target
 from .options import PolicyOptions
-from .prefix_index import Prefix, PrefixIndex
+from .prefix_index import DOUBTFUL, HELD, LOST, Prefix, PrefixIndex
 from .ranking import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN, Account, Ranking
 
-# How much queued work a prompt will wait behind, per byte that the cache saves. More than 1, because work done
-# twice also delays every later request and evicts someone else's prefix.
+# A prompt waits behind this much queued work for each byte that the cache saves. The factor is above 1 because work
+# done twice also delays every later request and evicts someone else's prefix.
 AFFINITY: Final = 6
-DOUBTFUL_AFFINITY: Final = 2  # when the worker has probably evicted the prefix
+DOUBTFUL_AFFINITY: Final = 2  # This factor applies when the worker has probably evicted the prefix.
 
-REQUEST_WORK: Final = 256  # no request is free, however short or well cached
-DECODE_SHARE: Final = 16  # on a worker that also decodes, a running request counts as this fraction of its prompt
+REQUEST_WORK: Final = 256  # Every request costs this much more, however short or well cached it is.
+DECODE_SHARE: Final = 16  # A request that runs on a plain worker counts as its prompt's size divided by this.
 
 # A prefix spreads once RUSH prompts in a row have parted from it, each within RUSH_GAP choices of its last use.
 RUSH: Final = 3
 RUSH_GAP: Final = 2
+
+# When a prefix has more holders than this, only this many of the least busy workers are considered.
 MAX_CANDIDATES: Final = 16
 
-# The size of one generation of the index, in marks.
+# One generation of the index holds this many marks for each worker, within the two bounds.
 MARKS_PER_WORKER = 2**13
 MIN_MARKS, MAX_MARKS = 2**15, 2**18
 
+# New content of at least this size is sampled for base64, which marks an inline image.
 LARGE_ADDITION: Final = 8192
 BASE64: Final = re.compile(rb"[A-Za-z0-9+/]{128}")
 
 
 class CacheAware(Policy):
-    """Weighs the worker that holds the longest prefix against the one with the least uncached work queued."""
+    """The `cache_aware` policy for prefill and plain workers.
+
+    Each choice weighs the *warm* worker, which holds the longest prefix of the prompt, against the *free* worker,
+    which has the least work queued. The chosen worker is charged for the uncached part of the prompt until
+    `prefilled`. If it also decodes, it carries a smaller charge until `finished`. Each charge is remembered under its
+    prompt and released exactly, so a worker without requests has no work.
+    """
 
     def __init__(self, options: PolicyOptions, decodes: bool = False, clock: Callable[[], float] = monotonic) -> None:
         self._options = options
@@ -44,7 +53,7 @@ class CacheAware(Policy):
         self._running: dict[Prompt, tuple[Account, int]] = {}
         self._choices = 0
         self._max_marks = MIN_MARKS
-        self._written = 0  # in this generation of the index
+        self._written = 0  # All workers together were sent this much new content in the index's young generation.
         self._next_sweep = clock() + options.eviction_interval_secs
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
@@ -61,7 +70,7 @@ class CacheAware(Policy):
         work = size - cached
         if prompt.token_ids:
             work = work * TEXT_BYTES_PER_TOKEN // ID_BYTES_PER_TOKEN
-        # An inline image has far fewer tokens than bytes. One sample tells often enough: only the sum matters.
+        # An inline image has far fewer tokens than bytes. One sample is enough, as only the sum matters.
         if work < LARGE_ADDITION or not BASE64.match(content, (cached + size) // 2):
             account.written += work
             self._written += work
@@ -94,7 +103,10 @@ class CacheAware(Policy):
         self._ranking.forget(target)
 
     def _weigh(self, prefixes: dict[Prefix, int], size: int, parts: bool) -> tuple[Account, int]:
-        """The worker for a prompt, and how much of it is cached there. `parts`: it is more than a repeat."""
+        """Return the worker for a prompt, and how many of the prompt's bytes that worker has cached.
+
+        `parts` is true if the prompt parts from the known prefixes with new content, and false if it is a repeat.
+        """
         options = self._options
         free = self._ranking.order[0]
         cached_on_free = self._cached(free, prefixes)
@@ -124,33 +136,37 @@ class CacheAware(Policy):
         return free, cached_on_free
 
     def _can_spare_a_copy(self, saving: int, wait: int) -> bool:
-        """A burst of questions about one document, which its worker is still reading, must not occupy a busy fleet."""
+        """Tell whether enough workers are idle to copy a popular prefix to another one.
+
+        One idle worker is enough while the wait is short. Otherwise half must be idle, so that a burst of questions
+        about a document that is still being prefilled does not occupy a busy fleet.
+        """
         order = self._ranking.order
         return not order[0 if wait < saving else (len(order) - 1) // 2].work
 
     def _best_holder(self, prefix: Prefix) -> tuple[Account | None, bool]:
-        """The least busy worker that holds `prefix`, or else that once did, and whether it is the latter."""
+        """Return the least busy holder of `prefix`, and whether it has probably evicted the prefix.
+
+        Such a doubtful holder is returned only if there is no other.
+        """
         holders = prefix.holders
         best, best_rank = None, (True, 0)
         for account in holders if len(holders) <= MAX_CANDIDATES else self._ranking.order[:MAX_CANDIDATES]:
             if account.place and account in holders:
-                age = account.written - holders[account]
-                rank = 0 < account.target.cache_tokens * TEXT_BYTES_PER_TOKEN < age, account.place
-                if age <= self._options.max_tree_size and (best is None or rank < best_rank):
+                retention = self._index.retention(account, holders[account])
+                rank = retention == DOUBTFUL, account.place
+                if retention != LOST and (best is None or rank < best_rank):
                     best, best_rank = account, rank
         return best, best_rank[0]
 
     def _cached(self, account: Account, prefixes: dict[Prefix, int]) -> int:
         for prefix in reversed(prefixes):
-            if account in prefix.holders:
-                age = account.written - prefix.holders[account]
-                evicted = 0 < account.target.cache_tokens * TEXT_BYTES_PER_TOKEN < age
-                if not evicted and age <= self._options.max_tree_size:
-                    return prefixes[prefix]
+            if account in prefix.holders and self._index.retention(account, prefix.holders[account]) == HELD:
+                return prefixes[prefix]
         return 0
 
     def _sweep_is_due(self) -> bool:
-        """Whether it is time to free the old generation, all of which `max_tree_size` has by now ruled out."""
+        """Tell whether to free the old generation, because the average worker has taken in `max_tree_size` since."""
         if self._written <= self._options.max_tree_size * len(self._ranking.order) or self._clock() < self._next_sweep:
             return False
         self._next_sweep = self._clock() + self._options.eviction_interval_secs

@@ -20,9 +20,11 @@ class _Context:
 
 
 class LeastContext(Policy):
-    """Balances live context: each worker has its turn, unless the lightest one seen lately holds less.
+    """This policy balances live context, which is the size of the prompts that a worker is decoding.
 
-    That is one comparison whatever the size of the fleet, and nearly as even as a search for the lightest.
+    Each worker has its turn, unless the lightest one seen lately holds less. That takes one comparison whatever the
+    size of the fleet, and is nearly as even as a search for the lightest. A request counts from `choose` to `finished`,
+    even if its worker is not on offer in between.
     """
 
     _lightest: _Context
@@ -63,7 +65,7 @@ class LeastContext(Policy):
         for context in offered:
             context.offered = True
         self._offers += 1
-        first = self._offers % len(offered)  # ties rotate even if every choice is offered a new sequence
+        first = self._offers % len(offered)  # Ties must rotate even if every choice is offered a new sequence.
         self._turns = cycle(offered[first:] + offered[:first])
         self._lightest = min(offered, key=lambda context: context.size)
         self._targets = targets

@@ -11,11 +11,15 @@ from .base import Policy, Prompt, Target
 from .options import ASSIGNMENT_MODES, PolicyOptions
 
 MAX_KEYS = 100_000
-EXPIRIES_PER_CHOICE = 4  # outpaces new keys, and never stalls the loop after a long lull
+EXPIRIES_PER_CHOICE = 4  # A few expiries at a time outpace new keys, and never stall the loop after a long lull.
 
 
 class Manual(Policy):
-    """Requests with one routing key stay on one worker, and move only when it cannot be chosen."""
+    """Requests with one routing key stay on one worker, and move only when that worker cannot be chosen.
+
+    The policy pins each new key to a worker by the assignment mode. The pins live in this router's memory alone. It
+    keeps at most MAX_KEYS of them and drops idle ones; `_keys_on` always counts the pins of each worker.
+    """
 
     def __init__(self, options: PolicyOptions, clock: Callable[[], float] = monotonic) -> None:
         if options.assignment_mode not in ASSIGNMENT_MODES:
@@ -23,7 +27,7 @@ class Manual(Policy):
         self._mode = options.assignment_mode
         self._max_idle = options.max_idle_secs or float("inf")
         self._clock = clock
-        self._pins: OrderedDict[int, tuple[Target, float]] = OrderedDict()  # longest idle first
+        self._pins: OrderedDict[int, tuple[Target, float]] = OrderedDict()  # The longest idle key comes first.
         self._keys_on: Counter[Target] = Counter()
         self._targets: Sequence[Target] = ()
         self._offered: frozenset[Target] = frozenset()
@@ -36,7 +40,7 @@ class Manual(Policy):
             self._targets, self._offered = targets, frozenset(targets)
         now = self._clock()
         self._expire(now)
-        key = xxh3_64_intdigest(prompt.routing_key)  # a long header takes no more room than a short one
+        key = xxh3_64_intdigest(prompt.routing_key)  # Once hashed, a long key takes no more room than a short one.
         pin = self._pins.get(key)
         if pin and pin[0] in self._offered and now - pin[1] <= self._max_idle:
             target = pin[0]

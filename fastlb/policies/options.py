@@ -7,7 +7,7 @@ ASSIGNMENT_MODES = ("random", "min_load", "min_group")
 
 @dataclass(frozen=True, slots=True)
 class PolicyOptions:
-    """Named, and set by default, as in `RouterArgs`."""
+    """`RouterArgs` has a field of the same name for each of these settings, and takes its default from here."""
 
     cache_threshold: float = 0.3
     balance_abs_threshold: int = 64

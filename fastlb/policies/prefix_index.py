@@ -1,4 +1,4 @@
-"""Which workers were sent which prefixes, known by chained hashes of the prompt's bytes.
+"""The index records which workers were sent which prefixes, as chained hashes of the prompt's bytes.
 
 A prompt is hashed at *marks*. The coarse marks are the same for all prompts and grow apart with depth, so a long
 prompt has few. Past its last coarse mark, a prompt has a fine mark for each binary digit of the remaining length,
@@ -10,11 +10,17 @@ from typing import Final
 
 from xxhash import xxh3_64_intdigest as digest
 
-from .ranking import Account
+from .ranking import TEXT_BYTES_PER_TOKEN, Account
 
-PREFIX_SIZE: Final = 4  # a Prefix takes the memory of about this many marks
+PREFIX_SIZE: Final = 4  # A Prefix takes the memory of about this many marks.
 
-# Start, stop and finest step of each block. Short prompts are cheap to prefill again, so they are matched roughly.
+# `PrefixIndex.retention` gives one of these answers about a prefix that a worker was once sent.
+HELD: Final = 0
+DOUBTFUL: Final = 1  # The worker has since taken in more than its cache holds.
+LOST: Final = 2  # The worker has since taken in more than the index remembers, or its cache was flushed.
+
+# A block lies between two coarse marks, and has a start, a stop and a finest step.
+# Short prompts are cheap to prefill again, so they are matched roughly.
 _EIGHTHS_OF_OCTAVES = (eighths << shift for shift in range(11, 37) for eighths in range(8, 16))
 _BLOCKS: Final = (
     (0, 64, 64),
@@ -26,34 +32,51 @@ _BLOCKS: Final = (
 
 
 class Prefix:
-    """The marks between two points at which prompts ended or parted."""
+    """A run of marks between two points at which prompts ended or parted, like an edge of a radix tree.
+
+    All marks of the run share this object, and so have the same holders. A prompt that ends or parts inside the run
+    splits it in two.
+    """
 
     __slots__ = ("end", "holders", "rush", "seen", "waited")
 
     def __init__(self, end: int, holders: dict[Account, int], seen: int, rush: int = 0, waited: int = 0) -> None:
         self.end = end
-        self.holders = holders  # each one's `written` when it last used this prefix
-        self.seen = seen  # the number of the last choice that passed through
-        self.rush = rush  # prompts in a row that parted here, close on each other's heels
-        self.waited = waited  # what prompts that parted here have lost, in queued work, by staying with the holders
+        self.holders = holders  # Each holder maps to its `written` at the time when it last used this prefix.
+        self.seen = seen  # This is the number of the last choice whose prompt had this prefix.
+        self.rush = rush  # This many prompts in a row have parted here, each soon after the one before.
+        self.waited = waited  # Prompts that parted here waited behind this much work beyond what the cache saved.
 
 
-# The known prefixes of a prompt, shortest first, with how far each matches; the keys of the known marks;
-# the keys of the new marks; and the last mark.
+# A prompt's path has four parts: its known prefixes, shortest first, with how far each matches; the keys of its known
+# marks; the keys of its new marks; and the position of its last mark.
 Path = tuple[dict[Prefix, int], list[int], list[int], int]
 
 
 class PrefixIndex:
-    """Two generations of marks. Use renews a mark, and `age` drops those not used since the last call."""
+    """The index maps the hash at each mark to the prefix that the mark belongs to.
+
+    `trace` looks a prompt up, and `record` notes where it went; no other prompt may be recorded between the two. The
+    marks live in two generations, which bounds the memory without a list of ages. A lookup copies an old mark to the
+    young generation, and `age` drops the marks that were not used since its last call.
+    """
 
     __slots__ = ("_last", "_old", "_retained", "_young", "size")
 
     def __init__(self, retained: int) -> None:
-        self._retained = retained  # a holder loses a prefix once this much has been written after it
+        self._retained = retained  # A holder loses a prefix once this much has been written after it.
         self._young: dict[int, Prefix] = {}
         self._old: dict[int, Prefix] = {}
-        self.size = 0  # the memory of this generation, in marks
-        self._last: tuple[bytes | memoryview, bytes, Path] | None = None  # while its path holds
+        self.size = 0  # The young generation takes the memory of this many marks.
+        # The samples of one request have the same content, so the last path is kept until the index changes under it.
+        self._last: tuple[bytes | memoryview, bytes, Path] | None = None
+
+    def retention(self, holder: Account, used: int) -> int:
+        """Estimate whether `holder` still caches a prefix that it last used when its `written` was `used`."""
+        since = holder.written - used
+        if since > self._retained:
+            return LOST
+        return DOUBTFUL if 0 < holder.target.cache_tokens * TEXT_BYTES_PER_TOKEN < since else HELD
 
     def age(self) -> None:
         self._old, self._young, self.size = self._young, {}, 0
@@ -64,14 +87,14 @@ class PrefixIndex:
 
     def trace(self, content: bytes | memoryview, scope: bytes) -> Path:
         last = self._last
-        if last is not None and last[0] is content and last[1] == scope:  # another of n samples
+        if last is not None and last[0] is content and last[1] == scope:
             return last[2]
         path = self._search(content, scope)
         self._last = None if path[2] else (content, scope, path)
         return path
 
     def _search(self, content: bytes | memoryview, scope: bytes) -> Path:
-        length = len(content) - 1  # the next turn replaces the closing bracket or quote
+        length = len(content) - 1  # The last byte is a closing bracket or quote, which the next turn replaces.
         young, old = self._young, self._old
         prefixes: dict[Prefix, int] = {}
         known: list[int] = []
@@ -90,7 +113,7 @@ class PrefixIndex:
             else:
                 new.append(key)
                 reach, finest = stop - 1, grain
-        if known:  # search the block in which the match ended for the fine marks of earlier prompts
+        if known:  # The block in which the match ended may hold fine marks of earlier prompts.
             if not new:
                 reach, finest = length, grain
             step = 1 << (reach - matched).bit_length() >> 1
@@ -101,7 +124,7 @@ class PrefixIndex:
                         prefixes[young[probe]] = matched = matched + step
                         known.append(probe)
                 step >>= 1
-        while length - start >= grain:  # this prompt's own fine marks
+        while length - start >= grain:  # This prompt gets fine marks of its own, for later turns to find.
             stop = start + (1 << (length - start).bit_length() - 1)
             key = digest(content[start:stop], key)
             if stop > matched:
@@ -129,7 +152,7 @@ class PrefixIndex:
 
     def _drop_lost_holders(self, prefix: Prefix) -> None:
         holders = prefix.holders.items()
-        prefix.holders = {holder: used for holder, used in holders if holder.written - used <= self._retained}
+        prefix.holders = {holder: used for holder, used in holders if self.retention(holder, used) != LOST}
 
     def _split(self, prefix: Prefix, matched: int, known: list[int]) -> Prefix:
         self._last = None

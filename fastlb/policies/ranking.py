@@ -12,22 +12,31 @@ TEXT_BYTES_PER_TOKEN: Final = 4
 ID_BYTES_PER_TOKEN: Final = 6
 
 _TURN_BITS: Final = 44
-_FLUSH: Final = 2**64  # pushes everything out of any cache
+_FLUSH: Final = 2**64  # Writing this much pushes everything out of any cache.
 
 
 @dataclass(slots=True, eq=False)
 class Account:
-    """What a policy knows of one target."""
+    """An account holds what `cache_aware` knows of one target.
+
+    `written` only grows, and serves as the clock of the target's cache: a prefix is as old as the bytes written since
+    its last use. A flush moves that clock far ahead, so the index needs no search for the target's prefixes.
+    """
 
     target: Target
-    work: int = 0
-    place: int = 0  # its sort key; 0 while it is not on offer
-    written: int = 0  # all that was ever added to its cache
-    forgotten: bool = False  # and not chosen since
+    work: int = 0  # The target has been charged this much and has not yet done it.
+    place: int = 0  # The ranking sorts by this key, which is 0 while the target is not on offer.
+    written: int = 0  # This many bytes were ever added to the target's cache.
+    forgotten: bool = False  # The target lost its cache and has not been chosen since.
 
 
 class Ranking:
-    """Among equals, the one that has been left alone longest comes first, so ties rotate."""
+    """The ranking keeps the accounts of the targets on offer sorted by work, least first.
+
+    An account's place holds its work in the high bits and the turn of its last change in the low bits. So no two
+    places are equal, and ties rotate: among equals, the account that was left alone longest comes first. `_places[i]`
+    is always `order[i].place`, which lets a binary search find an account.
+    """
 
     __slots__ = ("_places", "_turn", "accounts", "order", "targets")
 

@@ -7,14 +7,14 @@ from .base import Policy, Prompt, Target
 
 
 class Random(Policy):
-    """Any worker, with equal chance."""
+    """Every worker has the same chance."""
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
         return targets[int(random() * len(targets))]
 
 
 class RoundRobin(Policy):
-    """Each worker in turn."""
+    """The workers take turns."""
 
     def __init__(self) -> None:
         self._turn = -1
@@ -25,7 +25,7 @@ class RoundRobin(Policy):
 
 
 class PowerOfTwo(Policy):
-    """Of two different workers drawn at random, the one with fewer requests in flight."""
+    """Two different workers are drawn at random, and the one with fewer requests in flight is chosen."""
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
         count = len(targets)
