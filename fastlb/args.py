@@ -8,25 +8,47 @@ from dataclasses import dataclass
 from typing import Any
 
 from .http.address import Address
-from .options import add_flag, checked, declared, option, word
-from .policies import ASSIGNMENT_MODES, POLICY_NAMES, Policy
+from .options import Refuse, add_flag, checked, declared, option, word
+from .policies import ASSIGNMENT_MODES, POLICY_NAMES, Policy, PolicyOptions
 
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")
 _NEVER_PREFIXED = ("host", "port", "worker_urls")
 _ONLY_PREFIXED = ("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector")
+_POLICY_DEFAULTS = PolicyOptions()
+_CACHE_POLICIES = ("cache_aware", "consistent_hashing")  # The second routes as the first does when there is no key.
+
+# sglang-router has these flags and fastlb does not. Ignoring one would change answers, access or what is recorded.
+_REFUSED_FLAGS = (
+    *("enable-igw", "backend", "reasoning-parser", "tool-call-parser", "mcp-config-path", "history-backend"),
+    *("oracle-wallet-path", "oracle-tns-alias", "oracle-connect-descriptor", "oracle-username", "oracle-password"),
+    *("oracle-pool-min", "oracle-pool-max", "oracle-pool-timeout-secs", "postgres-db-url", "postgres-pool-max"),
+    *("redis-url", "redis-pool-max", "redis-retention-days", "enable-trace", "otlp-traces-endpoint"),
+    *("control-plane-api-keys", "control-plane-audit-enabled"),
+    *("jwt-issuer", "jwt-audience", "jwt-jwks-uri", "jwt-role-mapping"),
+)
 
 
-def _secs(default: float, help: str, low: float = 0.001) -> Any:
-    return option(default, help, float, low=low)
+def _secs(default: float, help: str, low: float = 0.001, **details: Any) -> Any:
+    return option(default, help, float, low=low, **details)
 
 
-def _count(default: int, help: str, low: int = 1) -> Any:
-    return option(default, help, int, low=low)
+def _count(default: int, help: str, low: int = 1, **details: Any) -> Any:
+    return option(default, help, int, low=low, **details)
+
+
+def _ignored(default: int, reason: str) -> Any:
+    return option(default, f"Has no effect: {reason}", int, ignored=reason)
 
 
 # fmt: off
 @dataclass
 class RouterArgs:
+    """The router's options, under sglang-router's names.
+
+    Trainers build one from their own flags, set attributes on it and pickle it for another process, so nothing is
+    checked at construction. A router runs on the copy that `resolved` returns, and never changes the original.
+    """
+
     # Listening
     host: str = option("127.0.0.1", "Address to listen on")
     port: int = option(30000, "Port to listen on; 0 takes a free one", int, low=0, high=65535)
@@ -56,13 +78,26 @@ class RouterArgs:
     decode_policy: str | Policy | None = option(None, "--policy for decode workers", word, choices=POLICY_NAMES)
     mini_lb: bool = option(False, "Use the random policy, as MiniLB does")
     cache_threshold: float = option(
-        0.3, "cache_aware: the cached share of a prompt worth a longer wait for a warm worker", float, low=0, high=1)
-    balance_abs_threshold: int = _count(64, "cache_aware: balance by load when loads differ by more than this", low=0)
-    balance_rel_threshold: float = option(1.5, "cache_aware: ...and by more than this factor", float, low=1)
-    eviction_interval_secs: float = _secs(120, "cache_aware: least time between sweeps of the prefix index")
-    max_tree_size: int = _count(2**26, "cache_aware: bytes of recent prompts remembered per worker")
-    assignment_mode: str = option("random", "manual: where a new routing key goes", word, choices=ASSIGNMENT_MODES)
-    max_idle_secs: float = _secs(14400, "manual: forget a routing key that is unused this long")
+        _POLICY_DEFAULTS.cache_threshold,
+        "cache_aware: the cached share of a prompt worth a longer wait for a warm worker",
+        float, low=0, high=1, policies=_CACHE_POLICIES)
+    balance_abs_threshold: int = _count(
+        _POLICY_DEFAULTS.balance_abs_threshold, "cache_aware: balance by load when loads differ by more than this",
+        low=0, policies=_CACHE_POLICIES)
+    balance_rel_threshold: float = option(
+        _POLICY_DEFAULTS.balance_rel_threshold, "cache_aware: ...and by more than this factor",
+        float, low=1, policies=_CACHE_POLICIES)
+    eviction_interval_secs: float = _secs(
+        _POLICY_DEFAULTS.eviction_interval_secs, "cache_aware: least time between sweeps of the prefix index",
+        policies=_CACHE_POLICIES)
+    max_tree_size: int = _count(
+        _POLICY_DEFAULTS.max_tree_size, "cache_aware: bytes of recent prompts remembered per worker",
+        policies=_CACHE_POLICIES)
+    assignment_mode: str = option(
+        _POLICY_DEFAULTS.assignment_mode, "manual: where a new routing key goes",
+        word, choices=ASSIGNMENT_MODES, policies=("manual",))
+    max_idle_secs: float = _secs(
+        _POLICY_DEFAULTS.max_idle_secs, "manual: forget a routing key that is unused this long", policies=("manual",))
 
     # Keys
     api_key: str | None = option(None, "Key that clients must present, and that workers get", env="FASTLB_API_KEY")
@@ -128,6 +163,13 @@ class RouterArgs:
     prometheus_host: str | None = option(None, "Address to serve metrics on", cli_default="127.0.0.1")
     prometheus_port: int | None = option(None, "Port to serve metrics on", int, low=0, high=65535, cli_default=29000)
     prometheus_duration_buckets: list[float] | None = option(None, "Histogram bounds, in seconds", float, many=True)
+
+    # These only tune sglang-router's internals, and have its defaults.
+    bucket_adjust_interval_secs: int = _ignored(5, "fastlb has no bucket policy")
+    tokenizer_cache_enable_l0: bool = _ignored(False, "fastlb has no tokenizer cache")
+    tokenizer_cache_l0_max_entries: int = _ignored(10000, "fastlb has no tokenizer cache")
+    tokenizer_cache_enable_l1: bool = _ignored(False, "fastlb has no tokenizer cache")
+    tokenizer_cache_l1_max_memory: int = _ignored(50 * 2**20, "fastlb has no tokenizer cache")
     # fmt: on
 
     @staticmethod
@@ -140,6 +182,10 @@ class RouterArgs:
             if flag and not (exclude_host_port and name in ("host", "port")):
                 prefix = "router-" if use_router_prefix and name not in _NEVER_PREFIXED else ""
                 add_flag(parser, f"--{prefix}{flag}", spec, getattr(defaults, name))
+        if use_router_prefix:  # Trainers parse in several passes, each of which skips the flags that it does not know.
+            hidden = argparse.SUPPRESS
+            for flag in _REFUSED_FLAGS:
+                parser.add_argument(f"--router-{flag}", action=Refuse, nargs="*", default=hidden, help=hidden)
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace, use_router_prefix: bool = False) -> "RouterArgs":
@@ -157,7 +203,7 @@ class RouterArgs:
         return cls(**values)
 
     def resolved(self) -> "RouterArgs":
-        """A checked copy, with the environment's values filled in. Raises ValueError."""
+        """Return a checked copy, with the environment's values filled in. Raises ValueError."""
         args = dataclasses.replace(self)
         if unknown := vars(self).keys() - vars(args).keys():
             raise ValueError(f"fastlb has no option {', '.join(sorted(unknown))}")
@@ -183,6 +229,21 @@ class RouterArgs:
             args.policy, args.prefill_policy, args.decode_policy = "random", None, None
         args._check_combinations()
         return args
+
+    def notices(self) -> list[str]:
+        """Return a sentence for each option that was changed from its default but has no effect.
+
+        Call it on the result of `resolved`, which has settled the policies.
+        """
+        defaults, notices = RouterArgs(), []
+        in_use = (self.policy, self.prefill_policy, self.decode_policy)
+        for name, flag, spec in declared(self):
+            reason = spec.ignored
+            if spec.policies and not any(policy in spec.policies for policy in in_use):
+                reason = f"it needs the {' or '.join(spec.policies)} policy"
+            if reason and getattr(self, name) != getattr(defaults, name):
+                notices.append(f"--{flag} has no effect: {reason}")
+        return notices
 
     def _check_combinations(self) -> None:
         pairs = self.prefill_urls or self.decode_urls or self.prefill_selector or self.decode_selector
@@ -227,6 +288,6 @@ def _prefill(url: str, port: str | int | None = None, *more: str) -> tuple[str, 
 def _labels(items: list[str]) -> dict[str, str]:
     pairs = [item.partition("=") for item in _words(items)]
     for key, equals, _ in pairs:
-        if not (key and equals):  # dropping it would select more pods than were meant
+        if not (key and equals):  # Dropping such an item would select more pods than were meant.
             raise ValueError(f"a selector is KEY=VALUE, not {key + equals!r}")
     return {key: value.removeprefix("=") for key, _, value in pairs}

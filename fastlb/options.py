@@ -1,4 +1,4 @@
-"""How an option is declared once, and how its flag and its checks follow from that."""
+"""An option is declared once, and its flag and its checks follow from that declaration."""
 
 import argparse
 import copy
@@ -10,16 +10,23 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Option:
+    """An option's declaration, which is kept in the metadata of its dataclass field.
+
+    The flag, the checks of the value and the row in docs/options.md are all made from it, so they cannot disagree.
+    """
+
     help: str
     parse: Callable[[str], Any] = str
-    flag: str | None = None  # by default the field's name with dashes; "" for none
+    flag: str | None = None  # None means the field's name with dashes, and "" means that there is no flag.
     choices: Sequence[str] | None = None
     low: float | None = None
     high: float = math.inf
-    cli_default: object = None
-    many: bool = False  # takes a list, though its default is None
-    repeated: str | None = None  # the values that each repeat of the flag takes
-    env: str | None = None
+    cli_default: object = None  # The flag has this default in place of the field's.
+    many: bool = False  # The option takes a list, though its default is None.
+    repeated: str | None = None  # The flag may be repeated, and these words name its values in the help.
+    env: str | None = None  # This environment variable gives the value if the option is not set.
+    policies: Sequence[str] = ()  # If any are named, only these policies read the option.
+    ignored: str | None = None  # The option is accepted but has no effect, for this reason.
 
 
 def option(default: Any, help: str, parse: Callable[[str], Any] = str, **details: Any) -> Any:
@@ -31,12 +38,12 @@ def option(default: Any, help: str, parse: Callable[[str], Any] = str, **details
 
 
 def word(text: str) -> str:
-    """A choice, in any letter case and with dashes or underscores."""
+    """Normalize a choice, which people may type in any letter case and with dashes or underscores."""
     return text.strip().lower().replace("-", "_")
 
 
 def declared(options: Any) -> list[tuple[str, str, Option]]:
-    """Each field's name, flag (without its leading dashes) and declaration."""
+    """List each field's name, flag (without its leading dashes) and declaration."""
     specs = [(each.name, each.metadata["option"]) for each in fields(options)]
     return [(name, name.replace("_", "-") if spec.flag is None else spec.flag, spec) for name, spec in specs]
 
@@ -57,13 +64,20 @@ def add_flag(parser: argparse.ArgumentParser, flag: str, spec: Option, default: 
         parser.add_argument(flag, type=spec.parse, choices=spec.choices, default=default, metavar=metavar, help=help)
 
 
+class Refuse(argparse.Action):
+    """This action fails on its flag, which a parser that skips unknown flags would otherwise drop in silence."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        parser.error(f"fastlb has no {self.option_strings[0]}; docs/migration.md lists what it lacks of sglang-router")
+
+
 def checked(flag: str, spec: Option, value: Any) -> Any:
-    """`value` as the router uses it. Raises ValueError."""
+    """Return `value` as the router uses it. Raises ValueError."""
     if spec.choices and isinstance(value, str):
         value = word(value)
         if value not in spec.choices:
             raise ValueError(f"--{flag} must be one of {', '.join(spec.choices)}, not {value!r}")
-    if spec.parse is int and isinstance(value, float):  # as in 1e9
+    if spec.parse is int and isinstance(value, float):  # Python programs write large counts as 1e9.
         value = int(value)
     if spec.low is not None and value is not None and not spec.low <= value <= spec.high:
         bounds = f"at least {spec.low}" if spec.high == math.inf else f"from {spec.low} to {spec.high}"

@@ -2,11 +2,13 @@
 
 import argparse
 import pickle
+from dataclasses import asdict
 
 import pytest
 
 from fastlb import RouterArgs
 from fastlb.cli import main
+from fastlb.policies import PolicyOptions
 
 # sglang-router's names and defaults, but for the limit on concurrency.
 DEFAULTS = {
@@ -29,9 +31,9 @@ DEFAULTS = {
 }
 ONLY_FROM_FLAGS = {"log_level": "info", "prometheus_host": "127.0.0.1", "prometheus_port": 29000}
 PEERS_FLAGS = [
-    *("--enable-igw", "--enable-trace", "--control-plane-audit-enabled", "--tokenizer-cache-enable-l0"),
-    *("--bucket-adjust-interval-secs 5", "--reasoning-parser qwen3", "--tool-call-parser=json", "--jwt-issuer x"),
-    *("--mcp-config-path x", "--history-backend redis", "--redis-url x", "--postgres-db-url x", "--oracle-user x"),
+    *("--enable-igw", "--enable-trace", "--control-plane-audit-enabled"),
+    *("--reasoning-parser qwen3", "--tool-call-parser=json", "--jwt-issuer x"),
+    *("--mcp-config-path x", "--history-backend redis", "--redis-url x", "--postgres-db-url x", "--oracle-username x"),
     *("--otlp-traces-endpoint x", "--control-plane-api-keys x"),
 ]
 
@@ -106,6 +108,44 @@ def test_args_pickle():
 @pytest.mark.parametrize("line", PEERS_FLAGS)
 def test_peers_flag_that_fastlb_lacks_is_refused_by_name(line, capsys):
     assert line.replace("=", " ").split()[0] in refusal(line, capsys)
+
+
+@pytest.mark.parametrize("line", PEERS_FLAGS)
+def test_a_trainer_that_skips_unknown_flags_still_refuses_them(line, capsys):
+    parser = argparse.ArgumentParser()
+    RouterArgs.add_cli_args(parser, use_router_prefix=True, exclude_host_port=True)
+    line = line.replace("--", "--router-")
+    with pytest.raises(SystemExit):
+        parser.parse_known_args(line.split())
+    assert f"fastlb has no {line.replace('=', ' ').split()[0]};" in capsys.readouterr().err
+
+
+def test_an_attribute_that_would_change_access_is_refused():
+    args = RouterArgs()
+    args.jwt_issuer = "x"
+    with pytest.raises(ValueError, match="jwt_issuer"):
+        args.resolved()
+
+
+@pytest.mark.parametrize(
+    ("line", "idle"),
+    [
+        ("", []),
+        ("--policy random", []),
+        ("--tokenizer-cache-enable-l0", ["--tokenizer-cache-enable-l0"]),
+        ("--bucket-adjust-interval-secs 9 --max-idle-secs 9", ["--max-idle-secs", "--bucket-adjust-interval-secs"]),
+        ("--assignment-mode min_load --policy consistent_hashing", ["--assignment-mode"]),
+        ("--assignment-mode min_load --pd-disaggregation --decode-policy manual", []),
+        ("--balance-abs-threshold 0 --policy consistent_hashing", []),
+        ("--balance-abs-threshold 0 --mini-lb", ["--balance-abs-threshold"]),
+    ],
+)
+def test_an_option_without_effect_gets_a_notice(line, idle):
+    assert [notice.partition(" has no effect: ")[0] for notice in parse(line).resolved().notices()] == idle
+
+
+def test_policies_have_the_routers_defaults():
+    assert vars(RouterArgs()).items() >= asdict(PolicyOptions()).items()
 
 
 @pytest.mark.parametrize(
