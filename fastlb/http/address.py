@@ -14,6 +14,8 @@ def bracketed(host: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """The scheme, host and port of a worker. Two spellings of one URL parse to equal addresses."""
+
     scheme: str
     host: str
     port: int
@@ -21,7 +23,7 @@ class Address:
     @classmethod
     def parse(cls, url: str) -> "Address":
         text = url.strip()
-        if "@" in text:  # not quoted back: it may hold a password
+        if "@" in text:  # The message does not quote the URL, which may hold a password.
             raise ValueError("a worker URL cannot hold '@': give keys with --api-key, and ranks with --dp-aware")
         try:
             parts = urlsplit(text if "://" in text else f"http://{text}")

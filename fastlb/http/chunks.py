@@ -15,7 +15,7 @@ def chunk(payload: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b""
 
 
-# By the length of a read: the size line that it starts with if it is exactly one chunk.
+# This table maps the length of a read to the size line that the read starts with if it is exactly one chunk.
 SIZE_LINES: Final = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 4096)}
 
 
@@ -31,7 +31,11 @@ def are_whole_chunks(data: bytes) -> bool:
 
 
 class ChunkDecoder:
-    """Takes the framing off one chunked body, for any split of its bytes. Trailers are dropped."""
+    """Takes the framing off one chunked body.
+
+    The payload is the same for any split of the bytes. The decoder keeps at most one line of framing, of bounded
+    length, and drops trailers. It reads nothing past the end of the body.
+    """
 
     __slots__ = ("_expected", "_left", "_line", "_trailer_size", "done")
 
@@ -46,7 +50,7 @@ class ChunkDecoder:
         return self._expected == _SIZE and not self._line
 
     def feed(self, data: bytes, at: int) -> tuple[bytes, int]:
-        """The payload in `data[at:]`, and where the body's bytes stop."""
+        """Return the payload in `data[at:]`, and the offset at which the body's bytes stop."""
         pieces = []
         while at < len(data) and not self.done:
             if self._left:

@@ -4,26 +4,25 @@ import asyncio
 import select
 import socket
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Final, Protocol, cast
+from typing import Final, Protocol, cast
 
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
 from .errors import FramingError, HttpError
-from .request import Head, HeadReader
+from .limits import Limits
+from .request import NO_HEAD, Head, HeadReader
 from .response import MAX_HEAD
-
-if TYPE_CHECKING:
-    from .server import Server
 
 Body = bytes | bytearray
 
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES: Final = [f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode() for status in range(1000)]
-COPY_LIMIT: Final = 16 * 1024  # below this, joining is cheaper than a gathered write
-_TOKEN_BODY: Final = 4096
-_SLOWEST_UPLOAD: Final = 1024  # bytes per second
-_IDLE_SECS: Final = 600  # longer than clients keep their pools, so that they close first
+COPY_LIMIT: Final = 16 * 1024  # Below this size, joining is cheaper than a gathered write.
+_SMALL_BODY: Final = 4096  # A route that needs no body still accepts this many bytes.
+_SLOWEST_UPLOAD: Final = 1024  # A body must arrive with at least this many bytes a second.
+_IDLE_SECS: Final = 600  # Clients keep idle connections for less time than this, so they close first.
 _LINGER_SECS: Final = 5
 _IDLE: Final = 0
 _HEAD: Final = 1
@@ -35,46 +34,68 @@ _CLOSING: Final = 4
 class Handler(Protocol):
     """Answers the requests that share one head."""
 
-    denial: HttpError | None  # if set, the body is not worth reading
-    needs_body: bool  # if not, only a token one is waited for
+    denial: HttpError | None  # If this is set, the request is refused without waiting for its body.
+    needs_body: bool  # If this is false, the connection waits only for a small body.
 
     def serve(self, client: "ClientConnection", body: Body) -> None: ...
     def refuse(self, client: "ClientConnection", error: HttpError) -> None: ...
 
 
 class Listener(Protocol):
-    """Whoever is answering the current request."""
+    """Answers the current request, and hears what happens to its client meanwhile."""
 
     def client_left(self) -> None: ...
     def client_pressure_changed(self) -> None: ...
 
 
+class Owner(Protocol):
+    """Keeps track of which connections are open."""
+
+    def connection_opened(self, connection: "ClientConnection") -> None: ...
+    def connection_closed(self, connection: "ClientConnection") -> None: ...
+
+
+HandlerFor = Callable[[Head, "ClientConnection"], Handler]
+
+
 class ClientConnection(asyncio.Protocol):
+    """Reads the requests of one client, hands each to its handler, and frames the answers.
+
+    Only one request is served at a time, and pipelined bytes wait until its answer has ended. The handler must end each
+    answer once: with `respond`, with a last call of `stream`, or with `cut`. If the client leaves first, the attached
+    listener is told once, and is then detached. A body counts against the server's limits from its arrival until
+    `release_body`, the end of the answer or the loss of the connection.
+    """
+
     transport: asyncio.Transport
 
-    def __init__(self, server: "Server") -> None:
-        self.listener: Listener | None = None
-        self.full = False  # the client reads slower than we write
-        self.head = Head()
-        self._server = server
+    def __init__(self, limits: Limits, handler_for: HandlerFor, owner: Owner) -> None:
+        self.full = False  # While this is set, the client reads more slowly than the router writes.
+        self.head = NO_HEAD
+        self._limits = limits
+        self._handler_for = handler_for
+        self._owner = owner
+        self._listener: Listener | None = None
         self._handler: Handler | None = None
         self._state = _IDLE
-        self._deadline = server.now + server.timeout
+        self._deadline = limits.now + limits.timeout
         self._reader: HeadReader | None = None
         self._chunks: ChunkDecoder | None = None
         self._body = bytearray()
         self._body_left = 0
-        self._charged = 0  # our share of the server's buffered bytes
-        self._backlog = b""  # pipelined bytes
+        self._charged = 0  # This many bytes of the current body count against the server's limit.
+        self._backlog = b""  # Pipelined requests wait here until the current one is answered.
         self._keep_alive = False
         self._unsent = 0
         self._unsent_since = 0.0
+        self._waits_for_room = False  # The next request is put off until the client has read the last answer.
+        self._progress: asyncio.Event | None = None  # The event exists only once someone has waited for it.
 
     # Reading
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._server.connections.add(self)
+        self._owner.connection_opened(self)
 
     def data_received(self, data: bytes) -> None:
         state = self._state
@@ -100,18 +121,18 @@ class ClientConnection(asyncio.Protocol):
 
     def _read_head(self, data: bytes) -> None:
         if self._reader is None:
-            if not data.lstrip(b"\r\n"):  # some clients end a body with a spare line break
+            if not data.lstrip(b"\r\n"):  # Some clients end a body with a spare line break.
                 return
             self._reader, self._handler, self._state = HeadReader(), None, _HEAD
-            self._deadline = self._server.now + self._server.timeout
+            self._deadline = self._limits.now + self._limits.timeout
         end = self._reader.feed(data)
         if end is not None:
             self.head, self._reader = self._reader.head, None
-            self._handler = self._server.handler_for(self.head, self)
+            self._handler = self._handler_for(self.head, self)
             self._begin_body(data, end, self.head.length)
 
     def _begin_body(self, data: bytes, at: int, length: int) -> None:
-        head, server, handler = self.head, self._server, self._handler
+        head, limits, handler = self.head, self._limits, self._handler
         assert handler is not None
         end = at + length
         if end <= len(data) and not head.chunked:
@@ -120,8 +141,8 @@ class ClientConnection(asyncio.Protocol):
             return
         if handler.denial is not None:
             raise handler.denial
-        server.check_size(length)
-        self._state, self._body_left, self._deadline = _BODY, length, server.now + server.timeout
+        limits.check_size(length)
+        self._state, self._body_left, self._deadline = _BODY, length, limits.now + limits.timeout
         self._chunks = ChunkDecoder() if head.chunked else None
         if head.expects_continue:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -140,23 +161,18 @@ class ClientConnection(asyncio.Protocol):
         assert self._handler is not None
         self._charge(len(payload))
         self._body += payload
-        if len(self._body) > _TOKEN_BODY and not self._handler.needs_body:
-            raise HttpError(413, f"This route takes no body over {_TOKEN_BODY} bytes.")
+        if len(self._body) > _SMALL_BODY and not self._handler.needs_body:
+            raise HttpError(413, f"This route takes no body over {_SMALL_BODY} bytes.")
         if done:
             body, self._body = self._body, bytearray()
             self._serve(self._handler, body, data[at:])
         else:
             earned = self._deadline + len(payload) / _SLOWEST_UPLOAD
-            self._deadline = min(earned, self._server.now + self._server.timeout)
+            self._deadline = min(earned, self._limits.now + self._limits.timeout)
 
     def _charge(self, size: int) -> None:
-        server = self._server
         self._charged += size
-        server.buffered += size
-        if self._charged > server.max_body or server.buffered > server.max_buffered:
-            server.check_size(self._charged)
-            if size:
-                raise server.out_of_buffer()
+        self._limits.charge(size, self._charged)
 
     def _serve(self, handler: Handler, body: Body, rest: bytes) -> None:
         self._state, self._backlog, self._keep_alive = _BUSY, rest, self.head.keep_alive
@@ -166,19 +182,27 @@ class ClientConnection(asyncio.Protocol):
         """Answer a request that was not read to its end, which leaves the connection unusable."""
         self._state, self._keep_alive, self._reader, self._body = _CLOSING, False, None, bytearray()
         if self._handler is None:
-            self.head = Head()
-            self._handler = self._server.handler_for(self.head, self)
+            self.head = NO_HEAD
+            self._handler = self._handler_for(self.head, self)
         self._handler.refuse(self, error.with_traceback(None))
 
     def release_body(self) -> None:
-        """The current request's body is no longer kept."""
-        self._server.buffered -= self._charged
+        """Stop counting the current request's body, which the handler no longer keeps."""
+        self._limits.release(self._charged)
         self._charged = 0
 
     # Writing
 
+    def attach(self, listener: Listener) -> None:
+        """Tell `listener` what happens to the client, until the current answer ends."""
+        self._listener = listener
+
+    @property
+    def attached(self) -> bool:
+        return self._listener is not None
+
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
-        if not self._keep_alive or self._server.draining or self.head.http10:
+        if not self._keep_alive or self._limits.draining or self.head.http10:
             headers += self._connection_header()
         length = len(body)
         if self.head.method == "HEAD":
@@ -193,7 +217,7 @@ class ClientConnection(asyncio.Protocol):
         self._finish()
 
     def stream_head(self, headers: bytes) -> bytes:
-        """What to write before a stream's first bytes."""
+        """Return the head that the first call of `stream` must be given."""
         if self.head.http10:
             self._keep_alive = False
         else:
@@ -210,51 +234,52 @@ class ClientConnection(asyncio.Protocol):
 
     def cut(self) -> None:
         """End a stream so that it cannot pass for complete."""
-        self.listener = None
-        if self.head.http10 and not self.transport.is_closing():  # a plain close is how its streams end
+        self._listener = None
+        if self.head.http10 and not self.transport.is_closing():  # In HTTP/1.0 a plain close ends a whole stream.
             with suppress(OSError):
                 reset = struct.pack("ii", 1, 0)
                 self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset)
         self.close()
 
     def close(self) -> None:
-        self._state, self._deadline = _CLOSING, self._server.now + self._server.timeout
+        self._state, self._deadline = _CLOSING, self._limits.now + self._limits.timeout
         self.transport.close()
+        self._report_progress()
 
     def _connection_header(self) -> bytes:
-        if self._server.draining or not self._keep_alive:
+        if self._limits.draining or not self._keep_alive:
             self._keep_alive = False
             return b"connection: close\r\n"
         return b"connection: keep-alive\r\n" if self.head.http10 else b""
 
     def _finish(self) -> None:
-        server = self._server
-        self.listener = None
-        server.buffered -= self._charged
-        self._charged = 0
+        self._listener = None
+        self.release_body()
+        self._report_progress()
         if not self._keep_alive:
             if self._state == _CLOSING or self._backlog:
                 self._linger()
             else:
                 self.close()
         elif self._backlog or self.full:
-            server.loop.call_soon(self._next_request)
+            asyncio.get_running_loop().call_soon(self._next_request)
         else:
-            self._state, self._deadline = _IDLE, server.now + _IDLE_SECS
+            self._state, self._deadline = _IDLE, self._limits.now + _IDLE_SECS
 
     def _next_request(self) -> None:
-        if self.full:  # a client that does not read its answers gets no more of them
-            self._server.loop.call_later(0.01, self._next_request)
+        if self.full:  # A client that does not read its answers gets no more of them.
+            self._waits_for_room = True
         elif not self.transport.is_closing():
             backlog, self._backlog = self._backlog, b""
-            self._state, self._deadline = _IDLE, self._server.now + _IDLE_SECS
+            self._state, self._deadline = _IDLE, self._limits.now + _IDLE_SECS
+            self._report_progress()
             self.data_received(backlog)
             if len(self._backlog) <= MAX_HEAD and not self.transport.is_closing():
                 self.transport.resume_reading()
 
     def _linger(self) -> None:
         """Read on for a while: closing on unread bytes sends a reset, which can destroy the answer."""
-        self._state, self._deadline = _CLOSING, self._server.now + _LINGER_SECS
+        self._state, self._deadline = _CLOSING, self._limits.now + _LINGER_SECS
         if not self.transport.is_closing():
             self.transport.resume_reading()
             if self.transport.can_write_eof():
@@ -262,27 +287,47 @@ class ClientConnection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.full = True
-        if self.listener is not None:
-            self.listener.client_pressure_changed()
+        if self._listener is not None:
+            self._listener.client_pressure_changed()
 
     def resume_writing(self) -> None:
         self.full = False
         self._unsent = 0
-        if self.listener is not None:
-            self.listener.client_pressure_changed()
+        self._report_progress()
+        if self._waits_for_room:
+            self._waits_for_room = False
+            asyncio.get_running_loop().call_soon(self._next_request)
+        if self._listener is not None:
+            self._listener.client_pressure_changed()
 
     # Ending
 
     @property
     def busy(self) -> bool:
+        """Whether a request is being received or answered, or the end of an answer is still unsent."""
         return self._state in (_BODY, _BUSY) or self.transport.get_write_buffer_size() > 0
+
+    async def progress(self) -> None:
+        """Wait until a busy connection may have stopped being busy."""
+        unsent = self.transport.get_write_buffer_size()
+        if unsent and self._state not in (_BODY, _BUSY) and not self.transport.is_closing():
+            # With these limits the transport pauses writing now, and resumes once its buffer is empty.
+            self.transport.set_write_buffer_limits(unsent - 1, 0)
+        if self._progress is None:
+            self._progress = asyncio.Event()
+        self._progress.clear()
+        await self._progress.wait()
+
+    def _report_progress(self) -> None:
+        if self._progress is not None:
+            self._progress.set()
 
     def sweep(self, now: float) -> None:
         """Enforce the time limits."""
         if (unsent := self.transport.get_write_buffer_size()) != self._unsent:
             self._unsent, self._unsent_since = unsent, now
         elif unsent:
-            if now - self._unsent_since > self._server.timeout:
+            if now - self._unsent_since > self._limits.timeout:
                 self.transport.abort()
         elif len(self._backlog) > MAX_HEAD and not self.transport.is_closing() and self._has_hung_up():
             self.transport.abort()
@@ -293,23 +338,22 @@ class ClientConnection(asyncio.Protocol):
                 self.transport.abort()
 
     def _has_hung_up(self) -> bool:
-        """While reading is paused, no EOF arrives."""
+        """Ask the socket itself, because no EOF arrives while reading is paused."""
         poll = select.poll()
         poll.register(self.transport.get_extra_info("socket").fileno(), getattr(select, "POLLRDHUP", select.POLLHUP))
         return bool(poll.poll(0))
 
     def eof_received(self) -> None:
-        self._tell_listener()  # now: connection_lost waits for unsent bytes
+        self._tell_listener()  # This cannot be left to connection_lost, which waits for unsent bytes.
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._server.connections.discard(self)
         self._state, self._keep_alive, self._handler, self.full = _CLOSING, False, None, False
         self._tell_listener()
         self.release_body()
-        if self._server.on_disconnect is not None:
-            self._server.on_disconnect()
+        self._report_progress()
+        self._owner.connection_closed(self)
 
     def _tell_listener(self) -> None:
-        listener, self.listener = self.listener, None
+        listener, self._listener = self._listener, None
         if listener is not None:
             listener.client_left()

@@ -13,6 +13,13 @@ class HttpError(Exception):
         self.headers = headers
 
 
+class ShutdownError(HttpError):
+    """A request that is refused or cut short because the router stops."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "The router is shutting down.")
+
+
 class FramingError(Exception):
     """Bytes that are not HTTP/1.1, or a message that ends too early."""
 

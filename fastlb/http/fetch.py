@@ -16,6 +16,8 @@ TEXT = b"content-type: text/plain; charset=utf-8\r\n"
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A whole answer. `headers` holds complete header lines, without those that frame the body."""
+
     status: int = 200
     body: bytes = b""
     headers: bytes = b""
@@ -25,14 +27,14 @@ class Reply:
         return cls(status, orjson.dumps(document), JSON)
 
     def json(self) -> Any:
-        """The body, or None if it is not JSON."""
+        """Return the parsed body, or None if the body is not JSON."""
         try:
             return orjson.loads(self.body)
         except orjson.JSONDecodeError:
             return None
 
     def fields(self) -> dict[str, Any]:
-        """The body, or nothing if it is not a JSON object."""
+        """Return the body's members, or no members if the body is not a JSON object."""
         document = self.json()
         return document if isinstance(document, dict) else {}
 

@@ -7,9 +7,9 @@ from .errors import FramingError
 from .template import Template, template_of
 
 MAX_HEAD: Final = 64 * 1024
-_UNTIL_CLOSE: Final = -1  # as a length
+_UNTIL_CLOSE: Final = -1  # This stands for the length of a body that has no Content-Length.
 _STREAM_TYPES: Final = {b"text/event-stream": b"\n\n", b"application/x-ndjson": b"\n"}
-# What describes one hop, or is the router's own to say.
+# These headers describe a single hop, or the router writes them itself.
 _NOT_PASSED_ON: Final = frozenset(
     b"content-length transfer-encoding connection keep-alive trailer upgrade server x-request-id vary"
     b" access-control-allow-origin access-control-allow-credentials access-control-expose-headers".split()
@@ -17,23 +17,29 @@ _NOT_PASSED_ON: Final = frozenset(
 
 
 class _KnownHead:
-    """The last plain 200. Within a second, which is when its Date changes, all workers' look the same."""
+    """The head of the last 200 with a Content-Length. All workers send equal heads until their Date changes."""
 
     def __init__(self, template: Template, headers: bytes, keep_alive: bool) -> None:
         self.template, self.headers, self.keep_alive = template, headers, keep_alive
 
 
-_known: Final[list[_KnownHead]] = []  # at most one
+_known: Final[list[_KnownHead]] = []  # The list holds at most one head.
 
 
 class Response:
+    """Parses one response, for any split of its bytes.
+
+    Interim responses are skipped. The parser keeps an unfinished head, of bounded size, but none of the body, which
+    `feed` hands back. The connection may carry another request only if both `done` and `keep_alive` are set.
+    """
+
     __slots__ = ("_chunks", "_head", "_left", "delimiter", "done", "ending", "headers", "keep_alive", "status")
 
     def __init__(self) -> None:
-        self.status = 0  # until the head is whole
-        self.headers = b""  # the header lines that a client should see
-        self.delimiter = b""  # what ends each event, if the body is a stream of them
-        self.ending = b""  # the last of such a stream, once it is done
+        self.status = 0  # The status stays 0 until the head is whole.
+        self.headers = b""  # Only the header lines that a client should see are kept.
+        self.delimiter = b""  # If the body is a stream of events, these bytes end each event.
+        self.ending = b""  # Once a stream is done, this holds its last bytes.
         self.keep_alive = self.done = False
         self._head = b""
         self._left = _UNTIL_CLOSE
@@ -48,7 +54,7 @@ class Response:
         return self._chunks is not None and self._chunks.between_chunks
 
     def feed(self, data: bytes) -> bytes:
-        """The body's bytes in `data`."""
+        """Return the bytes of the body that `data` holds."""
         at = self._repeat_known_head(data) if self.untouched else 0
         while self.status < 200:
             if self._head:
@@ -72,9 +78,13 @@ class Response:
             self.done = self._chunks.done
         else:
             return data[at:]
-        if at < len(data):  # stray bytes would be taken for the next answer
+        if at < len(data):  # Stray bytes would be taken for the next answer.
             self.keep_alive = False
         return payload
+
+    def keep_ending(self, last_bytes: bytes) -> None:
+        """Remember the end of a stream whose events were passed on without being parsed."""
+        self.ending = last_bytes
 
     def feed_eof(self) -> None:
         if self.status < 200 or self._left != _UNTIL_CLOSE or self._chunks is not None:
@@ -82,7 +92,7 @@ class Response:
         self.done = True
 
     def _repeat_known_head(self, data: bytes) -> int:
-        """Where the body starts, if `data` starts with the last head of that kind; else 0."""
+        """Return the body's offset if `data` starts with the known head, and 0 otherwise."""
         if not _known:
             return 0
         known = _known[0]
@@ -111,7 +121,7 @@ class Response:
             _known[:] = [_KnownHead(template, self.headers, self.keep_alive)]
 
     def _read_line(self, line: bytes) -> bool:
-        """Returns whether it is a Content-Length."""
+        """Read one header line, and return whether that line is a Content-Length."""
         name, _, value = line.lower().partition(b":")
         value = value.strip()
         if name not in _NOT_PASSED_ON:

@@ -1,71 +1,93 @@
-"""A listening socket, its connections and the limits that they share."""
+"""A listening socket and its connections."""
 
 import asyncio
 import ssl
 import sys
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from .address import bracketed
-from .client import ClientConnection, Handler
-from .errors import RETRY_AFTER, HttpError
-from .request import Head
+from .client import ClientConnection, HandlerFor
+from .limits import Limits
 
-_BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
+_BACKLOG = 65535  # The kernel lowers this number to net.core.somaxconn.
 
 
 class Server:
+    """Accepts connections, keeps the set of open ones, and ends them at shutdown.
+
+    A connection is in `connections` from the moment it is made until it is lost. The server has no timer: time limits
+    are enforced only when its owner calls `sweep`. A draining server still accepts and answers requests, so that
+    probes can learn that it is stopping.
+    """
+
     def __init__(
         self,
-        handler_for: Callable[[Head, ClientConnection], Handler],
+        handler_for: HandlerFor,
         timeout: float,
         max_body: int,
         max_buffered: int = sys.maxsize,
+        on_disconnect: Callable[[], None] | None = None,
     ) -> None:
-        self.handler_for = handler_for
-        self.timeout = timeout
-        self.max_body = min(max_body, max_buffered)
-        self.max_buffered = max_buffered
-        self.buffered = 0
         self.connections: set[ClientConnection] = set()
-        self.draining = False
-        self.on_disconnect: Callable[[], None] | None = None
-        self.loop = asyncio.get_running_loop()
-        self.now = monotonic()  # as of the last sweep
-        self._listener: Any = None  # uvloop's server differs from asyncio's in its types
+        self._handler_for = handler_for
+        self._limits = Limits(timeout, max_body, max_buffered)
+        self._on_disconnect = on_disconnect
+        self._listener: Any = None  # The server types of uvloop and asyncio differ.
+
+    @property
+    def buffered(self) -> int:
+        """The bytes of request bodies that are in memory."""
+        return self._limits.buffered
+
+    @property
+    def draining(self) -> bool:
+        return self._limits.draining
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> str:
         """Returns the URL that is served."""
-        host = host.strip("[]")
-        self._listener = await self.loop.create_server(
-            lambda: ClientConnection(self),
-            host,
+        self._listener = await asyncio.get_running_loop().create_server(
+            self.new_connection,
+            host.strip("[]"),
             port,
             backlog=_BACKLOG,
             ssl=tls,
-            ssl_handshake_timeout=self.timeout if tls else None,
+            ssl_handshake_timeout=self._limits.timeout if tls else None,
         )
         host, port = self._listener.sockets[0].getsockname()[:2]
         return f"{'https' if tls else 'http'}://{bracketed(host)}:{port}"
 
-    def check_size(self, size: int) -> None:
-        if size > self.max_body:
-            flag = "--max-buffered-bytes" if self.max_body == self.max_buffered else "--max-payload-size"
-            raise HttpError(413, f"The request body is over the limit of {self.max_body} bytes ({flag}).")
+    def new_connection(self) -> ClientConnection:
+        """Make the protocol for one socket that this server is to serve."""
+        return ClientConnection(self._limits, self._handler_for, self)
 
-    def out_of_buffer(self) -> HttpError:
-        message = f"The router already holds {self.max_buffered} bytes of request bodies (--max-buffered-bytes)."
-        return HttpError(429, message, RETRY_AFTER)
+    def connection_opened(self, connection: ClientConnection) -> None:
+        self.connections.add(connection)
+
+    def connection_closed(self, connection: ClientConnection) -> None:
+        self.connections.discard(connection)
+        if self._on_disconnect is not None:
+            self._on_disconnect()
 
     def sweep(self, now: float) -> None:
-        self.now = now
+        self._limits.set_time(now)
         for connection in tuple(self.connections):
             connection.sweep(now)
+
+    def drain(self) -> None:
+        """From now on, close each connection after its next answer."""
+        self._limits.drain()
+
+    async def drained(self) -> None:
+        """Return once no connection is busy. The caller may cancel the wait, for example with a timeout."""
+        while busy := [connection for connection in self.connections if connection.busy]:
+            for connection in busy:
+                while connection in self.connections and connection.busy:
+                    await connection.progress()
 
     async def close(self) -> None:
         if self._listener is not None:
             self._listener.close()
         for connection in tuple(self.connections):
             connection.transport.abort()
-        await asyncio.sleep(0)  # transports close their sockets on the next turn
+        await asyncio.sleep(0)  # Transports close their sockets on the loop's next turn.

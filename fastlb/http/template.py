@@ -8,12 +8,17 @@ _MAX_DIGITS: Final = 18
 
 
 class Template:
+    """The bytes of a head before and after the digits of its Content-Length.
+
+    A head that matches differs from the original only in those digits, so it needs no parsing.
+    """
+
     def __init__(self, before: bytes, after: bytes) -> None:
         self._before = before
         self._after = after
 
     def match(self, data: bytes) -> tuple[int, int]:
-        """If `data` starts with such a head: where its body starts, and how long that is. Otherwise zeros."""
+        """Return the body's offset and length if `data` starts with a matching head, and two zeros otherwise."""
         if data.startswith(self._before):
             start = len(self._before)
             end = data.find(self._after, start)
@@ -23,6 +28,6 @@ class Template:
 
 
 def template_of(head: bytes) -> Template | None:
-    """For a whole, valid head whose one Content-Length frames its body."""
+    """The caller must pass a whole, valid head whose body is framed by its only Content-Length."""
     found = _LENGTH.search(head)
     return Template(head[: found.start(1)], head[found.end(1) :]) if found else None
