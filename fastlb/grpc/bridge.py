@@ -11,11 +11,17 @@ from .source import TokenizerSource
 
 
 class Bridge:
+    """Gives the router connections to gRPC workers that behave like connections to HTTP workers.
+
+    Each address has at most one current link. A link that is ending gets no new connections: the next connection opens
+    a new link, which reads the scheduler again.
+    """
+
     def __init__(self, args: RouterArgs) -> None:
         """Raises ValueError if the options name no usable tokenizer."""
         self._source = TokenizerSource(args)
         self._current: dict[Address, Link] = {}
-        self._links: dict[asyncio.Task[None], Link] = {}  # also the lost ones that still end their requests
+        self._links: dict[asyncio.Task[None], Link] = {}  # A lost link stays here until its requests have ended.
 
     def connector(self, address: Address) -> Connect:
         async def connect(protocol: Callable[[], asyncio.Protocol]) -> None:

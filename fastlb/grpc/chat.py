@@ -4,11 +4,11 @@ from itertools import zip_longest
 
 from .conversation import Conversation
 from .fields import Count, Document, typed, unsupported
-from .native import meta_info
+from .generate import meta_info
 from .openai import OpenAIAnswer, OpenAIRequest, ending
 from .prompts import checked
-from .sample import Logprob, Order, Sample, Scoring, Step
-from .scheduler import Facts
+from .sample import GenerateParams, Logprob, Sample, Scoring, Step
+from .scheduler import SchedulerInfo
 from .tokenizer import Tokenizer
 
 
@@ -17,41 +17,43 @@ class Request(OpenAIRequest):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    input_ids: list[int] | None = None  # in place of the rendered messages
+    input_ids: list[int] | None = None  # These ids take the place of the rendered messages.
     separate_reasoning: bool = True
     return_prompt_token_ids: bool = False
     return_meta_info: bool = False
 
 
 class Chat(OpenAIAnswer):
+    """Reads a chat request, which has one prompt, and words its answer."""
+
     whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
     batch = False
 
-    def __init__(self, document: Document, tokenizer: Tokenizer, facts: Facts) -> None:
+    def __init__(self, document: Document, tokenizer: Tokenizer, info: SchedulerInfo) -> None:
         self.request = request = typed(document, Request)
-        super().__init__(request, tokenizer, facts)
+        super().__init__(request, tokenizer, info)
         self._conversation = typed(document, Conversation)
         self._conversation.check()
         limit = request.max_completion_tokens or request.max_tokens
-        self._sampling = self._read_sampling(document, facts.sampling("default_sampling_params_json"), limit)
+        self._sampling = self._read_sampling(document, info.sampling("default_sampling_params_json"), limit)
         self._logprobs_sent: dict[int, int] = {}
 
-    async def orders(self) -> list[Order]:
-        request, facts, reasons_first = self.request, self._facts, self._reasons_first()
+    async def params(self) -> list[GenerateParams]:
+        request, info, reasons_first = self.request, self._info, self._reasons_first()
         if request.input_ids is None:
-            ids = await self._conversation.prompt(self._tokenizer, facts, facts.context_length)
-            [prompt] = checked("messages", [ids], facts)
+            ids = await self._conversation.prompt(self._tokenizer, info, info.context_length)
+            [prompt] = checked("messages", [ids], info)
         else:
-            [prompt] = checked("input_ids", [request.input_ids], facts)
+            [prompt] = checked("input_ids", [request.input_ids], info)
         scoring = Scoring(request.top_logprobs) if request.logprobs else None
-        return [Order(prompt, self._sampling, scoring, reasons_first)]
+        return [GenerateParams(prompt, self._sampling, scoring, reasons_first)]
 
     def _reasons_first(self) -> bool:
-        if not self._facts.settings.get("reasoning_parser"):
+        if not self._info.settings.get("reasoning_parser"):
             return False
-        if self.request.separate_reasoning:  # its default, which this worker's HTTP server would act on
+        if self.request.separate_reasoning:  # The field is true by default, and an HTTP worker would obey it.
             raise unsupported("separate_reasoning", "reasoning parsing", "set it to false for the unparsed text")
-        variables = self._conversation.variables(self._facts)
+        variables = self._conversation.variables(self._info)
         thinking = variables.get("enable_thinking", variables.get("thinking"))
         if thinking is None and self._sampling.grammar:
             advice = "set its enable_thinking or thinking, so that the grammar starts in the right place"
@@ -81,11 +83,11 @@ class Chat(OpenAIAnswer):
         choice = {"index": sample.index, "message": message, "logprobs": self._logprobs(sample, 0)}
         choice |= ending(sample.finish)
         if request.return_prompt_token_ids or request.return_token_ids:
-            choice["prompt_token_ids"] = sample.order.prompt
+            choice["prompt_token_ids"] = sample.params.prompt
         if request.return_token_ids:
             choice["response_token_ids"] = sample.ids
         if request.return_meta_info:
-            choice["meta_info"] = meta_info(sample, self._facts)
+            choice["meta_info"] = meta_info(sample, self._info)
         return choice
 
     def _logprobs(self, sample: Sample, start: int) -> Document | None:

@@ -7,8 +7,8 @@ from msgspec import Meta
 from .fields import Count, Document, typed
 from .openai import OpenAIAnswer, OpenAIRequest, ending
 from .prompts import Given, each_prompt, is_batch, read_prompts
-from .sample import Order, Sample, Scores, Scoring, Step
-from .scheduler import Facts
+from .sample import GenerateParams, Sample, Scores, Scoring, Step
+from .scheduler import SchedulerInfo
 from .tokenizer import Tokenizer
 
 
@@ -20,20 +20,22 @@ class Request(OpenAIRequest, kw_only=True):
 
 
 class Completions(OpenAIAnswer):
+    """Reads a completions request, and words its answer with one choice for each prompt."""
+
     whole_kind = chunk_kind = "text_completion"
 
-    def __init__(self, document: Document, tokenizer: Tokenizer, facts: Facts) -> None:
+    def __init__(self, document: Document, tokenizer: Tokenizer, info: SchedulerInfo) -> None:
         self.request = request = typed(document, Request)
-        super().__init__(request, tokenizer, facts)
+        super().__init__(request, tokenizer, info)
         self.batch = is_batch(request.prompt)
         self._prompts = each_prompt(request.prompt)
         self._sampling = self._read_sampling(document, {}, request.max_tokens)
 
-    async def orders(self) -> list[Order]:
+    async def params(self) -> list[GenerateParams]:
         request, top = self.request, self.request.logprobs
         scoring = None if top is None else Scoring(top, start=0 if request.echo and top else -1)
-        prompts = await read_prompts("prompt", request.prompt, self._tokenizer, self._facts)
-        return [Order(prompt, self._sampling, scoring) for prompt in prompts]
+        prompts = await read_prompts("prompt", request.prompt, self._tokenizer, self._info)
+        return [GenerateParams(prompt, self._sampling, scoring) for prompt in prompts]
 
     def events(self, sample: Sample, step: Step) -> list[object]:
         return [{"usage": None} | self._chunk(sample, self._part(sample, step))]
@@ -44,7 +46,7 @@ class Completions(OpenAIAnswer):
     def _part(self, sample: Sample, step: Step) -> Document:
         request, text = self.request, step.text
         if request.echo and step.first:
-            prompt = self._prompts[sample.index // request.n]
+            prompt = self._prompts[sample.index]
             text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, skip_special=True)) + text
         choice = {"index": sample.index, "text": text, "logprobs": None, **ending(sample.finish)}
         if request.logprobs is not None:
@@ -52,7 +54,7 @@ class Completions(OpenAIAnswer):
         if request.return_token_ids:
             choice["token_ids"] = sample.ids[step.start :]
             if step.first:
-                choice["prompt_token_ids"] = sample.order.prompt
+                choice["prompt_token_ids"] = sample.params.prompt
         return choice
 
     def _logprobs(self, inputs: Scores, sample: Sample, start: int) -> Document:

@@ -7,7 +7,7 @@ import msgspec
 
 from ..http.errors import HttpError
 from .fields import Document, invalid, unsupported
-from .scheduler import Facts
+from .scheduler import SchedulerInfo
 from .tokenizer import Prompts, Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -26,6 +26,8 @@ class Message(msgspec.Struct):
 
 
 class Conversation(msgspec.Struct):
+    """The fields of a chat request that shape its prompt. Call `check` before `prompt`."""
+
     messages: list[Message]
     tools: list[Any] = []
     tool_choice: Any = "auto"
@@ -37,25 +39,25 @@ class Conversation(msgspec.Struct):
     def check(self) -> None:
         if not self.messages:
             raise invalid("messages", "cannot be empty")
-        if self.tools and self.tool_choice != "none":  # with "none" the model never sees them
+        if self.tools and self.tool_choice != "none":  # With "none" the model never sees the tools.
             raise unsupported("tools", "tool-call parsing")
         if self.tool_choice not in ("auto", "none"):
             raise unsupported("tool_choice", "tool-call parsing")
         for name in self.chat_template_kwargs.keys() & _NOT_VARIABLES:
             raise invalid(f"chat_template_kwargs.{name}", "is not allowed")
 
-    def variables(self, facts: Facts) -> Document:
-        """The template's, besides the messages."""
+    def variables(self, info: SchedulerInfo) -> Document:
+        """Return the variables that the template gets besides the messages."""
         implied: Document = {}
         if self.reasoning.get("enabled") or self.reasoning.get("enable"):
             implied = {"thinking": True, "enable_thinking": True}
         effort = self.reasoning.get("effort", self.reasoning.get("reasoning_effort", self.reasoning_effort))
         if effort is not None:
             implied = {"reasoning_effort": effort, "thinking": effort != "none", "enable_thinking": effort != "none"}
-        return (facts.settings.get("default_chat_template_kwargs") or {}) | implied | self.chat_template_kwargs
+        return (info.settings.get("default_chat_template_kwargs") or {}) | implied | self.chat_template_kwargs
 
-    async def prompt(self, tokenizer: Tokenizer, facts: Facts, limit: int) -> list[int]:
-        variables = self.variables(facts)
+    async def prompt(self, tokenizer: Tokenizer, info: SchedulerInfo, limit: int) -> list[int]:
+        variables = self.variables(info)
         key = (msgspec.json.encode((self, variables)), limit)
         return (await tokenizer.in_thread(key, lambda: self._encode(tokenizer, variables, limit)))[0]
 

@@ -4,19 +4,26 @@ from collections.abc import Sequence
 
 from .tokenizer import Tokenizer
 
-_CONTEXT = 5  # prompt tokens that the first output is decoded after, as in SGLang: a leading space depends on them
+# As in SGLang, the first output is decoded after this many prompt tokens, because a leading space depends on them.
+_CONTEXT = 5
 _BROKEN = "\ufffd"
 
 
 class Detokenizer:
+    """Turns one sample's tokens into text, a token at a time.
+
+    It decodes a short window of recent tokens, because a token's text depends on the tokens before it. `add` returns
+    whole characters only, and never returns a character twice.
+    """
+
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special else set()
         self._window = [token for token in prompt[-_CONTEXT:] if token not in self._skipped]
-        while self._decode().startswith(_BROKEN):  # half a character would spoil the bytes after it
+        while self._decode().startswith(_BROKEN):  # Half a character would spoil the bytes after it.
             del self._window[0]
-        self._context = len(self._window)  # tokens of the window that are only there for the others
-        self._given = len(self._decode())  # characters of the window's text
+        self._context = len(self._window)  # This many tokens at the window's start serve only as context.
+        self._given = len(self._decode())  # This many characters of the window's text are not new.
 
     def add(self, token: int) -> str:
         if token in self._skipped:
@@ -31,7 +38,7 @@ class Detokenizer:
         return new
 
     def rest(self) -> str:
-        """What never became a character."""
+        """Return the text that was held back because its bytes never made a whole character."""
         return self._decode()[self._given :]
 
     def _decode(self) -> str:

@@ -9,9 +9,9 @@ import msgspec
 
 from ..http.errors import HttpError
 from .fields import Count, Document, typed
-from .generation import all_of
 from .openai import check_model, usage
 from .prompts import Given, read_prompts
+from .runner import all_of
 from .sampling import Sampling
 from .scheduler import Scheduler, messages
 from .tokenizer import Tokenizer
@@ -25,17 +25,18 @@ class Request(msgspec.Struct):
 
 
 async def embed(document: Document, tokenizer: Tokenizer, scheduler: Scheduler) -> Document:
-    request, facts = typed(document, Request), scheduler.facts
-    check_model(request.model, facts)
-    if facts.model["is_generation"]:
+    request, info = typed(document, Request), scheduler.info
+    check_model(request.model, info)
+    if info.model["is_generation"]:
         raise HttpError(400, "This is not an embedding model: start the workers with --is-embedding.")
-    prompts = await read_prompts("input", request.input, tokenizer, facts)
+    prompts = await read_prompts("input", request.input, tokenizer, info)
 
     async def vector(prompt: list[int]) -> list[float] | str:
+        # The service would pass an empty token_type_ids on to the engine, which needs one type for each token.
         call = messages.EmbedRequest(
             request_id=uuid.uuid4().hex,
             tokenized={"input_ids": prompt},
-            token_type_ids=[0] * len(prompt),  # the service passes an empty list on as the types of no tokens
+            token_type_ids=[0] * len(prompt),
             sampling_params=Sampling(max_new_tokens=0).wire_fields(),
             data_parallel_rank=request.routed_dp_rank,
         )
@@ -47,7 +48,7 @@ async def embed(document: Document, tokenizer: Tokenizer, scheduler: Scheduler) 
     vectors = await all_of(map(vector, prompts))
     return {
         "data": [{"embedding": each, "index": index, "object": "embedding"} for index, each in enumerate(vectors)],
-        "model": facts.model["model_path"],
+        "model": info.model["model_path"],
         "object": "list",
         "usage": usage(sum(map(len, prompts))),
     }

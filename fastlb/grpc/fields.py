@@ -7,12 +7,13 @@ import msgspec
 from msgspec import Meta
 
 from ..http.errors import HttpError
+from ..protocol.bodies import read_body
 
 T = TypeVar("T")
 Document = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
-# By what they need. Each is harmless while it is empty, false or null.
+# These fields are grouped by the feature that they need. A field is harmless while it is empty, false or null.
 _UNSUPPORTED = {
     "images, audio and video": "image_data video_data audio_data",
     "embeddings as input": "input_embeds positional_embed_overrides embed_overrides",
@@ -32,7 +33,7 @@ _NEEDS = {name: need for need, names in _UNSUPPORTED.items() for name in names.s
 
 
 class Routed(msgspec.Struct, kw_only=True):
-    """What every generation request may have, the router's fields included."""
+    """The fields that every generation request may have, including those that the router adds."""
 
     stream: bool = False
     rid: str | list[str] | None = None
@@ -51,14 +52,11 @@ def invalid(field: str, why: str) -> HttpError:
 
 
 def document_in(body: bytes | bytearray) -> Document:
-    try:
-        return supported(msgspec.json.decode(body or b"{}", type=Document))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise HttpError(400, f"The request body is not a valid JSON object: {error}") from None
+    return supported(read_body(body, Document))
 
 
 def supported(document: Mapping[str, Any]) -> Document:
-    """The members that are not null."""
+    """Refuse any unsupported field, and return the members that are not null."""
     for name, value in document.items():
         if name in _NEEDS and (any(value) if isinstance(value, list) else value):
             raise unsupported(name, _NEEDS[name])
@@ -66,7 +64,7 @@ def supported(document: Mapping[str, Any]) -> Document:
 
 
 def typed(document: Document, kind: type[T]) -> T:
-    """As leniently as SGLang: "2" and 2.0 are integers too."""
+    """Convert a document as leniently as SGLang does, for which "2" and 2.0 are integers too."""
     try:
         return msgspec.convert(document, kind, strict=False)
     except msgspec.ValidationError as error:

@@ -1,7 +1,5 @@
-"""Runs each request of the router as a task, and writes its answer."""
+"""Runs each request that the router sends to the bridge, and writes its answer."""
 
-import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 
 import orjson
@@ -9,98 +7,91 @@ import orjson
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import EVENT_STREAM, JSON, Reply
+from ..http.tasks import RequestTask, TaskSet
 from ..protocol import routes
 from ..protocol.errors import error_body, error_event
 from ..protocol.events import DONE_EVENT
+from ..protocol.fields import BadRequestError
 from .scheduler import LostError
 
-log = logging.getLogger("fastlb.grpc")
+# An endpoint returns None if it has streamed its answer.
+Endpoint = Callable[["BridgeRequest"], Awaitable[Reply | None]]
 
 
-class Turn:
-    """One request and its answer."""
+class BridgeRequest(RequestTask):
+    """One HTTP request from the router to the bridge, and its answer.
 
-    task: asyncio.Task[None]
+    A stream's head waits for the first events, so that an early failure keeps its status. A later failure becomes the
+    stream's last event. If the scheduler is lost, the connection is cut, as it would be by an HTTP worker's death.
+    """
 
-    def __init__(self, client: ClientConnection, body: Body) -> None:
-        found, self.params = routes.find(client.head.path)
-        self.route = found[0].path if found else client.head.path
-        self.query, self.body = client.head.query, body
+    def __init__(self, client: ClientConnection, body: Body, endpoint: Endpoint) -> None:
+        found, self.path_params = routes.find(client.head.path)
+        super().__init__(client, found[0].path if found else client.head.path)
+        self.query = client.head.query
+        self._body, self._endpoint = body, endpoint
         self._dialect: routes.Dialect = found[0].dialect if found else "native"
-        self._client = client
-        self._streaming = self._left = False
-        self._writable = asyncio.Event()
+        self._streaming = False
+
+    def take_body(self) -> Body:
+        """Hand the body over, so that a long generation does not keep it in memory."""
+        body, self._body = self._body, b""
+        return body
 
     async def send(self, events: list[object]) -> None:
-        """The head waits for the first events, so that an early failure keeps its status."""
+        """Stream these events, and wait until the router is ready for more."""
         if events:
             self._write(b"".join([b"data: %b\n\n" % orjson.dumps(event) for event in events]), last=False)
-        while self._client.full:
-            self._writable.clear()
-            await self._writable.wait()
+        await self.writable()
 
-    def end(self, reply: Reply | None) -> None:
+    async def answer(self) -> None:
+        try:
+            reply = await self._endpoint(self)
+        except BadRequestError as error:
+            raise HttpError(400, str(error)) from None
+        except LostError:
+            self.client.cut()
+            return
         if reply is None:
             self._write(DONE_EVENT, last=True)
-        elif not self._left:
-            self._client.respond(reply.status, reply.headers, reply.body)
-
-    def fail(self, status: int, message: str) -> None:
-        if self._streaming:
-            self._write(error_event(self._dialect, status, message) + DONE_EVENT, last=True)
         else:
-            self.end(Reply(status, error_body(self._dialect, status, message), JSON))
+            self._respond(reply)
 
-    def cut(self) -> None:
-        self._client.cut()
+    def fail(self, error: HttpError) -> None:
+        if self._streaming:
+            self._write(error_event(self._dialect, error.status, error.message) + DONE_EVENT, last=True)
+        else:
+            self._respond(Reply(error.status, error_body(self._dialect, error.status, error.message), JSON))
+
+    def _respond(self, reply: Reply) -> None:
+        if not self.left:
+            self.client.respond(reply.status, reply.headers, reply.body)
 
     def _write(self, payload: bytes, last: bool) -> None:
-        if not self._left:
-            head = b"" if self._streaming else self._client.stream_head(EVENT_STREAM)
+        if not self.left:
+            head = b"" if self._streaming else self.client.stream_head(EVENT_STREAM)
             self._streaming = True
-            self._client.stream(head, payload, last)
-
-    def client_left(self) -> None:
-        self._left = True
-        self.task.cancel()
-
-    def client_pressure_changed(self) -> None:
-        self._writable.set()
+            self.client.stream(head, payload, last)
 
 
 class BridgeHandler:
+    """Starts a BridgeRequest for every request on one link, until that link has lost its scheduler."""
+
     denial: HttpError | None = None
     needs_body = True
 
-    def __init__(self, answer: Callable[[Turn], Awaitable[Reply | None]], is_lost: Callable[[], bool]) -> None:
-        """`answer` returns None if it has streamed."""
-        self._answer, self._is_lost = answer, is_lost
-        self._tasks: set[asyncio.Task[None]] = set()
+    def __init__(self, endpoint: Endpoint, is_lost: Callable[[], bool]) -> None:
+        self._endpoint, self._is_lost = endpoint, is_lost
+        self._tasks = TaskSet()
 
     def serve(self, client: ClientConnection, body: Body) -> None:
-        if self._is_lost():  # a pooled connection of a lost link: the router sends again on a new one
+        if self._is_lost():  # The router took a pooled connection of a lost link, and will send again on a new one.
             client.transport.abort()
-            return
-        client.listener = turn = Turn(client, body)
-        turn.task = asyncio.create_task(self._run(turn))
-        self._tasks.add(turn.task)
-        turn.task.add_done_callback(self._tasks.discard)
+        else:
+            BridgeRequest(client, body, self._endpoint).start(self._tasks)
 
     def refuse(self, client: ClientConnection, error: HttpError) -> None:
-        Turn(client, b"").fail(error.status, error.message)
-
-    async def _run(self, turn: Turn) -> None:
-        try:
-            turn.end(await self._answer(turn))
-        except HttpError as error:
-            turn.fail(error.status, error.message)
-        except LostError:
-            turn.cut()  # as an HTTP worker's death looks
-        except Exception:
-            log.exception("%s failed for a gRPC worker", turn.route)
-            turn.fail(500, "The router failed; its log says why.")
+        BridgeRequest(client, b"", self._endpoint).fail(error)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()

@@ -1,6 +1,7 @@
 """One gRPC connection to a scheduler, and the router's HTTP connections that stand for it.
 
-Those are socket pairs. They end with the gRPC connection, which is how the router learns of a death or a restart.
+The HTTP connections are socket pairs. They end with the gRPC connection, which is how the router learns of a death
+or a restart.
 """
 
 import asyncio
@@ -9,7 +10,6 @@ import sys
 from collections.abc import Callable
 
 from ..http.address import Address
-from ..http.client import ClientConnection
 from ..http.errors import HttpError
 from ..http.server import Server
 from .endpoints import Endpoints
@@ -21,15 +21,23 @@ _OPEN_SECS = 20
 
 
 class Link:
+    """One gRPC connection to a scheduler, and an HTTP server in front of it.
+
+    A link never reconnects, so all that it has read describes one scheduler process. Once the gRPC connection is lost,
+    idle HTTP connections close at once, and the others close after their answers. `task` frees everything and ends when
+    no HTTP connection is left, or when `close` is called.
+    """
+
     def __init__(self, address: Address, tokenizer: Tokenizer) -> None:
         self.address = address
         self._scheduler = Scheduler(address)
         self._handler = BridgeHandler(Endpoints(self._scheduler, tokenizer), lambda: self._server.draining)
         # The router has applied its limits, and its end of each connection keeps the deadlines.
-        self._server = Server(lambda head, client: self._handler, timeout=0, max_body=sys.maxsize)
-        self._server.on_disconnect = self._check_use
+        self._server = Server(
+            lambda head, client: self._handler, timeout=0, max_body=sys.maxsize, on_disconnect=self._check_use
+        )
         self._connecting = 0
-        self._opened = asyncio.Event()  # for better or worse
+        self._opened = asyncio.Event()  # This is set when opening has ended, even in failure.
         self._why_not = "the gRPC connection was lost"
         self._unused = asyncio.Event()
         self._watching = asyncio.create_task(self._watch(tokenizer.vocab_size))
@@ -60,8 +68,8 @@ class Link:
     async def _pair_with(self, protocol: Callable[[], asyncio.Protocol]) -> None:
         loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
-        with ours, theirs:  # a transport owns the socket that it is given, so it gets a copy
-            await loop.connect_accepted_socket(lambda: ClientConnection(self._server), ours.dup())
+        with ours, theirs:  # A transport closes the socket that it is given, so each gets a copy.
+            await loop.connect_accepted_socket(self._server.new_connection, ours.dup())
             await loop.connect_accepted_socket(protocol, theirs.dup())
 
     def _check_use(self) -> None:
@@ -77,13 +85,13 @@ class Link:
         except (OSError, HttpError) as error:
             self._why_not = str(error) or "timed out"
         finally:
-            self._server.draining = True  # a scheduler that stops gracefully still finishes what it runs
+            self._server.drain()  # A scheduler that stops gracefully still finishes what it runs.
             self._opened.set()
             self._close_idle()
 
     def _close_idle(self) -> None:
         for connection in tuple(self._server.connections):
-            if connection.listener is None:
+            if not connection.attached:
                 connection.close()
 
     async def _live(self) -> None:

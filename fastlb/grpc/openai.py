@@ -2,21 +2,19 @@
 
 import json
 import time
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import msgspec
-from msgspec import Meta
 
-from ..protocol.samples import MAX_OPENAI_SAMPLES
 from .fields import Count, Document, Routed, invalid, unsupported
 from .sample import Sample
 from .sampling import Sampling
-from .scheduler import Facts
+from .scheduler import SchedulerInfo
 from .tokenizer import Tokenizer
 
 _SAMPLING_FIELDS = (
     "temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty logit_bias stop"
-    " stop_token_ids ignore_eos no_stop_trim skip_special_tokens json_schema regex ebnf custom_params"
+    " stop_token_ids ignore_eos no_stop_trim skip_special_tokens json_schema regex ebnf custom_params n"
 )
 
 
@@ -27,7 +25,6 @@ class StreamOptions(msgspec.Struct):
 
 class OpenAIRequest(Routed):
     model: str = "default"
-    n: Annotated[int, Meta(ge=1, le=MAX_OPENAI_SAMPLES)] = 1
     min_tokens: Count = 0
     seed: int | None = None
     response_format: Document | None = None
@@ -36,20 +33,22 @@ class OpenAIRequest(Routed):
 
 
 class OpenAIAnswer:
+    """Reads the sampling fields of an OpenAI route, and puts a subclass's choices in their envelope."""
+
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, request: OpenAIRequest, tokenizer: Tokenizer, facts: Facts) -> None:
-        check_model(request.model, facts)
-        self._common, self._tokenizer, self._facts = request, tokenizer, facts
+    def __init__(self, request: OpenAIRequest, tokenizer: Tokenizer, info: SchedulerInfo) -> None:
+        check_model(request.model, info)
+        self._common, self._tokenizer, self._info = request, tokenizer, info
         self._created = int(time.time())
 
     def _read_sampling(self, document: Document, defaults: Document, max_new_tokens: int | None) -> Sampling:
         request = self._common
         given = defaults | {name: document[name] for name in _SAMPLING_FIELDS.split() if name in document}
-        given |= {"n": request.n, "sampling_seed": request.seed}
+        given |= {"sampling_seed": request.seed}
         given |= {"max_new_tokens": max_new_tokens, "min_new_tokens": request.min_tokens}
-        return Sampling.of(given | _grammar(request.response_format or {"type": "text"}), self._facts, "seed")
+        return Sampling.of(given | _grammar(request.response_format or {"type": "text"}), self._info, "seed")
 
     def _choice(self, sample: Sample) -> Document:
         raise NotImplementedError
@@ -57,11 +56,11 @@ class OpenAIAnswer:
     def whole(self, samples: list[Sample]) -> object:
         return self._envelope(self.whole_kind, samples[0], [self._choice(sample) for sample in samples]) | {
             "usage": self._usage(samples),
-            "metadata": {"weight_version": self._facts.weight_version},
+            "metadata": {"weight_version": self._info.weight_version},
         }
 
     def closing_events(self, samples: list[Sample]) -> list[object]:
-        by_default = self._facts.settings.get("stream_response_default_include_usage")
+        by_default = self._info.settings.get("stream_response_default_include_usage")
         if not (self._common.stream_options.include_usage or by_default):
             return []
         return [self._envelope(self.chunk_kind, samples[0], []) | {"usage": self._usage(samples)}]
@@ -75,10 +74,8 @@ class OpenAIAnswer:
         return {"id": sample.id, "object": kind, "created": self._created, "model": model, "choices": choices}
 
     def _usage(self, samples: list[Sample]) -> Document:
-        """Output is counted for every sample, a prompt once."""
-        firsts = samples[:: self._common.n]
-        cached = sum(each.cached_tokens for each in firsts) if self._facts.settings.get("enable_cache_report") else 0
-        prompt, output = sum(len(each.order.prompt) for each in firsts), sum(len(each.ids) for each in samples)
+        cached = sum(each.cached_tokens for each in samples) if self._info.settings.get("enable_cache_report") else 0
+        prompt, output = sum(len(each.params.prompt) for each in samples), sum(len(each.ids) for each in samples)
         return usage(prompt, output, cached, sum(each.reasoning_tokens for each in samples))
 
 
@@ -97,8 +94,8 @@ def ending(finish: Document | None) -> Document:
     return {"finish_reason": finish and finish["type"], "matched_stop": finish and finish.get("matched")}
 
 
-def check_model(model: str, facts: Facts) -> None:
-    if ":" in model and model != facts.model["served_model_name"]:
+def check_model(model: str, info: SchedulerInfo) -> None:
+    if ":" in model and model != info.model["served_model_name"]:
         raise unsupported("model", "LoRA adapters, which the part after its colon names", "leave that part out")
 
 

@@ -14,39 +14,41 @@ from .sampling import Sampling
 from .scheduler import Scheduler, messages
 from .tokenizer import Tokenizer
 
-# Tokens per message of an answer that is not streamed. It still comes in pieces, so that an abort has its output.
+# An answer that is not streamed still comes in messages of this many tokens, so that an abort keeps its output.
 _UNSTREAMED_INTERVAL = 16
 _ABORTED = {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
 
-Logprob = tuple[float | None, int, str | None]  # with its token's id and text
+Logprob = tuple[float | None, int, str | None]  # The value is followed by the token's id and text.
 Row = list[Logprob] | None
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """Which logprobs are wanted."""
+    """The logprobs that a request asks for."""
 
     top: int = 0
-    start: int = -1  # in the prompt; -1 for none of it
+    start: int = -1  # The prompt's logprobs begin at this position, and -1 asks for none.
     tokens: Sequence[int] = ()
     with_text: bool = True
 
 
 @dataclass(frozen=True)
-class Order:
-    """What one prompt asks for."""
+class GenerateParams:
+    """One tokenized prompt, with all that the scheduler must know to complete it."""
 
     prompt: list[int]
     sampling: Sampling
     scoring: Scoring | None
-    reasons_first: bool = False  # a grammar starts after the model's reasoning
+    reasons_first: bool = False  # If this is set, a grammar applies only after the model's reasoning.
 
 
 @dataclass
 class Scores:
+    """The logprobs of a run of tokens. Each list is empty, or has one entry for each token."""
+
     chosen: list[Logprob] = field(default_factory=list)
     top: list[Row] = field(default_factory=list)
-    asked: list[Row] = field(default_factory=list)  # for Scoring.tokens
+    asked: list[Row] = field(default_factory=list)  # These rows hold the logprobs of Scoring.tokens.
 
     def between(self, start: int, end: int | None = None) -> "Scores":
         return Scores(self.chosen[start:end], self.top[start:end], self.asked[start:end])
@@ -56,14 +58,24 @@ class Step(NamedTuple):
     """What a sample has gained since its last step."""
 
     text: str
-    start: int  # its first new token
+    start: int  # This is the position of the first new token in the output.
     first: bool
 
 
 class Sample:
-    def __init__(self, order: Order, index: int, rid: str | None, tokenizer: Tokenizer, scheduler: Scheduler) -> None:
-        self.order, self.index = order, index
-        self._wire_id = uuid.uuid4().hex  # never the client's: the engine aborts every id that starts with one
+    """One completion of one prompt.
+
+    The sample makes at most one call, and that call is always read to its end or aborted at the scheduler, however
+    `run` ends. `text` only grows, and holds no part of a character or of a stop string that must be trimmed. Nothing
+    changes once `finish` is set.
+    """
+
+    def __init__(
+        self, params: GenerateParams, index: int, rid: str | None, tokenizer: Tokenizer, scheduler: Scheduler
+    ) -> None:
+        self.params, self.index = params, index
+        # The scheduler never sees a client's rid, because an abort ends every request whose id has that prefix.
+        self._wire_id = uuid.uuid4().hex
         self.id = rid or self._wire_id
         self.ids: list[int] = []
         self.text = ""
@@ -72,15 +84,15 @@ class Sample:
         self.cached_tokens = self.reasoning_tokens = 0
         self.started = monotonic()
         self._tokenizer, self._scheduler = tokenizer, scheduler
-        sampling = order.sampling
-        self._detokenizer = Detokenizer(tokenizer, order.prompt, sampling.skip_special_tokens)
+        sampling = params.sampling
+        self._detokenizer = Detokenizer(tokenizer, params.prompt, sampling.skip_special_tokens)
         self._stops = StopFilter(sampling.stops, sampling.no_stop_trim)
-        self._decoded = 0  # tokens
+        self._decoded = 0  # This many tokens have been turned into text.
         self._call: Any = None
         self._aborted = False
 
     def abort(self) -> None:
-        """End it with the output that it has. The service would never end the call of an aborted request."""
+        """End the sample with its output so far. The service itself never ends the call of an aborted request."""
         self._aborted = True
         self._hang_up()
 
@@ -99,21 +111,21 @@ class Sample:
             self._hang_up()
 
     def _request(self, routing: Document, streamed: bool) -> Any:
-        order, sampling = self.order, self.order.sampling.wire_fields()
+        params, sampling = self.params, self.params.sampling.wire_fields()
         if not streamed:
             sampling["stream_interval"] = _UNSTREAMED_INTERVAL
-        if self._scheduler.facts.settings.get("skip_tokenizer_init"):
-            sampling["stop"] = []  # it would refuse them; they are matched here in any case
-        scoring = order.scoring or Scoring()
+        if self._scheduler.info.settings.get("skip_tokenizer_init"):
+            sampling["stop"] = []  # Such a scheduler refuses stop strings, and the bridge matches them anyway.
+        scoring = params.scoring or Scoring()
         return messages.GenerateRequest(
             request_id=self._wire_id,
-            tokenized={"input_ids": order.prompt},
+            tokenized={"input_ids": params.prompt},
             sampling_params=sampling,
-            return_logprob=order.scoring is not None,
+            return_logprob=params.scoring is not None,
             logprob_start_len=scoring.start,
             top_logprobs_num=scoring.top,
             token_ids_logprob=scoring.tokens,
-            require_reasoning=order.reasons_first,
+            require_reasoning=params.reasons_first,
             stream=True,
             log_metrics=True,
             **routing,
@@ -134,10 +146,10 @@ class Sample:
             await self._complete(message.complete)
 
     async def _read(self) -> Any:
-        """The next message, or None after an abort."""
+        """Return the next message, or None after an abort."""
         try:
             message = None if self._aborted else await self._scheduler.read(self._call)
-        except asyncio.CancelledError:  # also how a read of a cancelled call ends
+        except asyncio.CancelledError:  # A read raises this also when only its call was cancelled.
             if not self._aborted or (task := asyncio.current_task()) is None or task.cancelling():
                 raise
             return None
@@ -148,27 +160,27 @@ class Sample:
     async def _take(self, chunk: Any) -> None:
         self.cached_tokens, self.reasoning_tokens = chunk.cached_tokens, chunk.reasoning_tokens
         self.ids += chunk.token_ids
-        if self.order.scoring is not None:
+        if self.params.scoring is not None:
             scores = chunk.output_logprobs
             self.scores.chosen += self._logprobs(scores.token_logprobs, scores.token_ids)
             self.scores.top += self._rows(scores.top_logprobs)
             self.scores.asked += self._rows(scores.token_ids_logprobs)
             if chunk.HasField("input_logprobs"):
                 self.input_scores = await asyncio.to_thread(self._prompt_scores, chunk.input_logprobs)
-        # A token that ends the output has no part in its text, and only the next message tells.
+        # A token that ends the output has no part in its text, and only the next message says if this one does.
         self._decode(len(self.ids) - self._last_token_may_end())
 
     async def _complete(self, complete: Any) -> None:
-        """Its ids and logprobs only repeat the last chunk's."""
+        """Take the finish reason from the last message, whose ids and logprobs only repeat the last chunk's."""
         call, self._call = self._call, None
-        await self._scheduler.read(call)  # to its end, or the service would see a cancelled call
+        await self._scheduler.read(call)  # The service would see a call that is not read to its end as cancelled.
         matched = complete.WhichOneof("matched_stop")
         if complete.finish_reason == "abort":
             self._end(_ABORTED)
         elif complete.finish_reason == "length":
             self._end({"type": "length", "length": len(self.ids)})
         else:
-            trimmed = matched == "matched_token_id" and not self.order.sampling.no_stop_trim
+            trimmed = matched == "matched_token_id" and not self.params.sampling.no_stop_trim
             self._end({"type": "stop", "matched": getattr(complete, matched) if matched else None}, trimmed)
 
     def _end(self, finish: Document, without_last_token: bool = False) -> None:
@@ -186,14 +198,14 @@ class Sample:
                 self.finish = {"type": "stop", "matched": self._stops.matched}
 
     def _last_token_may_end(self) -> bool:
-        sampling = self.order.sampling
+        sampling = self.params.sampling
         if not self.ids or sampling.ignore_eos:
             return False
         return self.ids[-1] in self._tokenizer.ending_ids or self.ids[-1] in sampling.stop_token_ids
 
     def _may_have_ended(self) -> bool:
-        """If so the step waits, so that the last token and the finish reason share an event."""
-        limit = self.order.sampling.max_new_tokens
+        """While this is true a step is held back, so that the last token and the finish reason share an event."""
+        limit = self.params.sampling.max_new_tokens
         return self._last_token_may_end() or (limit is not None and len(self.ids) >= limit)
 
     def _prompt_scores(self, scores: Any) -> Scores:
@@ -204,6 +216,6 @@ class Sample:
         return [self._logprobs(row.values, row.token_ids) or None for row in rows]
 
     def _logprobs(self, values: Sequence[float | None], tokens: Sequence[int]) -> list[Logprob]:
-        named = self.order.scoring is not None and self.order.scoring.with_text
+        named = self.params.scoring is not None and self.params.scoring.with_text
         text = self._tokenizer.token_text
         return [(value, token, text(token) if named else None) for value, token in zip(values, tokens, strict=False)]

@@ -13,15 +13,16 @@ from smg_grpc_proto.generated import common_pb2  # type: ignore[import-untyped]
 
 from ..http.address import Address
 from ..http.errors import HttpError
+from ..http.tasks import TaskSet
 from ..protocol.redact import without_keys
 
 messages: Any = sglang_scheduler_pb2
 common_messages: Any = common_pb2
 
 _OPTIONS = [
-    ("grpc.enable_http_proxy", 0),  # as for HTTP workers
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit the last one's back-off
-    ("grpc.enable_retries", 0),  # the router retries, with a new room
+    ("grpc.enable_http_proxy", 0),  # Connections to HTTP workers ignore proxies too.
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit the last one's back-off.
+    ("grpc.enable_retries", 0),  # The router retries by itself, with a new room.
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.client_idle_timeout_ms", 2**31 - 1),
     ("grpc.max_receive_message_length", -1),
@@ -34,7 +35,7 @@ _OPTIONS = [
 ]
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
-    StatusCode.FAILED_PRECONDITION: 400,  # a grammar that the engine cannot follow
+    StatusCode.FAILED_PRECONDITION: 400,  # The engine cannot follow the request's grammar.
     StatusCode.OUT_OF_RANGE: 400,
     StatusCode.UNAUTHENTICATED: 401,
     StatusCode.PERMISSION_DENIED: 403,
@@ -47,9 +48,9 @@ _STATUSES = {
     StatusCode.UNAVAILABLE: 503,
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
-_INPUT_MARGIN = 6  # by which a scheduler's longest input is shorter than its context
+_INPUT_MARGIN = 6  # A scheduler's longest input is this many tokens shorter than its context.
 _WATCH_SECS = 0.05
-_LOSS_SECS = 3 * _WATCH_SECS  # by which a call may fail sooner than its channel is seen to
+_LOSS_SECS = 3 * _WATCH_SECS  # A call may fail this long before the loss of its channel is noticed.
 _ABORT_SECS = 2
 
 
@@ -58,17 +59,17 @@ class LostError(ConnectionError):
 
 
 @dataclass(frozen=True)
-class Facts:
-    """What stays the same for as long as a scheduler runs."""
+class SchedulerInfo:
+    """What a scheduler says about itself. The service cannot update weights, so none of it changes while it runs."""
 
-    model: dict[str, Any]  # GetModelInfo
-    settings: dict[str, Any]  # its launch options and limits, without keys
+    model: dict[str, Any]  # This is the answer to GetModelInfo.
+    settings: dict[str, Any]  # These are the launch options and limits, without keys.
     started: int
-    vocab_size: int  # from the model's files: GetModelInfo gives 128256 for every model
+    vocab_size: int  # The size comes from the model's files, since GetModelInfo gives 128256 for every model.
 
     @property
     def context_length(self) -> int:
-        """Not max_context_length, which is the size of the KV cache."""
+        """The service's max_context_length is of no use here: it is the size of the KV cache."""
         return int(self.settings.get("context_length") or self.model["max_req_input_len"] + _INPUT_MARGIN)
 
     @property
@@ -76,18 +77,24 @@ class Facts:
         return self.model["weight_version"] or "default"
 
     def sampling(self, name: str) -> dict[str, Any]:
-        """One of the model's sets of sampling defaults."""
+        """Return one of the model's sets of sampling defaults."""
         return dict(orjson.loads(self.model[name] or "{}"))
 
 
 class Scheduler:
-    facts: Facts  # once it is open
+    """The channel to one scheduler, and the calls on it.
+
+    `info` exists once `open` has returned. After that, a call that fails raises LostError if the channel was lost, and
+    otherwise an HttpError with the matching status. No call is retried here.
+    """
+
+    info: SchedulerInfo
 
     def __init__(self, address: Address) -> None:
         self._channel = grpc.aio.insecure_channel(f"dns:///{address.authority}", _OPTIONS)
         self._stub = sglang_scheduler_pb2_grpc.SglangSchedulerStub(self._channel)
         self._lost = asyncio.Event()
-        self._aborts: set[asyncio.Task[None]] = set()
+        self._aborts = TaskSet()
 
     async def open(self, vocab_size: int) -> None:
         """Raises OSError."""
@@ -98,15 +105,15 @@ class Scheduler:
             if error.code() == StatusCode.UNIMPLEMENTED:
                 raise ConnectionError("it is not SGLang 0.5's gRPC scheduler service (--smg-grpc-mode)") from None
             raise ConnectionError(error.details()) from None
-        for name in ("served_model_name", "tokenizer_path"):  # it reports options as typed, without their defaults
+        for name in ("served_model_name", "tokenizer_path"):  # The service does not fill in an option's default.
             model[name] = model[name] or model["model_path"]
         settings = plain(server.server_args) | plain(server.scheduler_info)
         settings |= {"served_model_name": model["served_model_name"], "version": server.sglang_version}
-        self.facts = Facts(model, without_keys(settings, ()), server.start_time.seconds, vocab_size)
+        self.info = SchedulerInfo(model, without_keys(settings, ()), server.start_time.seconds, vocab_size)
 
     async def watch(self) -> None:
-        """Returns when the connection is lost."""
-        # Not wait_for_state_change, which cannot be called off: it would outlive the channel, and even the loop.
+        """Return when the connection is lost."""
+        # This polls because wait_for_state_change cannot be called off, and would outlive the channel and the loop.
         while self._channel.get_state() == ChannelConnectivity.READY:
             await asyncio.sleep(_WATCH_SECS)
         self._lost.set()
@@ -118,11 +125,11 @@ class Scheduler:
             raise await self._translated(error) from None
 
     def generate(self, request: Any) -> Any:
-        """A call for `read`, which must be read to its end or given to `abort`."""
+        """Start a call. The caller must `read` it to its end, or give it to `abort`."""
         return self._stub.Generate(request)
 
     async def read(self, call: Any) -> Any:
-        """The next message, or None."""
+        """Return the call's next message, or None at its end."""
         try:
             message = await call.read()
         except grpc.aio.AioRpcError as error:
@@ -131,9 +138,7 @@ class Scheduler:
 
     def abort(self, call: Any, request_id: str) -> None:
         call.cancel()
-        task = asyncio.create_task(self._abort(request_id))
-        self._aborts.add(task)
-        task.add_done_callback(self._aborts.discard)
+        self._aborts.spawn(self._abort(request_id))
 
     async def _abort(self, request_id: str) -> None:
         # The service notices a cancelled call only while it waits for the engine, not while it writes.
@@ -141,20 +146,21 @@ class Scheduler:
             await self._stub.Abort(messages.AbortRequest(request_id=request_id), timeout=_ABORT_SECS)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._aborts)
+        await self._aborts.join()
         await self._channel.close()
 
     async def _translated(self, error: grpc.aio.AioRpcError) -> Exception:
-        if error.code() in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):  # the former is also a full queue
+        if error.code() in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):  # UNAVAILABLE can also mean a full queue.
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._lost.wait(), _LOSS_SECS)
+                async with asyncio.timeout(_LOSS_SECS):
+                    await self._lost.wait()
                 return LostError(error.details())
         return HttpError(_STATUSES.get(error.code(), 500), error.details() or error.code().name)
 
 
 def plain(value: Any) -> Any:
-    """A protobuf value as JSON's types, with its zeros."""
-    if isinstance(value, float):  # a Struct has no integers
+    """Convert a protobuf value to JSON's types, and keep the fields that are zero."""
+    if isinstance(value, float):  # A Struct holds its integers as floats.
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
     if value is None or isinstance(value, str | int):
         return value

@@ -9,7 +9,7 @@ from time import monotonic
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils._validators import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]  # mypy cannot read its __all__.
 
 from ..args import RouterArgs
 from .template import ChatTemplate
@@ -17,10 +17,15 @@ from .tokenizer import FILES, Tokenizer
 
 log = logging.getLogger("fastlb.grpc")
 
-_RETRY_SECS = 10  # after a failed download
+_RETRY_SECS = 10  # A failed download is not tried again sooner than this.
 
 
 class TokenizerSource:
+    """Provides the one tokenizer that all gRPC workers share.
+
+    A folder is loaded at once. A hub name is downloaded in a thread, and at most one download runs at a time.
+    """
+
     def __init__(self, args: RouterArgs) -> None:
         """Raises ValueError for all that can be known without the network."""
         name = (args.tokenizer_path or args.model_path or "").strip()
@@ -41,7 +46,7 @@ class TokenizerSource:
         self._start_download()
 
     async def tokenizer(self) -> Tokenizer:
-        """Raises OSError while there is none."""
+        """Wait for a running download. Raises OSError if the last download failed."""
         if self._loading.done() and self._loading.exception() and monotonic() > self._retry_at:
             self._start_download()
         loading = self._loading
@@ -50,14 +55,14 @@ class TokenizerSource:
     def _load(self, folder: Path) -> Tokenizer:
         try:
             return Tokenizer(folder, self._template)
-        except Exception as error:  # tokenizers 0.x raises no narrower class
+        except Exception as error:  # Before 1.0, the tokenizers library raises no narrower class.
             raise ValueError(f"{self._flag} {self._name!r} holds no usable tokenizer: {error}") from None
 
     def _start_download(self) -> None:
         log.info("Fetching the tokenizer of %s", self._name)
         self._loading = Future()
-        self._loading.set_running_or_notify_cancel()  # so that no waiter can cancel it
-        # Not the loop's executor, which would make Ctrl-C wait for the download.
+        self._loading.set_running_or_notify_cancel()  # A waiter cannot cancel a future that is running.
+        # In the loop's executor, the download would hold up Ctrl-C.
         threading.Thread(target=self._download, daemon=True).start()
 
     def _download(self) -> None:

@@ -31,7 +31,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)  # Jinja's own would escape for HTML
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)  # Jinja's own filter would escape for HTML.
 
 
 _SANDBOX = ImmutableSandboxedEnvironment(
@@ -42,13 +42,15 @@ _SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=lambda fo
 
 
 class ChatTemplate:
+    """A compiled chat template. It runs in a sandbox, and any failure to render becomes a 400."""
+
     def __init__(self, source: str) -> None:
         """Raises ValueError."""
         try:
             self._template = _SANDBOX.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno} of the chat template: {error}") from None
-        # Whether a content that is a list stays one. SGLang decides by the same signs.
+        # A template that reads parts gets a message's content as a list. SGLang decides by the same signs.
         self.reads_parts = any(word in source for word in _MEDIA_WORDS) or any(
             _is_content(loop.iter) for loop in _SANDBOX.parse(source).find_all(nodes.For)
         )
@@ -72,12 +74,12 @@ class ChatTemplate:
     def render(self, variables: dict[str, Any]) -> str:
         try:
             return self._template.render(variables)
-        except Exception as error:  # a template is a program, and may fail in any way on its input
+        except Exception as error:  # A template is a program, and may fail in any way on its input.
             raise HttpError(400, f"The chat template cannot render these messages: {error}") from None
 
 
 def _is_content(node: nodes.Node | None) -> bool:
-    """Whether it is a message's content, perhaps filtered or sliced."""
+    """Whether the node is a message's content, perhaps filtered or sliced."""
     if isinstance(node, nodes.Filter) or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)):
         return _is_content(node.node)
     if not isinstance(node, nodes.Getattr | nodes.Getitem):

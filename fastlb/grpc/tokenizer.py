@@ -22,7 +22,7 @@ FILES = (
     "config.json",
     "generation_config.json",
 )
-# For these the config's add_bos_token counts, whatever tokenizer.json adds.
+# For these tokenizer classes the config's add_bos_token counts, whatever tokenizer.json adds.
 _BOS_BY_CONFIG = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -34,6 +34,12 @@ Prompts = list[list[int]]
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template, read from its files.
+
+    It never truncates or pads: a prompt that is too long is refused. Encoding runs in threads, so that a long prompt
+    holds up no stream.
+    """
+
     def __init__(self, folder: Path, template: ChatTemplate | None) -> None:
         description = orjson.loads((folder / "tokenizer.json").read_bytes())
         config = _json_in(folder / "special_tokens_map.json") | _json_in(folder / "tokenizer_config.json")
@@ -44,30 +50,32 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self.special_ids = {token["id"] for token in description.get("added_tokens", ()) if token["special"]}
-        whole = description | {"truncation": None, "padding": None}  # some files would cut a prompt silently
+        whole = description | {"truncation": None, "padding": None}  # Some files would cut prompts silently.
         loaded: Any = tokenizers.Tokenizer.from_str(orjson.dumps(whole).decode())
-        self._inner = inner = loaded.compile() if hasattr(loaded, "compile") else loaded  # since tokenizers 1.0
+        # Since version 1.0, the library's tokenizers have a compile step.
+        self._inner = inner = loaded.compile() if hasattr(loaded, "compile") else loaded
         self._byte_level = b'"ByteLevel"' in orjson.dumps(description.get("decoder"))
         vocabulary, model = inner.get_vocab(), _json_in(folder / "config.json")
         model |= model.get("text_config") or {}
         self._longest_token = max(map(len, vocabulary))
-        self.vocab_size: int = model.get("vocab_size") or max(vocabulary.values()) + 1  # a model's may be padded
+        # The model's vocabulary may be padded beyond the tokenizer's.
+        self.vocab_size: int = model.get("vocab_size") or max(vocabulary.values()) + 1
         self.ending_ids = self.special_ids | _eos_ids(model) | _eos_ids(_json_in(folder / "generation_config.json"))
         bos = inner.token_to_id(self.named_tokens.get("bos_token", ""))
-        self._prefix: list[int] | None = None  # in place of tokenizer.json's special tokens
+        self._prefix: list[int] | None = None  # If this is set, it replaces the special tokens of tokenizer.json.
         if str(config.get("tokenizer_class")).startswith(_BOS_BY_CONFIG):
             self._prefix = [] if bos is None or config.get("add_bos_token") is False else [bos]
         self._running: dict[Hashable, asyncio.Future[Prompts]] = {}
         self.token_text: Callable[[int], str] = cache(lambda token: self.decode([token], skip_special=False))
 
     def encode(self, text: str, limit: int, add_special: bool = True) -> list[int]:
-        """Blocks, but lets other threads run. `limit` is the most tokens that the caller can use."""
+        """This blocks, but lets other threads run. `limit` is the most tokens that the caller can use."""
         if len(text) > limit * self._longest_token:
             raise too_long(f"{len(text)} characters", limit)
         prefix = self._prefix if add_special else []
         # Unlike encode, encode_batch releases the GIL in every version.
         [encoding] = self._inner.encode_batch([text], add_special_tokens=prefix is None)
-        if len(encoding) > limit:  # building the list would hold the GIL
+        if len(encoding) > limit:  # The check comes first, because building the list holds the GIL.
             raise too_long(f"{len(encoding)} tokens", limit)
         return [*(prefix or ()), *encoding.ids]
 
@@ -80,7 +88,8 @@ class Tokenizer:
         running = self._running.get(key)
         if running is None:
             running = self._running[key] = asyncio.get_running_loop().run_in_executor(None, work)
-            running.add_done_callback(lambda _: self._running.pop(key).exception())  # perhaps no one waits any more
+            # The exception is fetched here, because every waiter may have left.
+            running.add_done_callback(lambda _: self._running.pop(key).exception())
         await asyncio.wait([running])
         return running.result()
 
@@ -88,7 +97,7 @@ class Tokenizer:
         return str(self._inner.decode(ids, skip_special_tokens=skip_special))
 
     def token_bytes(self, token: int) -> bytes:
-        """Exact even for a part of a character, if the vocabulary is of bytes."""
+        """With a byte-level vocabulary, the result is exact even for a part of a character."""
         piece = self._inner.id_to_token(token) if self._byte_level else None
         if piece and all(letter in _BYTE_OF for letter in piece):
             return bytes(_BYTE_OF[letter] for letter in piece)
@@ -100,7 +109,7 @@ def too_long(size: str, limit: int) -> HttpError:
 
 
 def _json_in(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}  # some configs hold Infinity
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}  # Unlike orjson, json reads Infinity.
 
 
 def _eos_ids(config: dict[str, Any]) -> set[int]:

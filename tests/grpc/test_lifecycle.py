@@ -162,6 +162,25 @@ async def test_information(plain):
     assert (await plain.get("/v1/loads")).json["loads"][0]["num_running_reqs"] == 0
 
 
+async def test_what_the_router_polls_is_answered_as_by_an_http_worker(start):
+    front = await start("prefill", "decode", model={"weight_version": "step-7"})
+    for worker in (await front.get("/workers")).json["workers"]:
+        base = f"/workers/{worker['id']}"
+        assert (await front.get(f"{base}/ready")).status == 200
+        expected = {"model_path": "tiny", "weight_version": "step-7", "disaggregation_mode": worker["worker_type"]}
+        assert (await front.get(f"{base}/model_info")).json.items() >= expected.items()
+        loads = (await front.get(f"{base}/v1/loads?include=core")).json
+        assert loads["process_start_time"] > 0 and loads["loads"][0]["num_running_reqs"] == 0
+    assert not any(each.requests for each in front.schedulers)
+
+
+@pytest.mark.parametrize("path", ["/begin_weight_update", "/end_weight_update"])
+async def test_a_weight_update_session_is_refused_and_holds_nothing(front, path):
+    reply = await front.post(path, {})
+    assert reply.status == 400 and f"gRPC workers do not serve {path}" in reply.text
+    await front.json("/generate", BODY)
+
+
 async def test_health_is_the_schedulers(start):
     front = await start(options={"health_check_interval_secs": 0.02})
     assert (await front.get("/health_generate")).status == 200

@@ -7,9 +7,9 @@ from msgspec import Meta
 
 from .fields import Count, Document, Routed, invalid, per_item, typed, unsupported
 from .prompts import Given, is_batch, read_prompts
-from .sample import Order, Sample, Scoring, Step
+from .sample import GenerateParams, Sample, Scoring, Step
 from .sampling import Sampling
-from .scheduler import Facts
+from .scheduler import SchedulerInfo
 from .tokenizer import Tokenizer
 
 _DEFAULTS = {"max_new_tokens": 128}
@@ -30,30 +30,32 @@ class Request(Routed):
     require_reasoning: bool = False
 
 
-class Native:
-    def __init__(self, document: Document, tokenizer: Tokenizer, facts: Facts) -> None:
+class Generate:
+    """Reads a /generate request, and words its answer: one object for a prompt, or a list for a batch."""
+
+    def __init__(self, document: Document, tokenizer: Tokenizer, info: SchedulerInfo) -> None:
         self.request = request = typed(document, Request)
         if (request.text is None) == (request.input_ids is None):
             raise invalid("text", "or `input_ids` must be given, but not both")
         self._field = "input_ids" if request.text is None else "text"
         self._given: Given = getattr(request, self._field)
-        self._tokenizer, self._facts = tokenizer, facts
+        self._tokenizer, self._info = tokenizer, info
         self.batch = is_batch(self._given)
 
-    async def orders(self) -> list[Order]:
-        request, facts = self.request, self._facts
-        defaults = _DEFAULTS | facts.sampling("preferred_sampling_params")
+    async def params(self) -> list[GenerateParams]:
+        request, info = self.request, self._info
+        defaults = _DEFAULTS | info.sampling("preferred_sampling_params")
 
         def read(given: Document) -> Sampling:
-            return Sampling.of(defaults | given, facts, "sampling_seed")
+            return Sampling.of(defaults | given, info, "sampling_seed")
 
         given = request.sampling_params
         sampling = list(map(read, given)) if isinstance(given, list) else read(given)
-        prompts = await read_prompts(self._field, self._given, self._tokenizer, facts)
+        prompts = await read_prompts(self._field, self._given, self._tokenizer, info)
         each = zip(
             prompts, per_item("sampling_params", sampling, len(prompts)), self._scorings(len(prompts)), strict=True
         )
-        return [Order(*parts, reasons_first=request.require_reasoning) for parts in each]
+        return [GenerateParams(*parts, reasons_first=request.require_reasoning) for parts in each]
 
     def _scorings(self, size: int) -> list[Scoring | None]:
         request, asked = self.request, self.request.token_ids_logprob
@@ -77,31 +79,31 @@ class Native:
 
     def whole(self, samples: list[Sample]) -> object:
         answers = [self._answer(sample, sample.text, 0) for sample in samples]
-        return answers if self.batch or len(answers) > 1 else answers[0]
+        return answers if self.batch else answers[0]
 
     def events(self, sample: Sample, step: Step) -> list[object]:
-        if self._facts.settings.get("incremental_streaming_output"):
+        if self._info.settings.get("incremental_streaming_output"):
             event = self._answer(sample, step.text, step.start)
         else:
             event = self._answer(sample, sample.text, 0)
-        return [event | {"index": sample.index} if self.batch or sample.order.sampling.n > 1 else event]
+        return [event | {"index": sample.index} if self.batch else event]
 
     def closing_events(self, samples: list[Sample]) -> list[object]:
         return []
 
     def _answer(self, sample: Sample, text: str, start: int) -> Document:
-        answer = {"text": text, "output_ids": sample.ids[start:], "meta_info": meta_info(sample, self._facts, start)}
-        return answer | {"prompt_token_ids": sample.order.prompt} if self.request.return_prompt_token_ids else answer
+        answer = {"text": text, "output_ids": sample.ids[start:], "meta_info": meta_info(sample, self._info, start)}
+        return answer | {"prompt_token_ids": sample.params.prompt} if self.request.return_prompt_token_ids else answer
 
 
-def meta_info(sample: Sample, facts: Facts, start: int = 0) -> Document:
+def meta_info(sample: Sample, info: SchedulerInfo, start: int = 0) -> Document:
     meta: Document = {
         "id": sample.id,
         "finish_reason": sample.finish,
-        "prompt_tokens": len(sample.order.prompt),
-        "weight_version": facts.weight_version,
+        "prompt_tokens": len(sample.params.prompt),
+        "weight_version": info.weight_version,
     }
-    if scoring := sample.order.scoring:
+    if scoring := sample.params.scoring:
         inputs, outputs = sample.input_scores, sample.scores.between(start)
         meta["input_token_logprobs"], meta["output_token_logprobs"] = inputs.chosen, outputs.chosen
         meta["output_token_logprobs_length"] = len(sample.scores.chosen)

@@ -1,0 +1,29 @@
+"""Rules for request bodies that the router and the gRPC bridge both follow."""
+
+from typing import TypeVar
+
+import msgspec
+
+from .fields import BadRequestError
+
+T = TypeVar("T")
+
+
+class AbortBody(msgspec.Struct):
+    """The body of /abort_request."""
+
+    rid: str | None = None
+    abort_all: bool = False
+
+
+def read_body(body: bytes | bytearray, shape: type[T]) -> T:
+    """Read a body as leniently as SGLang does: an empty body is {}, and "2" is an integer. Raises BadRequestError."""
+    try:
+        return msgspec.json.decode(body.strip() or b"{}", type=shape, strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadRequestError(f"Bad request body: {error}") from None
+
+
+def item_rids(rid: str, size: int) -> list[str]:
+    """Return the rids that an engine gives to the items of a batch that the client named with one rid."""
+    return [f"{rid}_{item}" for item in range(size)]
