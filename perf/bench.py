@@ -33,6 +33,7 @@ from tqdm import tqdm
 
 from perf import chart, report
 from perf.options import names_from, positive
+from perf.process import RouterError
 from perf.report import Results
 from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, Measurement, hold_streams
@@ -103,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     try:
         results = run(options.routers, options.only, options.rounds, options.seconds)
-    except RigError as error:
+    except (RigError, RouterError) as error:
         sys.exit(str(error))
     print(text := report.markdown(results))
     options.out.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ def _panel(axes: Axes, results: Results, scenario: str) -> None:
     labels = [figure(cpu[router]) if router in cpu else "answers not whole" for router in routers]
     longest = 1.25 * max(cpu.values(), default=1)
     if advantage := results.advantage(scenario):
-        longest = max(longest, 3 * cpu["fastlb"])  # room for its longer label
+        longest = max(longest, 3 * cpu["fastlb"])  # The label of fastlb's bar is longer, and needs room.
         comparison = f"{advantage:.1f} times less" if advantage >= 1 else f"{1 / advantage:.1f} times more"
         labels[routers.index("fastlb")] += f"  ({comparison} than Rust)"
     axes.bar_label(bars, labels, padding=3, fontsize=9)

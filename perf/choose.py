@@ -28,7 +28,7 @@ def shared_system_prompt(text: bytes) -> Iterator[bytes]:
 
 
 def growing_chats(text: bytes) -> Iterator[bytes]:
-    """Interleaved chats, each of which grows from 3/4 to 5/4 of the size in 9 turns."""
+    """Yield interleaved chats, each of which grows from 3/4 to 5/4 of the size in 9 turns."""
     for first in count(0, SESSIONS):
         for sixteenths in range(12, 21):
             for session in range(first, first + SESSIONS):
@@ -44,7 +44,7 @@ CASES: dict[str, tuple[Role, Traffic]] = {
 
 
 def measure(name: str, role: Role, contents: Iterator[bytes], workers: int, requests: int) -> tuple[float, float]:
-    """Mean microseconds in `choose`, and in all three calls, on a fleet that is kept busy."""
+    """Return the mean microseconds in `choose`, and in all three calls, on a fleet that is kept busy."""
     policy = make_policy(name, role, PolicyOptions())
     targets = tuple(Target(f"worker-{number}") for number in range(workers))
     in_flight: deque[tuple[Target, Prompt]] = deque()

@@ -15,7 +15,7 @@ HOME = Path(__file__).resolve().parent.parent / ".peers"
 class Peer:
     package: str
     version: str
-    arguments: tuple[str, ...]  # for the venv's Python
+    arguments: tuple[str, ...]  # The venv's Python is run with these.
 
 
 PEERS = {
@@ -26,7 +26,7 @@ PEERS = {
 
 
 def install(peer: Peer) -> Path:
-    """The Python of the peer's venv, which is made on first use."""
+    """Return the Python of the peer's venv. The venv is made on first use."""
     venv = HOME / f"{peer.package}-{peer.version}"
     python, complete = venv / "bin" / "python", venv / "complete"
     HOME.mkdir(exist_ok=True)
@@ -42,7 +42,7 @@ def install(peer: Peer) -> Path:
 
 
 def command(name: str) -> list[str]:
-    """What starts the peer, installing it if need be. Append sglang-router's flags, `listen_flags` among them."""
+    """Install the peer if need be, and return its command. The caller appends flags, `listen_flags` among them."""
     return [str(install(PEERS[name])), *PEERS[name].arguments]
 
 
@@ -52,7 +52,7 @@ def free_ports(count: int) -> list[int]:
 
 
 def listen_flags(port: int, metrics_port: int) -> list[str]:
-    """Keeps a router on loopback: the peers listen on every interface by default."""
+    """These flags keep a router on loopback, since the peers listen on every interface by default."""
     return f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}".split()
 
 

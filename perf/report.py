@@ -11,23 +11,23 @@ from perf.rig.scenarios import SCENARIOS
 FOLDER = Path(__file__).with_name("results")
 TARGETS = {"chat_small": 3.5, "chat_256k": 2.5, "ids_32k": 5, "logprob": 6, "tokens": 1.25, "latency": 2}
 DEFAULTS_MAY_ADD = 0.25
-BUSY = 0.9  # the share of a core from which it counts as saturated
+BUSY = 0.9  # A core counts as saturated when it is at least this busy.
 
 
 @dataclass
 class Results:
-    """A string in place of a figure says why the router's answers were not whole."""
+    """All figures of one comparison. A string in place of a figure says why the router's answers were not whole."""
 
     method: str
-    runs: dict[str, dict[str, Measurement | str]] = field(default_factory=dict)  # by scenario, then router
+    runs: dict[str, dict[str, Measurement | str]] = field(default_factory=dict)  # The keys are scenario, then router.
     memory: dict[str, Memory | str] = field(default_factory=dict)
-    direct_delay_us: float = 0  # of a token that passes no router
+    direct_delay_us: float = 0  # A token that passes no router has this delay.
 
     def cpu_us(self, scenario: str) -> dict[str, float]:
         return {router: run.cpu_us for router, run in self.runs[scenario].items() if isinstance(run, Measurement)}
 
     def advantage(self, scenario: str) -> float | None:
-        """How many times less CPU fastlb took than the cheaper Rust peer."""
+        """Return how many times less CPU fastlb took than the cheaper Rust peer."""
         cpu = self.cpu_us(scenario)
         rust = [cpu[peer] for peer in RUST_PEERS if peer in cpu]
         return min(rust) / cpu["fastlb"] if rust and "fastlb" in cpu else None
@@ -38,7 +38,7 @@ class Results:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Padded, so that it also reads well in a terminal."""
+    """Return a Markdown table, padded so that it also reads well in a terminal."""
     lines = [head, *rows]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])

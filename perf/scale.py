@@ -26,6 +26,7 @@ from tqdm import tqdm
 
 from fastlb.args import RouterArgs
 from perf.options import names_from, positive
+from perf.process import RouterError
 from perf.report import FOLDER, figure, table, verdict
 from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, hold_streams, outcome
@@ -132,7 +133,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         except BadAnswers as error:
             result = f"Failed: {error}."
             failed.append(name)
-        except RigError as error:
+        except (RigError, RouterError) as error:
             sys.exit(str(error))
         parts.append(f"## {name}\n\n{result}\n")
         print(parts[-1], flush=True)

@@ -1,4 +1,4 @@
-"""A light keep-alive client that times the tokens of SGLang's and OpenAI's event streams."""
+"""The benchmarks' HTTP client. It is light, keeps its connection, and can time the tokens of an event stream."""
 
 import asyncio
 import time
@@ -13,14 +13,20 @@ import orjson
 
 
 class RequestFailed(Exception):
-    """Its message names the cause."""
+    """A request got no whole 200. The message names the cause, and `status` is set if that was a refusal."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass
 class Stream:
+    """The timing of one streamed answer. `arrivals` has the time of each event that held output."""
+
     began: float
     ended: float = 0
-    arrivals: "array[float]" = field(default_factory=lambda: array("d"))  # of each event that held output
+    arrivals: "array[float]" = field(default_factory=lambda: array("d"))
     _reported_tokens: int = 0
     _unfinished_line: bytes = b""
 
@@ -53,7 +59,7 @@ class Stream:
 
 
 class _Response:
-    """httptools' callbacks."""
+    """Collects one response through the callbacks of httptools."""
 
     def __init__(self) -> None:
         self.parser = httptools.HttpResponseParser(self)
@@ -68,7 +74,10 @@ class _Response:
 
 
 class Connection:
-    """One request at a time. Connects, and reconnects, when it needs to."""
+    """A client that makes one request at a time, and connects or reconnects when it needs to.
+
+    Any answer but a whole 200 raises RequestFailed. The socket is kept only after a whole answer that allows it.
+    """
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self._url = urlsplit(url if "://" in url else f"http://{url}")
@@ -89,9 +98,14 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self._close()
 
+    async def fetch(self, path: str, body: bytes = b"") -> bytes:
+        """POST `body`, or GET if there is none, and return the whole answer."""
+        answer = bytearray()
+        await self._request("POST" if body else "GET", path, body, answer.extend)
+        return bytes(answer)
+
     async def model(self) -> str:
-        listing = bytearray()
-        await self._request("GET", "/v1/models", b"", listing.extend)
+        listing = await self.fetch("/v1/models")
         try:
             return str(orjson.loads(listing)["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
@@ -126,7 +140,7 @@ class Connection:
             if not response.keep_alive:
                 self._close()
         if (status := response.parser.get_status_code()) != 200:
-            raise RequestFailed(f"status {status}: {b''.join(response.pieces)[:160].decode(errors='replace')}")
+            raise RequestFailed(f"status {status}: {b''.join(response.pieces)[:160].decode(errors='replace')}", status)
 
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         if self._open and (self._open[0].at_eof() or self._open[1].is_closing()):
@@ -138,3 +152,14 @@ class Connection:
         if self._open:
             self._open[1].close()
             self._open = None
+
+
+async def fetch(port: int, path: str, body: bytes = b"", timeout: float = 120) -> bytes:
+    """Make one request on a new connection to a port of this machine. Raises RequestFailed."""
+    with Connection(f"127.0.0.1:{port}", None, timeout) as connection:
+        return await connection.fetch(path, body)
+
+
+def call(port: int, path: str, body: bytes = b"") -> bytes:
+    """Do the same as `fetch`, in a thread that runs no event loop."""
+    return asyncio.run(fetch(port, path, body))

@@ -11,9 +11,10 @@ from pathlib import Path
 import uvloop
 
 from perf import peers
+from perf.process import RouterError
 
 from .model import PrefillModel, speed_for
-from .run import Result, RouterError, replay
+from .run import Result, replay
 from .trace import Request, TraceError, agent_sessions, overlay, read_trace
 
 ROUTERS = ("fastlb", "smg", "sglang-router")
@@ -111,7 +112,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     if options.plot:
-        from .plot import plot  # matplotlib is an extra
+        from .plot import plot  # The import waits until here because matplotlib is optional.
 
         plot(results, f"{options.workers} simulated prefill workers at load {options.load:g}", options.plot)
     return int(any(result.failed or result.fell_behind for routers in results.values() for result in routers.values()))

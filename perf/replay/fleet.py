@@ -40,7 +40,11 @@ class Clock:
 
 
 class Fleet:
-    """Workers know a request by its `rid`. Decode answers with one token as soon as prefill is done."""
+    """The simulated workers of one replay, and the record of every prefill that they ran.
+
+    Workers know a request by its `rid`, and decode answers with one token as soon as prefill is done. Only /generate
+    counts as work: every other route is answered at once and leaves no record.
+    """
 
     def __init__(self, requests: Sequence[Request], models: Sequence[PrefillModel], clock: Clock) -> None:
         self.prefills: dict[int, Prefill] = {}
@@ -61,7 +65,7 @@ class Fleet:
         return flags
 
     def hurry(self) -> None:
-        """Answer all that is queued now. When each prefill would end is already on record."""
+        """Answer all that is queued now. The time at which each prefill would have ended is already recorded."""
         for number in self.prefills:
             self._prefilled[number].set()
 
@@ -71,7 +75,7 @@ class Fleet:
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 head = await reader.readuntil(b"\r\n\r\n")
-                if head.startswith(b"PRI "):  # the peers try gRPC first
+                if head.startswith(b"PRI "):  # The peer routers try gRPC first.
                     break
                 length = CONTENT_LENGTH.search(head)
                 body = await reader.readexactly(int(length[1])) if length else b""
@@ -87,7 +91,7 @@ class Fleet:
         writer.close()
 
     async def _generate(self, model: PrefillModel | None, body: bytes) -> dict[str, Any]:
-        if rid := RID.search(body):  # a start-up probe has none
+        if rid := RID.search(body):  # A start-up probe has no numbered rid.
             number = int(rid[1])
             if model:
                 prefill = self.prefills[number] = model.admit(self._requests[number], self._clock.now())
@@ -122,7 +126,7 @@ class Fleet:
         return None
 
     def _load(self, model: PrefillModel | None) -> dict[str, float]:
-        """SGLang's load report, which smg routes by."""
+        """Return the worker's load as SGLang reports it, since smg routes by that report."""
         queue = list(self._queues[model]) if model else []
         running, waiting = queue[:1], queue[1:]
         used = sum(prefill.tokens for prefill in running)

@@ -18,6 +18,8 @@ class Prefill(NamedTuple):
 
 
 class PrefillModel:
+    """One prefill worker's queue and cache. Prompts must be admitted in order of time."""
+
     def __init__(self, tokens_per_second: float, cache_tokens: int) -> None:
         self.tokens_per_second = tokens_per_second
         self.cache_tokens = cache_tokens
@@ -29,7 +31,7 @@ class PrefillModel:
         """Queue a prompt. Nothing overtakes it, so its hit and its end are already known."""
         hits = next((i for i, block in enumerate(request.blocks) if block not in self._cache), len(request.blocks))
         cached = min(hits * BLOCK_TOKENS, request.tokens - 1)
-        for block in reversed(request.blocks):  # leaves go before their roots, as in a radix cache
+        for block in reversed(request.blocks):  # Leaves are evicted before their roots, as in a radix cache.
             self._cache[block] = None
             self._cache.move_to_end(block)
         while len(self._cache) * BLOCK_TOKENS > self.cache_tokens:
@@ -42,7 +44,7 @@ class PrefillModel:
 
 
 def speed_for(load: float, requests: Sequence[Request], workers: int, cache_tokens: int) -> float:
-    """The tokens per second at which the fleet would be busy for the share `load` of the trace, with caches pooled."""
+    """Return the tokens per second at which a fleet with pooled caches is busy for the share `load` of the trace."""
     pooled = PrefillModel(1, workers * cache_tokens)
     for request in requests:
         pooled.admit(request, request.at)

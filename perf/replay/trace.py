@@ -14,9 +14,9 @@ TOKEN_BYTES = 4
 
 
 class Request(NamedTuple):
-    at: float  # seconds from the start of the trace
+    at: float  # The request arrives this many seconds after the start of the trace.
     tokens: int
-    blocks: tuple[int, ...]  # equal ids stand for equal text; the last block may be short
+    blocks: tuple[int, ...]  # Equal ids stand for equal text, and the last block may be short.
 
 
 class TraceError(ValueError):
@@ -24,13 +24,13 @@ class TraceError(ValueError):
 
 
 class _Line(msgspec.Struct):
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]  # milliseconds
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]  # The unit is milliseconds.
     input_length: Annotated[int, msgspec.Meta(gt=0)]
     hash_ids: tuple[int, ...]
 
 
 def read_trace(path: Path) -> list[Request]:
-    """A Mooncake trace, plain or .xz, in order of time."""
+    """Read a Mooncake trace, plain or .xz, and sort it by time."""
     try:
         with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8-sig") as file:
             lines = [_parse(text, f"{path}, line {number}") for number, text in enumerate(file, 1) if text.strip()]
@@ -57,9 +57,9 @@ def _parse(text: str, place: str) -> _Line:
 
 
 def agent_sessions(seconds: float = 1200, system_tokens: int = 12_000, seed: int = 0) -> list[Request]:
-    """Sessions that share one system prompt and grow by a tool result each turn.
+    """Generate sessions that share one system prompt and grow by a tool result each turn.
 
-    One starts every 2 s, has 12 turns, 15 s apart, and adds 1,400 tokens a turn, all on average.
+    On average a session starts every 2 s, has 12 turns that are 15 s apart, and grows by 1,400 tokens a turn.
     """
     rng = Random(seed)
     ids = count()
@@ -79,9 +79,9 @@ def agent_sessions(seconds: float = 1200, system_tokens: int = 12_000, seed: int
 
 
 def overlay(requests: list[Request], copies: int) -> list[Request]:
-    """Traffic for a fleet `copies` times as large: copies of the trace, each shifted round in time.
+    """Make traffic for a fleet `copies` times as large, from copies of the trace that are shifted round in time.
 
-    They share only the prefix that every request has.
+    The copies share only the prefix that every request has.
     """
     span = requests[-1].at
     common = set(requests[0].blocks).intersection(*(request.blocks for request in requests))
@@ -100,7 +100,7 @@ def overlay(requests: list[Request], copies: int) -> list[Request]:
 
 
 def prompt_text(request: Request) -> bytes:
-    """Text that two requests share exactly as far as they share blocks."""
+    """Return a prompt's text. Two texts agree exactly as far as their requests share blocks."""
     repeats = BLOCK_TOKENS * TOKEN_BYTES // 16
     words = (blake2b(b"%d" % block, digest_size=8).hexdigest().encode()[:15] + b" " for block in request.blocks)
     return b"".join(word * repeats for word in words)[: request.tokens * TOKEN_BYTES]

@@ -45,7 +45,7 @@ static void read_body(Conn *c, const char *data, size_t n) {
     const char *stamp = c->reading == CHUNK_DATA ? memmem(data, n < 80 ? n : 80, "\"created\":1", 11) : NULL;
     if (stamp && stamp + 26 <= data + n) record(&event_delays, now() * 1e6 - atol(stamp + 11));
     for (const char *at = data; (at = memchr(at, '\n', data + n - at)); at++)
-        c->events += (at == data ? c->previous : at[-1]) != '\n'; /* an event is a line that is not empty */
+        c->events += (at == data ? c->previous : at[-1]) != '\n'; /* An event is a line that is not empty. */
     if (n) c->previous = data[n - 1];
     c->bytes += n;
 }

@@ -1,30 +1,25 @@
 """The stand-in workers, and a router in front of them."""
 
-import http.client
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from perf import peers
-from perf.rig.processes import ROUTER_CORE, WORKERS_CORE, Process, RigError, compiled, pinned, wait_for
+from perf.process import Process, router_process
+from perf.rig.processes import ROUTER_CORE, WORKERS_CORE, compiled, on_core, pinned
+from perf.streaming import RequestFailed, call
 
 RUST_PEERS = ("sglang-router", "smg")
 FLOOR = "relay"
 ROUTERS = ("fastlb", "fastlb-defaults", *peers.PEERS, FLOOR)
 
 
-def call(port: int, path: str, body: bytes | None = None) -> tuple[int, bytes]:
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
-        connection.request("POST" if body else "GET", path, body, {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        return response.status, response.read()
-
-
 @dataclass
 class Workers:
+    """The one program that stands in for all workers, with a port for each."""
+
     process: Process
     prefill_ports: list[int]
     decode_ports: list[int]
@@ -34,11 +29,13 @@ class Workers:
         call(self.decode_ports[0], f"/step/{microseconds}")
 
     def streams(self) -> int:
-        return int(call(self.decode_ports[0], "/streams")[1])
+        return int(call(self.decode_ports[0], "/streams"))
 
 
 @dataclass
 class Router:
+    """A router that serves, and the workers behind it."""
+
     name: str
     process: Process
     port: int
@@ -55,14 +52,11 @@ def start_workers(pairs: int = 2) -> Iterator[Workers]:
 
 @contextmanager
 def start_router(name: str, workers: Workers) -> Iterator[Router]:
-    """One of ROUTERS, once it serves. It logs to a file, as it would in production."""
+    """Start one of ROUTERS, and wait until it serves. Raises RouterError."""
     port, metrics_port = peers.free_ports(2)
-    command = _command(name, workers, port, metrics_port)
-    with tempfile.TemporaryFile() as log, pinned(ROUTER_CORE, command, stdout=log, stderr=log) as process:
-        if not wait_for(lambda: process.poll() is not None or _serves(port, workers)) or process.poll() is not None:
-            log.seek(0)
-            raise RigError(f"{log.read()[-2000:].decode(errors='replace')}\n{name} did not start to serve")
-        yield Router(name, process, port, workers)
+    with router_process(name, on_core(ROUTER_CORE, _command(name, workers, port, metrics_port))) as router:
+        router.wait_until(lambda: _serves(port, workers))
+        yield Router(name, router.process, port, workers)
 
 
 def _command(name: str, workers: Workers, port: int, metrics_port: int) -> list[str]:
@@ -80,10 +74,12 @@ def _command(name: str, workers: Workers, port: int, metrics_port: int) -> list[
 def _serves(port: int, workers: Workers) -> bool:
     """Whether requests pass, and every worker is in use where the router says so."""
     body = b'{"model":"rig","max_tokens":1,"messages":[{"role":"user","content":"hi"}]}'
-    with suppress(OSError, http.client.HTTPException):
-        if call(port, "/v1/chat/completions", body)[0] == 200:
-            status, listing = call(port, "/workers")
-            return status != 200 or listing.replace(b" ", b"").count(b'"is_healthy":true') == 2 * len(
-                workers.decode_ports
-            )
-    return False
+    try:
+        call(port, "/v1/chat/completions", body)
+    except RequestFailed:
+        return False
+    try:
+        listing = call(port, "/workers")
+    except RequestFailed as error:
+        return error.status is not None  # Some routers have no such route.
+    return listing.replace(b" ", b"").count(b'"is_healthy":true') == 2 * len(workers.decode_ports)

@@ -1,6 +1,5 @@
 """Runs a scenario against a router and reads off what it cost."""
 
-import http.client
 import json
 import subprocess
 import sys
@@ -8,21 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from perf.rig.fleet import FLOOR, Router, call
-from perf.rig.processes import (
-    CLIENT_CORE,
-    WORKERS_CORE,
-    Process,
-    RigError,
-    compiled,
-    cpu_seconds,
-    pinned,
-    resident_mib,
-    wait_for,
-)
+from perf.process import Process, wait_for
+from perf.rig.fleet import FLOOR, Router
+from perf.rig.processes import CLIENT_CORE, WORKERS_CORE, RigError, compiled, cpu_seconds, pinned, resident_mib
 from perf.rig.scenarios import SCENARIOS, Scenario
+from perf.streaming import RequestFailed, call
 
-HURRIED_STEP_US = 200  # for streams that are not being timed
+HURRIED_STEP_US = 200  # Streams that are not being timed get a token this often.
 
 
 class BadAnswers(RigError):
@@ -31,14 +22,14 @@ class BadAnswers(RigError):
 
 @dataclass(frozen=True)
 class Measurement:
-    cpu_us: float  # per request, or per token of a stream
+    cpu_us: float  # CPU is counted per request, or per token if the answers are streams.
     per_second: float
     latency_p50_us: float
     latency_p99_us: float
-    delay_p50_us: float  # from a worker's write of a chat event to the client's read
+    delay_p50_us: float  # A delay runs from a worker's write of a chat event to the client's read.
     delay_p99_us: float
-    router_busy: float  # the share of its core that it used
-    load_busy: float  # the same for the busiest core of the workers and the client
+    router_busy: float  # The router used this share of its core.
+    load_busy: float  # The workers and the client used this share of their busiest core.
 
 
 @dataclass(frozen=True)
@@ -59,11 +50,9 @@ class Load:
         self.router, self.scenario = router, scenario
         router.workers.set_step(HURRIED_STEP_US)
         try:
-            status, answer = call(router.port, scenario.path, scenario.body)
-        except (OSError, http.client.HTTPException) as error:
-            raise BadAnswers(f"broken answer ({type(error).__name__})") from error
-        if status != 200:
-            raise BadAnswers(f"status {status}")
+            answer = call(router.port, scenario.path, scenario.body)
+        except RequestFailed as error:
+            raise BadAnswers(f"status {error.status}" if error.status else f"broken answer ({error})") from error
         if not replace(scenario, prompt_logprobs=False).is_whole(answer):
             raise BadAnswers("incomplete answer")
         if scenario.prompt_logprobs and router.name != FLOOR and not scenario.is_whole(answer):
@@ -72,7 +61,7 @@ class Load:
 
     @contextmanager
     def client(self, seconds: float, requests: int = sys.maxsize) -> Iterator[Process]:
-        """The running client; `outcome` waits for it."""
+        """Start the client program. Pass it to `outcome` to wait for its result."""
         scenario = self.scenario
         command = [compiled("client"), self.router.port, scenario.path, scenario.connections, seconds, requests]
         command += [int(scenario.reconnect), self._answer_bytes, scenario.events]
@@ -116,7 +105,7 @@ def outcome(client: Process) -> dict[str, float]:
 
 
 def hold_streams(router: Router, streams: int) -> Memory:
-    """The router's peak memory from opening `streams` at once, holding them and ending them. It should be fresh."""
+    """Measure the peak memory of a fresh router while `streams` are opened at once, held and ended."""
     load = Load(router, replace(SCENARIOS["tokens"], connections=streams))
     idle = resident_mib(router.process)
     router.workers.set_step(0)

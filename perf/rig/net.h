@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 enum { MAX_FD = 1 << 16, MAX_READY = 512 };
-typedef struct { char *data; size_t len, cap; } Buf; /* always ends in a NUL */
+typedef struct { char *data; size_t len, cap; } Buf; /* The data always ends in a NUL. */
 typedef struct { Buf in, out; size_t sent; int open, blocked; } Socket;
 
 static Socket sockets[MAX_FD];
@@ -99,7 +99,7 @@ static int connect_to(int port) {
     return watch(fd);
 }
 
-/* What follows `name` in the head that stops at `end`, or NULL. */
+/* Returns what follows `name` in the head that stops at `end`, or NULL. */
 static const char *header(char *head, char *end, const char *name) {
     char saved = *end;
     *end = 0;

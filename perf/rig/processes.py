@@ -9,15 +9,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from perf.process import Process
+
 CORES = sorted(os.sched_getaffinity(0))
 ROUTER_CORE, WORKERS_CORE, CLIENT_CORE = (CORES[min(index, len(CORES) - 1)] for index in range(3))
-
-Process = subprocess.Popen[bytes]
 
 
 class RigError(Exception):
@@ -26,7 +26,7 @@ class RigError(Exception):
 
 @functools.cache
 def compiled(name: str) -> str:
-    """The path of one of the rig's programs, which is built on first use."""
+    """Return the path of one of the rig's programs, which is built on first use."""
     if not shutil.which("cc"):
         raise RigError("the load rig needs a C compiler, and `cc` is not on PATH")
     folder = tempfile.mkdtemp(prefix="fastlb-rig-")
@@ -35,12 +35,17 @@ def compiled(name: str) -> str:
     return f"{folder}/{name}"
 
 
-@contextmanager
-def pinned(core: int, command: Sequence[object], **options: Any) -> Iterator[Process]:
-    """Runs `command` on one core, with as many descriptors as are allowed, and kills it afterwards."""
+def on_core(core: int, command: Sequence[object]) -> list[str]:
+    """Return `command` pinned to one core. This also raises the limit on descriptors, which the program inherits."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with subprocess.Popen(["taskset", "-c", str(core), *map(str, command)], **options) as process:
+    return ["taskset", "-c", str(core), *map(str, command)]
+
+
+@contextmanager
+def pinned(core: int, command: Sequence[object], **options: Any) -> Iterator[Process]:
+    """Run `command` on one core, and kill it afterwards."""
+    with subprocess.Popen(on_core(core, command), **options) as process:
         try:
             yield process
         finally:
@@ -48,22 +53,13 @@ def pinned(core: int, command: Sequence[object], **options: Any) -> Iterator[Pro
 
 
 def cpu_seconds(process: Process) -> float:
-    """User and system time of all its threads, ended ones included."""
-    return time.clock_gettime(~process.pid << 3 | 2)  # the clock that clock_getcpuclockid(3) returns
+    """Return the user and system time of all the process's threads, ended ones included."""
+    return time.clock_gettime(~process.pid << 3 | 2)  # This is the clock that clock_getcpuclockid(3) returns.
 
 
 def resident_mib(process: Process, *, peak: bool = False) -> float:
     status = Path(f"/proc/{process.pid}/status").read_text()
     return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) / 1024
-
-
-def wait_for(condition: Callable[[], object], seconds: float = 60) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
 
 
 class Disturbance:
@@ -79,7 +75,9 @@ class Disturbance:
     @staticmethod
     def _others_seconds() -> float:
         lines = {name: ticks for name, *ticks in map(str.split, Path("/proc/stat").read_text().splitlines())}
-        busy = sum(int(ticks) for core in CORES for ticks in lines[f"cpu{core}"][:3])  # user, nice and system
+        busy = sum(
+            int(ticks) for core in CORES for ticks in lines[f"cpu{core}"][:3]
+        )  # These are user, nice and system time.
         return busy / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 

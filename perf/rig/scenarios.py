@@ -7,11 +7,13 @@ from typing import Any
 
 CHAT = "/v1/chat/completions"
 WORDS = ["the", "of", "router", "cache", "token", '"quoted"', "line\n", "naïve", "stream", "worker"]
-PROMPT_LOGPROBS = 2048  # as many as the stand-in prefill worker returns
+PROMPT_LOGPROBS = 2048  # The stand-in prefill worker always returns this many.
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """One request that the client repeats on several connections, and the shape of a whole answer to it."""
+
     about: str
     path: str
     body: bytes
@@ -22,7 +24,7 @@ class Scenario:
     output_logprobs: bool = False
     prompt_logprobs: bool = False
     reconnect: bool = False
-    step_us: int = 10_000  # between a stream's tokens
+    step_us: int = 10_000  # A stream's tokens are this many microseconds apart.
 
     @property
     def events(self) -> int:
@@ -58,7 +60,7 @@ class Scenario:
 
 
 def chat(about: str, connections: int, size: int = 1000, turns: int = 1, **shape: Any) -> Scenario:
-    """A conversation of about `size` bytes. The client numbers its last message."""
+    """Make a conversation of about `size` bytes. The client numbers its last message."""
     rng = random.Random(1)
     texts = [" ".join(rng.choices(WORDS, k=size // turns // 7)) for _ in range(turns)]
     texts[-1] = "@@@@@@@@ " + texts[-1]
@@ -68,7 +70,7 @@ def chat(about: str, connections: int, size: int = 1000, turns: int = 1, **shape
 
 
 def ids(about: str, connections: int, count: int, **shape: Any) -> Scenario:
-    """A prompt of `count` token ids on /generate."""
+    """Make a prompt of `count` token ids on /generate."""
     sampling = {"max_new_tokens": shape.get("tokens", 1)}
     fields: dict[str, Any] = {"sampling_params": sampling, "stream": shape.get("streamed", False)}
     if "samples" in shape:
@@ -82,7 +84,7 @@ def ids(about: str, connections: int, count: int, **shape: Any) -> Scenario:
 
 
 def of_size(shape: str, size: int) -> Scenario:
-    """A "chat" or "ids" request of `size` bytes, whose prompt is a short one repeated."""
+    """Make a "chat" or "ids" request of `size` bytes, whose prompt is a short one repeated."""
     short = chat("", 1, 2000, 2) if shape == "chat" else ids("", 1, 256)
     start = short.body.index(b"[") + 1
     head, items, tail = short.body[:start], short.body[start:-2], short.body[-2:]

@@ -9,7 +9,7 @@
 #include <sys/timerfd.h>
 
 enum { PROMPT_LOGPROBS = 2048, LARGE_BODY = 128 << 10, BODY_END = 4096 };
-typedef struct { int listener, prefill, native, logprobs, prompt_logprobs, tokens_left, tokens_sent, slot; } Conn;
+typedef struct { int listener, prefill, generate_route, logprobs, prompt_logprobs, tokens_left, tokens_sent, slot; } Conn;
 
 static Conn conns[MAX_FD];
 static int streams[MAX_FD], stream_count, timer;
@@ -20,13 +20,13 @@ static const char *last(const char *text, size_t n, const char *key) {
     for (const char *at = text; (at = memmem(at, text + n - at, key, strlen(key))); at++) found = at;
     return found;
 }
-/* The value of a key; the last duplicate wins. A large body is its prompt, so only its two ends are searched. */
+/* Returns a key's value. The last duplicate wins. A large body is mostly prompt, so only its ends are searched. */
 static const char *field(const char *body, size_t n, const char *key) {
     const char *at = n < LARGE_BODY ? last(body, n, key) : last(body + n - BODY_END, BODY_END, key);
     if (!at && n >= LARGE_BODY) at = last(body, BODY_END, key);
     return at ? at + strlen(key) + strspn(at + strlen(key), ": ") : "";
 }
-/* How many prompts a value of input_ids holds, or 0 if it is no batch. */
+/* Returns how many prompts a value of input_ids holds, or 0 if it is no batch. */
 static int batch_size(const char *ids) {
     int size = 0;
     if (*ids == '[')
@@ -42,7 +42,7 @@ static void chat_answer(Buf *b, int streamed, int finished) {
             "\"matched_stop\":null}],\"usage\":null}",
          (long)(now() * 1e6), streamed ? ".chunk" : "", streamed ? "delta" : "message", finished ? "\"length\"" : "null");
 }
-static void native_answer(Buf *b, const Conn *c, int tokens, int finished) {
+static void generate_answer(Buf *b, const Conn *c, int tokens, int finished) {
     PUTS(b, "{\"text\":\" word\",\"output_ids\":[7");
     for (int i = 1; i < tokens; i++) PUTS(b, ",7");
     PUTF(b, "],\"meta_info\":{\"id\":\"0123456789abcdef\",\"finish_reason\":%s,\"prompt_tokens\":%d,",
@@ -67,7 +67,7 @@ static void emit_token(int fd) {
     Buf *out = &sockets[fd].out;
     int finished = --c->tokens_left == 0;
     event.len = 0;
-    c->native ? native_answer(&event, c, ++c->tokens_sent, finished) : chat_answer(&event, 1, finished);
+    c->generate_route ? generate_answer(&event, c, ++c->tokens_sent, finished) : chat_answer(&event, 1, finished);
     PUTF(out, "%zx\r\ndata: ", event.len + 8);
     put(out, event.data, event.len);
     PUTS(out, "\n\n\r\n");
@@ -87,9 +87,9 @@ static void reply(int fd, int status, const char *body) {
 static void generate(int fd, const char *body, size_t n) {
     static Buf whole;
     Conn *c = &conns[fd];
-    c->logprobs = c->native && *field(body, n, "\"return_logprob\"") == 't';
+    c->logprobs = c->generate_route && *field(body, n, "\"return_logprob\"") == 't';
     c->prompt_logprobs = c->logprobs && c->prefill && *field(body, n, "\"logprob_start_len\"") == '0';
-    int tokens = c->prefill ? 1 : atoi(field(body, n, c->native ? "\"max_new_tokens\"" : "\"max_tokens\""));
+    int tokens = c->prefill ? 1 : atoi(field(body, n, c->generate_route ? "\"max_new_tokens\"" : "\"max_tokens\""));
     if (tokens < 1) tokens = atoi(field(body, n, "\"max_completion_tokens\""));
     if (tokens < 1) return reply(fd, 400, "{}");
     if (*field(body, n, "\"stream\"") == 't') {
@@ -101,14 +101,14 @@ static void generate(int fd, const char *body, size_t n) {
         return emit_token(fd);
     }
     /* A router may pass n on, send a batch of copies, or send n requests. */
-    int items = c->native ? batch_size(field(body, n, "\"input_ids\"")) : 0;
-    int samples = c->native ? atoi(field(body, n, "\"n\"")) : 1;
+    int items = c->generate_route ? batch_size(field(body, n, "\"input_ids\"")) : 0;
+    int samples = c->generate_route ? atoi(field(body, n, "\"n\"")) : 1;
     if (samples > 1) items = samples * (items ? items : 1);
     whole.len = 0;
-    if (!items) c->native ? native_answer(&whole, c, tokens, 1) : chat_answer(&whole, 0, 1);
+    if (!items) c->generate_route ? generate_answer(&whole, c, tokens, 1) : chat_answer(&whole, 0, 1);
     for (int i = 0; i < items; i++) {
         put(&whole, i ? "," : "[", 1);
-        native_answer(&whole, c, tokens, 1);
+        generate_answer(&whole, c, tokens, 1);
     }
     if (items) PUTS(&whole, "]");
     reply(fd, 200, whole.data);
@@ -144,7 +144,7 @@ static void serve(int fd) {
     Buf *in = &sockets[fd].in;
     char *end = in->len ? strstr(in->data, "\r\n\r\n") : NULL;
     if (!end) return;
-    if (under(in->data, "PRI ")) return hang_up(fd); /* a peer asking whether this is gRPC */
+    if (under(in->data, "PRI ")) return hang_up(fd); /* A peer router asks whether this is gRPC. */
     size_t head = end + 4 - in->data, n = 0;
     const char *length = header(in->data, end, "\r\ncontent-length:");
     if (length) {
@@ -155,7 +155,7 @@ static void serve(int fd) {
     }
     if (in->len < head + n) return;
     const char *path = strchr(in->data, ' ') + 1;
-    conns[fd].native = under(path, "/generate");
+    conns[fd].generate_route = under(path, "/generate");
     under(in->data, "POST ") ? generate(fd, in->data + head, n) : describe(fd, path);
     consume(in, head + n);
 }
@@ -178,7 +178,7 @@ int main(int argc, char **argv) {
             int fd = ready[i].data.fd;
             if (fd == timer) {
                 if (read(fd, &(long){0}, 8) != 8) continue;
-                for (int slot = stream_count; slot--;) /* backwards, because a stream that ends gives up its slot */
+                for (int slot = stream_count; slot--;) /* This runs backwards: a stream that ends frees its slot. */
                     if (!sockets[streams[slot]].blocked) emit_token(streams[slot]);
             } else if (conns[fd].listener) {
                 for (int peer; (peer = accept(fd, NULL, NULL)) >= 0;) conns[watch(peer)] = (Conn){.prefill = conns[fd].prefill};

@@ -1,13 +1,16 @@
 import json
 import lzma
+from contextlib import AsyncExitStack
 
 import pytest
 
 from perf import choose
 from perf.replay.cli import main
+from perf.replay.fleet import Clock, Fleet
 from perf.replay.model import ATTENTION_TOKENS, Prefill, PrefillModel, speed_for
 from perf.replay.run import Result
 from perf.replay.trace import Request, TraceError, agent_sessions, overlay, prompt_text, read_trace
+from perf.streaming import Connection
 
 LINES = [
     {"timestamp": 500, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]},
@@ -88,6 +91,19 @@ def test_results_sum_up_and_notice_lag():
     result = Result.of(prefills, lag=1)
     assert (result.hit_rate, result.mean, result.p99, result.fell_behind) == (0.25, 99.5, 198, False)
     assert Result.of(prefills, lag=20).fell_behind
+
+
+async def test_polls_are_answered_and_are_no_work():
+    model = PrefillModel(1024, 1024)
+    fleet = Fleet([], [model], Clock(1))
+    async with AsyncExitStack() as stack:
+        for url in [flag for flag in await fleet.listen(stack) if flag.startswith("http")]:
+            with Connection(url, None, 10) as connection:
+                await connection.fetch("/ready")
+                assert json.loads(await connection.fetch("/model_info"))["model_path"] == "replay"
+                [load] = json.loads(await connection.fetch("/v1/loads?include=core"))["loads"]
+                assert load["num_running_reqs"] == load["num_waiting_reqs"] == 0
+    assert (fleet.prefills, model.busy_seconds) == ({}, 0)
 
 
 def test_a_replay_through_fastlb_compares_policies_and_plots(tmp_path, capsys):

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from perf.rig.fleet import Router, call, start_router, start_workers
+from perf.process import RouterError, router_process, wait_for
+from perf.rig.fleet import Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, hold_streams, outcome
-from perf.rig.processes import wait_for
 from perf.rig.scenarios import SCENARIOS, of_size
+from perf.streaming import RequestFailed, call
 
 
 @pytest.fixture
@@ -64,4 +65,20 @@ def test_bodies_of_a_given_size(relay, shape):
     scenario = of_size(shape, 300_001)
     assert len(scenario.body) == 300_001
     assert json.loads(scenario.body)["model"] == "rig"
-    assert scenario.is_whole(call(relay.port, scenario.path, scenario.body)[1])
+    assert scenario.is_whole(call(relay.port, scenario.path, scenario.body))
+
+
+def test_polls_are_answered_and_start_no_stream():
+    with start_workers(1) as workers:
+        workers.set_step(0)
+        for port in workers.prefill_ports + workers.decode_ports:
+            assert call(port, "/ready") == b""
+            assert json.loads(call(port, "/model_info"))["model_path"] == "rig"
+            with pytest.raises(RequestFailed, match="status 404"):
+                call(port, "/v1/loads?include=core")
+        assert workers.streams() == 0
+
+
+def test_a_router_that_exits_is_reported_with_its_log():
+    with router_process("it", ["echo", "last words"]) as router, pytest.raises(RouterError, match="last words"):
+        router.wait_until(lambda: False)
