@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+HOT_PATH := $(shell $(PYTHON) -c 'import runpy; print(*runpy.run_path("fastlb/compiled.py")["SOURCES"])')
 
-.PHONY: install demo test test-python test-real test-cluster lint bench docs
+.PHONY: dependencies install demo test test-python test-real test-cluster lint bench docs
+
+dependencies: .venv/dependencies
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml setup.py $(wildcard $(foreach package,http policies protocol relay telemetry,fastlb/$(package)/*.py))
+.venv/dependencies: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	FASTLB_COMPILED=0 $(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/installed: .venv/dependencies setup.py fastlb/compiled.py $(HOT_PATH)
+	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
 demo: install
@@ -16,13 +23,14 @@ demo: install
 test: install
 	$(BIN)/pytest -q
 
-test-python: install
-	FASTLB_COMPILED=0 $(BIN)/pytest -q
+# The build, the launcher and the benchmark tools do the same whether the router is compiled or not.
+test-python: dependencies
+	FASTLB_COMPILED=0 $(BIN)/pytest -q --ignore tests/test_compiled.py --ignore tests/engine_launch --ignore tests/perf
 
 test-real: install
 	$(BIN)/python -m tests.real
 
-lint: install
+lint: dependencies
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -4,27 +4,42 @@ import runpy
 import shutil
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import BaseError, CCompilerError
 
-native = runpy.run_path("fastlb/native.py")
-FOLDER = native["folder"]()
+compiled = runpy.run_path("fastlb/compiled.py")
+FOLDER = compiled["folder"]()
 PACKAGE = ".".join(FOLDER.parts)
 
 
 class AllOrNothing(build_ext):
+    """Leaves either a whole build of the present source, or no build at all."""
+
     def run(self):
-        for old in Path("fastlb").glob("_native_*") if self.inplace else ():
-            shutil.rmtree(old)
-        for package in native["MODULES"] if self.inplace else ():
-            (FOLDER / package).mkdir(parents=True)
+        # mypyc runs here, and not before setup(), because pip runs this file three times for one install.
+        self.remove_builds()
         try:
-            super().run()
-        except (BaseError, CCompilerError) as error:
-            self.warn(f"fastlb will run uncompiled: {error}")
-            self.extensions = []
-            shutil.rmtree(Path(self.build_lib, FOLDER), ignore_errors=True)
+            self.distribution.ext_modules = extensions()
+            self.compile_extensions()
+        except (Exception, SystemExit) as error:  # mypyc prints a type error and exits.
+            self.warn(f"fastlb will run uncompiled, because the build failed: {error!r}")
+            self.remove_builds()
+        self.extensions = []
+
+    def compile_extensions(self):
+        for package in compiled["MODULES"] if self.inplace else ():
+            (FOLDER / package).mkdir(parents=True)
+        # This command has already read the list of extensions, so a new one builds them.
+        command = build_ext(
+            self.distribution, inplace=self.inplace, build_lib=self.build_lib, build_temp=self.build_temp
+        )
+        command.ensure_finalized()
+        command.run()
+
+    def remove_builds(self):
+        for root in (self.build_lib, ".") if self.inplace else (self.build_lib,):
+            for folder in Path(root).glob("fastlb/_compiled_*"):
+                shutil.rmtree(folder)
 
 
 def extensions():
@@ -32,7 +47,7 @@ def extensions():
 
     options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent", "--no-incremental"]
     found = mypycify(
-        [*options, *map(str, native["SOURCES"])], group_name=f"{PACKAGE}.hot", opt_level="2", debug_level="0"
+        [*options, *map(str, compiled["SOURCES"])], group_name=f"{PACKAGE}.hot", opt_level="2", debug_level="0"
     )
     for extension in found:
         extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
@@ -41,4 +56,6 @@ def extensions():
     return found
 
 
-setup(ext_modules=extensions() if native["is_wanted"]() else [], cmdclass={"build_ext": AllOrNothing})
+# The placeholder makes setuptools run build_ext, which replaces it with the real extensions.
+placeholder = Extension(f"{PACKAGE}.hot", sources=[])
+setup(ext_modules=[placeholder] if compiled["is_wanted"]() else [], cmdclass={"build_ext": AllOrNothing})

@@ -1,8 +1,8 @@
 """Policies choose the worker that gets a request. They do no I/O."""
 
-from ..native import search_path
+from ..compiled import search_path
 
-__path__[:0] = search_path(__name__)
+__path__[:0] = search_path(__name__)  # Python tries the compiled modules first, if the install built them.
 
 from .base import ROLE_NAMES, Policy, Prompt, Role, Target
 from .cache_aware import CacheAware

@@ -1,5 +1,5 @@
 """Metrics and logs."""
 
-from ..native import search_path
+from ..compiled import search_path
 
-__path__[:0] = search_path(__name__)
+__path__[:0] = search_path(__name__)  # Python tries the compiled modules first, if the install built them.

@@ -6,9 +6,13 @@ The folder's name holds a checksum of that source, so after an edit Python runs 
 import os
 import zlib
 from functools import cache
+from importlib import import_module
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 ROOT = Path(__file__).parent
+# This is the only list of compiled modules: setup.py and the Makefile read it. Each package that it names must put
+# `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
     "http": "chunks client fetch request response server template upstream",
     "policies": "cache_aware least_context prefix_index ranking simple",
@@ -21,11 +25,17 @@ SOURCES = [ROOT / package / f"{name}.py" for package, names in MODULES.items() f
 
 @cache
 def folder() -> Path:
-    return ROOT / f"_native_{zlib.crc32(b''.join(source.read_bytes() for source in SOURCES)):08x}"
+    return ROOT / f"_compiled_{zlib.crc32(b''.join(source.read_bytes() for source in SOURCES)):08x}"
 
 
 def is_wanted() -> bool:
     return os.environ.get("FASTLB_COMPILED") != "0"
+
+
+def is_active() -> bool:
+    """Whether this process imports every module of the hot path in its compiled form."""
+    modules = (import_module(f"{__package__}.{source.parent.name}.{source.stem}") for source in SOURCES)
+    return all(str(module.__file__).endswith(tuple(EXTENSION_SUFFIXES)) for module in modules)
 
 
 def search_path(package: str) -> list[str]:
