@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import logging
-import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from engine_launch.join import JOIN_OPTIONS
 from engine_launch.process import log
 from engine_launch.stack import up
 from fastlb import RouterArgs, StartupError
+from fastlb.tuning import tuned
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -98,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(given)
     dry, show_demo = options.pop("dry_run"), options.pop("demo")
     if show_demo and "model" not in options:
-        options.setdefault("gpus", 0)  # the same on every machine, whatever it has installed
+        options.setdefault("gpus", 0)  # The demo is then the same on every machine, whatever it has installed.
     try:
         args = LaunchArgs(**options, engine_flags=words[end + 1 :])
         router_args = parse_router_flags(router_flags, joining=bool(args.join))
@@ -106,9 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if dry:
             print(uvloop.run(dry_run(args)))
         else:
-            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each stream takes three descriptors
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-            uvloop.run(serve(args, router_args, show_demo=show_demo))
+            with tuned():
+                uvloop.run(serve(args, router_args, show_demo=show_demo))
     except (LaunchError, StartupError, ValueError, OSError) as error:
         print(f"fastlb-up: {error}", file=sys.stderr)
         return 1

@@ -1,7 +1,6 @@
 """The `fastlb` command."""
 
 import argparse
-import gc
 import sys
 
 from .args import RouterArgs
@@ -11,20 +10,18 @@ from .router import StartupError
 
 def main(argv: list[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
-    # No abbreviations: a flag of sglang-router's that fastlb lacks must not pass for the start of another.
+    # Abbreviations are off, so that a flag which only sglang-router has cannot pass for the start of one of ours.
     parser = argparse.ArgumentParser("fastlb", usage="fastlb [options]", allow_abbrev=False)
     parser.description = "A fast prefill/decode router for SGLang."
     RouterArgs.add_cli_args(parser)
     if words[:1] == ["server"]:
         parser.error("fastlb starts no engines: use fastlb-up")
     namespace, unknown = parser.parse_known_args(words[1:] if words[:1] == ["launch"] else words)
-    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:  # values may be secrets
+    # The message leaves out the flags' values, which may be secrets.
+    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
         parser.error(f"fastlb has no {', '.join(flags)}; docs/migration.md lists what it lacks of sglang-router")
     if unknown:
         parser.error(f"{unknown[0]!r} belongs to no flag")
-    # Requests leave no cycles behind, so the collector would mostly walk the modules and the prefix index.
-    gc.freeze()
-    gc.set_threshold(5000, 20, 50)
     try:
         launch_router(RouterArgs.from_cli_args(namespace))
     except ValueError as error:

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import resource
 import signal
 import threading
 from contextlib import suppress
@@ -12,6 +11,7 @@ import uvloop
 
 from .args import RouterArgs
 from .router import Router
+from .tuning import tuned
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -27,16 +27,10 @@ def launch_router(args: RouterArgs | argparse.Namespace) -> None:
     On the main thread, SIGTERM or Ctrl-C stops it gracefully, and a second one stops it now.
     """
     router = Router(args if isinstance(args, RouterArgs) else RouterArgs.from_cli_args(args))
-    with suppress(ValueError, OSError):  # each stream takes three descriptors
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # Once glibc has freed a block this large, it keeps smaller ones in its heap. Until then it hands each large
-    # body's memory back to the kernel, and the page faults of the next cost as much as all our other work on it.
-    bytes(8 * 2**20)
     signals = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.getsignal(number) for number in signals}
     try:
-        with suppress(asyncio.CancelledError):
+        with tuned(), suppress(asyncio.CancelledError):
             uvloop.run(_run(router, signals))
     finally:
         for number, handler in handlers.items():
@@ -49,6 +43,7 @@ async def _run(router: Router, signals: tuple[signal.Signals, ...]) -> None:
     for number in signals:
         asyncio.get_running_loop().add_signal_handler(number, main.cancel)
     async with router:
-        with suppress(asyncio.CancelledError):  # the first signal; the second cancels the drain
+        # The first signal ends the serving, and the router drains. A second signal cancels the drain.
+        with suppress(asyncio.CancelledError):
             await router.serve_forever()
         main.uncancel()

@@ -1,6 +1,7 @@
 """`serve`, `launch_router` and `Router`, wherever a program runs them."""
 
 import asyncio
+import json
 import logging
 import signal
 import subprocess
@@ -101,6 +102,48 @@ async def test_serve_blocks_off_the_main_thread_and_raises_when_workers_never_co
     await until(lambda: answers(f"http://127.0.0.1:{port}", "/health"))
     with pytest.raises(Exception, match=engine.url):
         await serving
+
+
+TUNING = """
+import gc, json, resource, sys, threading
+import fastlb
+
+def state():
+    return [resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 100, gc.get_threshold()[0], gc.get_freeze_count() > 1000]
+
+async def report(router):
+    print(json.dumps(state()))
+
+fastlb.Router.serve_forever = report
+resource.setrlimit(resource.RLIMIT_NOFILE, (100, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+gc.set_threshold(123)
+exec(sys.argv[1])
+print(json.dumps(state()))
+"""
+TUNED, COLLECTOR_UNTOUCHED = [True, 5000, True], [True, 123, False]
+PROGRAMS = {
+    "serve": ("fastlb.serve(port=0)", TUNED),
+    "the command": (
+        "import fastlb.cli; fastlb.cli.main('--port 0 --prometheus-port 0 --log-level error'.split())",
+        TUNED,
+    ),
+    "fastlb-up": ("import engine_launch.cli as up; up.serve = lambda *_, **__: report(None); up.main([])", TUNED),
+    "on a thread": (
+        "thread = threading.Thread(target=fastlb.serve, kwargs={'port': 0}); thread.start(); thread.join()",
+        COLLECTOR_UNTOUCHED,
+    ),
+    "beside a thread": (
+        "threading.Thread(target=threading.Event().wait, daemon=True).start(); fastlb.serve(port=0)",
+        COLLECTOR_UNTOUCHED,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_only_a_router_that_has_the_process_to_itself_tunes_the_collector_and_it_restores_it(name):
+    program, while_serving = PROGRAMS[name]
+    printed = subprocess.check_output([sys.executable, "-c", TUNING, program], text=True)
+    assert [json.loads(line) for line in printed.splitlines()] == [while_serving, COLLECTOR_UNTOUCHED]
 
 
 SLIME = """
