@@ -31,12 +31,12 @@ async def test_installed_command_serves_a_pair_given_with_typing_slips(cluster):
     async with Command.run(*flags, program=[Path(sys.executable).with_name("fastlb")]) as command:
         await command.ready()
         assert is_whole(await command.post("/generate", GENERATE))
-        await until(lambda: decode.url in command.output.partition("/generate")[2])  # the access log
+        await until(lambda: decode.url in command.output.partition("/generate")[2])  # The access log names the worker.
 
 
 async def test_sigterm_turns_readiness_off_and_finishes_running_streams(cluster):
     async with streaming(cluster) as (command, hold, reply):
-        await command.connect()  # an idle connection must not keep it
+        await command.connect()  # An idle connection must not keep the router running.
         command.process.terminate()
 
         async def unready():

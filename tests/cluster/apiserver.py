@@ -4,7 +4,6 @@ import secrets
 import socket
 import ssl
 import subprocess
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,8 @@ from pathlib import Path
 import httpx
 import trustme
 import yaml
+
+from tests.support.waiting import wait_until
 
 MANIFEST = list(yaml.safe_load_all((Path(__file__).parents[2] / "docs/examples/kubernetes.yaml").read_text()))
 
@@ -56,10 +57,9 @@ def running_apiserver(folder):
             timeout=30,
         )
         stack.enter_context(admin)
-        deadline = time.monotonic() + 150
-        while not _is_ready(admin):
-            assert process.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()[-3000:]
-            time.sleep(0.2)
+        with suppress(AssertionError):  # The assertion below shows the log.
+            wait_until(lambda: process.poll() is not None or _is_ready(admin), pause=0.2)
+        assert _is_ready(admin), (folder / "log").read_text()[-3000:]
         yield ApiServer(port, folder / "ca.pem", admin)
 
 
@@ -111,7 +111,7 @@ class Namespace:
         self.call("DELETE", f"{self.pods}/{name}", gracePeriodSeconds=grace_seconds)
 
     def kubeconfig(self, port):
-        """With the rights of the manifest's service account, and no others."""
+        """A configuration that has the rights of the manifest's service account, and no others."""
         cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(self.server.authority)}
         return {
             "current-context": "test",

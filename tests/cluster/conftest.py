@@ -1,5 +1,3 @@
-import asyncio
-import inspect
 import shutil
 
 import pytest
@@ -29,9 +27,3 @@ async def link(namespace, tmp_path, monkeypatch):
         (tmp_path / "kubeconfig").write_text(yaml.safe_dump(namespace.kubeconfig(link.port)))
         monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
         yield link
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not (await met if inspect.isawaitable(met := condition()) else met):
-            await asyncio.sleep(0.02)

@@ -10,7 +10,7 @@ class Link:
         self._writers = set()
         self._silent = set()
         self.up = True
-        self.connections = 0  # opened so far
+        self.connections = 0  # This counts closed connections too.
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._join, "127.0.0.1", 0)

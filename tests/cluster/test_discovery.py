@@ -8,8 +8,7 @@ import pytest
 from fastlb.args import RouterArgs
 from fastlb.fleet import kubernetes
 from fastlb.fleet.kubernetes import PodDiscovery
-
-from .conftest import until
+from tests.support import until
 
 pytestmark = pytest.mark.timeout(200)
 
@@ -35,7 +34,7 @@ def arguments(namespace, **changes):
 
 class Reports(list):
     async def reach(self, wanted):
-        with suppress(TimeoutError):
+        with suppress(AssertionError):  # The assertion below shows the difference.
             await until(lambda: self[-1:] == [wanted])
         assert self[-1:] == [wanted]
 

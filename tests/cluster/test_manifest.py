@@ -9,9 +9,9 @@ import pytest
 
 from fastlb import Router, RouterArgs
 from tests.standin import Hold
+from tests.support import until
 
 from .apiserver import MANIFEST
-from .conftest import until
 
 pytestmark = pytest.mark.timeout(200)
 

@@ -1,4 +1,3 @@
-import asyncio
 from pathlib import Path
 
 
@@ -7,10 +6,3 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
-
-
-async def until(condition):
-    async with asyncio.timeout(40):
-        while not (result := condition()):
-            await asyncio.sleep(0.02)
-    return result

@@ -6,8 +6,9 @@ import pytest
 
 from engine_launch import LaunchArgs, LaunchError, start_engines
 from engine_launch.process import log
+from tests.support import until
 
-from .support import is_running, until
+from .support import is_running
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ import pytest
 
 from engine_launch import LaunchError
 from engine_launch.process import Process, run
+from tests.support import until
 
-from .support import is_running, until
+from .support import is_running
 
 
 @pytest.fixture

@@ -10,8 +10,7 @@ import pytest
 
 import fastlb
 from engine_launch import LaunchArgs, LaunchError, up
-
-from .support import until
+from tests.support import until
 
 GENERATE = {"text": "Hello", "sampling_params": {"max_new_tokens": 2}}
 
