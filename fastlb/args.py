@@ -124,7 +124,7 @@ class RouterArgs:
     retry_max_backoff_ms: float = option(30000, "Longest wait between tries", float, low=0)
     retry_backoff_multiplier: float = option(1.5, "Growth of that wait with each try", float, low=1)
     retry_jitter_factor: float = option(0.2, "Share by which that wait varies at random", float, low=0, high=1)
-    disable_retries: bool = option(False, "Try each request once")
+    disable_retries: bool = option(False, "Try each request once, on a new connection")
 
     # Health checks
     health_check_endpoint: str = option("/health", "Path that is probed")
@@ -229,6 +229,10 @@ class RouterArgs:
             args.policy, args.prefill_policy, args.decode_policy = "random", None, None
         args._check_combinations()
         return args
+
+    @property
+    def retries_enabled(self) -> bool:
+        return not self.disable_retries and self.retry_max_retries > 1
 
     def notices(self) -> list[str]:
         """Return a sentence for each option that was changed from its default but has no effect.

@@ -14,10 +14,12 @@ ROOT = Path(__file__).parent
 # This is the only list of compiled modules: setup.py and the Makefile read it. Each package that it names must put
 # `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
-    "http": "chunks client fetch request response server template upstream",
+    "dispatch": "admission dispatcher lease queue rooms signal ticket",
+    "fleet": "breaker lineup worker",
+    "http": "chunks client fetch limits request response server template upstream",
     "policies": "cache_aware least_context prefix_index ranking simple",
-    "protocol": "errors events job splice",
-    "relay": "attempt call entry exchange leg relay rooms",
+    "protocol": "dialects events faults needs request splice",
+    "relay": "aborts attempt entry exchange relay request sample state",
     "telemetry": "access counters",
 }
 SOURCES = [ROOT / package / f"{name}.py" for package, names in MODULES.items() for name in names.split()]

@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from time import monotonic
 from types import TracebackType
 from typing import Self
 
+from . import compiled
 from .args import RouterArgs
-from .control.dispatch import Control
+from .control.endpoints import Control
+from .dispatch.dispatcher import Dispatcher
 from .fleet.registry import Fleet
 from .http import tls
 from .http.server import Server
-from .relay.entry import Door
+from .relay.entry import HandlerFactory
 from .relay.relay import Relay
 from .telemetry.access import AccessLog
 from .telemetry.counters import Counters
@@ -21,8 +23,8 @@ from .telemetry.metrics import Metrics
 
 log = logging.getLogger("fastlb")
 
-_SWEEP_SECS = 0.25  # one coarse sweep serves all deadlines, so that no request needs a timer
-_FIRST_LOOK_SECS = 2  # that entering waits for listed workers, which may be slow to refuse
+_SWEEP_SECS = 0.25  # One coarse sweep serves all deadlines, so that no running request needs a timer.
+_FIRST_LOOK_SECS = 2  # Entering waits this long for the listed workers, which may be slow to refuse.
 
 
 class StartupError(RuntimeError):
@@ -59,29 +61,40 @@ class Router:
     async def serve_forever(self) -> None:
         """Raises StartupError if the listed workers leave the router unready for the start-up timeout."""
         args, fleet = self.args, self._fleet
-        listed = args.worker_urls or args.prefill_urls or args.decode_urls
-        while listed and not fleet.was_ready:
-            if monotonic() - self._started > args.worker_startup_timeout_secs:
-                reasons = [f"{url}: {worker.barred}" for url, worker in fleet.workers.items() if worker.barred]
-                reasons += [
-                    group.shortage() for group in (fleet.prefill, fleet.decode) if fleet.paired and not group.workers
-                ]
-                raise StartupError(f"not ready after --worker-startup-timeout-secs: {'; '.join(reasons)}")
-            await asyncio.sleep(0.05)
+        if args.worker_urls or args.prefill_urls or args.decode_urls:
+            left = self._started + args.worker_startup_timeout_secs - monotonic()
+            await asyncio.wait([self._was_ready], timeout=max(left, 0.001))
+            if not self._was_ready.done():
+                lineup = fleet.lineup
+                reasons = [f"{worker.url}: {each.why}" for worker, each in lineup.standings.items() if each.why]
+                summary = "; ".join(reasons) or lineup.shortage(None)
+                raise StartupError(f"not ready after --worker-startup-timeout-secs: {summary}")
         await asyncio.gather(*map(asyncio.shield, self._tasks))
 
     async def _start(self, stack: AsyncExitStack) -> None:
         args = self.args
         stack.enter_context(logging_to(args.log_level, args.log_dir))
         self._started = monotonic()
+        for notice in args.notices():
+            log.warning("%s", notice)
+        if compiled.is_active():
+            log.info("The hot path is compiled")
+        else:
+            log.warning("The hot path is not compiled, which costs CPU: install fastlb again with a C compiler")
         self._access_log, counters = AccessLog(), Counters(args.prometheus_duration_buckets)
         stack.callback(self._access_log.flush)
         self._fleet = fleet = Fleet(args)
         stack.push_async_callback(fleet.close)
-        self._relay = relay = Relay(args, fleet, counters, self._access_log)
-        control = Control(fleet, relay)
-        door = Door(args, counters, self._access_log, relay.serve, control.serve, fleet.lend_key)
-        self._server = Server(door.entry_for, args.client_timeout_secs, args.max_payload_size, args.max_buffered_bytes)
+        self._dispatcher = dispatcher = Dispatcher(fleet, counters)
+        stack.push_async_callback(dispatcher.labels.close)
+        self._relay = relay = Relay(args, dispatcher)
+        control = Control(fleet, dispatcher, relay)
+        routes = HandlerFactory(
+            args, counters, self._access_log, relay.serve, control.serve, fleet.probe_with_client_key
+        )
+        self._server = Server(
+            routes.handler_for, args.client_timeout_secs, args.max_payload_size, args.max_buffered_bytes
+        )
         self._servers = [self._server]
         stack.push_async_callback(self._close_servers)
         stack.push_async_callback(control.close)
@@ -96,6 +109,8 @@ class Router:
             self._discover()
         context = tls.towards_clients(args.server_cert_path, args.server_key_path)
         monitors = [fleet.enrol(worker) for worker in {worker.url: worker for worker in listed}.values()]
+        # Whether a worker has missed updates shows only beside its peers.
+        fleet.gate.close(self, "the workers are being read")
         try:
             self.url = await self._server.listen(args.host, args.port, context)
             if args.prometheus_port is not None:
@@ -103,9 +118,13 @@ class Router:
         except OSError as error:
             raise StartupError(f"cannot listen (see --port and --prometheus-port): {error}") from None
         log.info("Listening on %s", self.url)
-        deadline = monotonic() + _FIRST_LOOK_SECS
-        while monotonic() < deadline and not all(monitor.looked for monitor in monitors):
-            await asyncio.sleep(0.002)
+        with suppress(TimeoutError), fleet.gate.step(draining=True):
+            async with asyncio.timeout(_FIRST_LOOK_SECS):
+                for monitor in monitors:
+                    await monitor.looked.wait()
+        fleet.gate.open(self)
+        self._was_ready = asyncio.create_task(dispatcher.changes.until(lambda: fleet.lineup.ready))
+        self._tasks.append(self._was_ready)
 
     def _discover(self) -> None:
         try:
@@ -118,16 +137,17 @@ class Router:
 
     async def _serve_metrics(self, counters: Counters, port: int) -> None:
         relay, fleet, server = self._relay, self._fleet, self._server
-        queue = relay.admission.queue if relay.admission else {}
+        dispatcher, held = self._dispatcher, self._dispatcher.queue.lines["hold"]
+        queue = dispatcher.admission.queued if dispatcher.admission else {}
         gauges = {
             "smg_http_connections_active": ("Open connections from clients", lambda: len(server.connections)),
             "fastlb_requests_active": ("Requests in the router, waiting ones included", lambda: len(relay.live)),
             "fastlb_requests_queued": ("Requests that wait for admission", lambda: len(queue)),
-            "fastlb_requests_held": ("Requests held by a pause or an update", lambda: len(fleet.gate.waiting)),
+            "fastlb_requests_held": ("Requests held by a pause or an update", lambda: len(held)),
             "fastlb_buffered_bytes": ("Request bodies in memory", lambda: server.buffered),
-            "fastlb_weight_updates": ("Weight updates that the fleet has taken", lambda: fleet.weights),
+            "fastlb_weight_updates": ("Weight updates that the fleet has taken", lambda: fleet.ledger.updates),
         }
-        metrics = Metrics(counters, fleet, gauges)
+        metrics = Metrics(counters, fleet, dispatcher, gauges)
         self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
         self.metrics_url = await self._servers[-1].listen(self.args.prometheus_host or "127.0.0.1", port)
 
@@ -138,22 +158,26 @@ class Router:
             await asyncio.sleep(period)
             now = monotonic()
             try:
+                # A client that stops reading may be a trainer in a long step. Only a drain cannot wait for it.
+                drains = self._relay.stopping or self._fleet.gate.draining
                 for server in self._servers:
-                    server.sweep(now)
+                    server.sweep(now, args.client_timeout_secs if drains else args.request_timeout_secs)
                 self._fleet.sweep(now)
+                self._dispatcher.sweep(now)
                 self._relay.sweep(now)
-            except Exception:  # from a user's policy, say: the deadlines must go on
+            except Exception:  # Whatever went wrong, the deadlines must go on.
                 log.exception("A sweep failed")
             self._access_log.flush()
 
     async def _drain(self) -> None:
-        """It goes on listening, so that probes learn that it is not ready."""
-        self._relay.stopping = self._server.draining = True
-        deadline = monotonic() + self.args.shutdown_grace_period_secs
+        """The router goes on listening, so that probes learn that it is not ready."""
+        self._relay.stop()
+        self._server.drain()
         if self._relay.live:
             log.info("Stopping once %d requests have finished", len(self._relay.live))
-        while monotonic() < deadline and any(connection.busy for connection in self._server.connections):
-            await asyncio.sleep(0.02)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.args.shutdown_grace_period_secs):
+                await self._server.drained()
 
     async def _cancel_tasks(self) -> None:
         for task in self._tasks:

@@ -10,11 +10,11 @@ from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..options import word
-from .ask import Ask
-from .fanout import QUICK_SECS, as_one, failure_of, fan_out, members
+from .fanout import QUICK_SECS, Outcome, as_one, failure_of, fan_out, members
 from .membership import worker_named
+from .request import AdminRequest
 
-_FLUSH_SECS = 20  # rollout clients give up after 30
+_FLUSH_SECS = 20  # Rollout clients give up after 30.
 
 
 class _Adapter(msgspec.Struct):
@@ -25,9 +25,9 @@ class Broadcast:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 
-    def _chosen(self, ask: Ask) -> list[Worker]:
-        """All, or those that ?role= and ?worker= leave."""
-        workers, query = members(self._fleet), ask.query
+    def _chosen(self, request: AdminRequest) -> list[Worker]:
+        """All workers, or those that ?role= and ?worker= select."""
+        workers, query = members(self._fleet), request.query
         if "role" in query:
             workers = [worker for worker in workers if worker.role == word(query["role"])]
         if "worker" in query:
@@ -36,52 +36,59 @@ class Broadcast:
             raise HttpError(404, "No worker matches; the roles are prefill, decode and regular.")
         return workers
 
-    async def every_worker(self, ask: Ask) -> Reply:
-        outcomes = await fan_out(self._chosen(ask), ask.forward)
+    async def every_worker(self, request: AdminRequest) -> Reply:
+        outcomes = await fan_out(self._chosen(request), request.forward)
         answers = [outcome.reply.json() for outcome in outcomes]
-        if all(isinstance(answer, list) for answer in answers):  # an entry per rank
+        if all(isinstance(answer, list) for answer in answers):  # Each list has an entry for each rank.
             return failure_of(outcomes) or Reply.of([entry for answer in answers for entry in answer])
         return as_one(outcomes)
 
-    async def flush_cache(self, ask: Ask) -> Reply:
+    async def flush_cache(self, request: AdminRequest) -> Reply:
         try:
-            wait = float(ask.query.get("timeout", _FLUSH_SECS))
+            wait = float(request.query.get("timeout", _FLUSH_SECS))
         except ValueError:
             wait = math.nan
         if not 0 <= wait < math.inf:
             raise HttpError(400, "timeout must be a number of seconds, 0 or more.")
         # Without a timeout, a flush can break a running transfer.
         target = b"/flush_cache?" + urlencode({"timeout": f"{wait:g}"}).encode()
-        limit = wait + (QUICK_SECS if "timeout" in ask.query else 5)
-        outcomes = await fan_out(self._chosen(ask), lambda worker: ask.forward(worker, target, timeout=limit))
+        limit = wait + (QUICK_SECS if "timeout" in request.query else 5)
+        outcomes = await fan_out(self._chosen(request), lambda worker: request.forward(worker, target, timeout=limit))
         for outcome in outcomes:
             if outcome.ok:
-                self._fleet.forget(outcome.worker)
+                outcome.worker.lose_cache()
         return as_one(outcomes)
 
-    async def check_weights(self, ask: Ask) -> Reply:
-        outcomes = await fan_out(self._chosen(ask), ask.forward)
+    async def check_weights(self, request: AdminRequest) -> Reply:
+        outcomes = await fan_out(self._chosen(request), request.forward)
         results = [{"url": outcome.worker.url, **outcome.reply.fields()} for outcome in outcomes]
         reply = as_one(outcomes)
         return Reply.of({**reply.fields(), "workers": results}, reply.status)
 
-    async def load_adapter(self, ask: Ask) -> Reply:
-        name, body = ask.read(_Adapter).lora_name, bytes(ask.body)
-        outcomes = await fan_out(members(self._fleet), ask.forward)
-        took = [outcome.worker for outcome in outcomes if outcome.ok]
-        if any(not (outcome.ok or outcome.unsent) for outcome in outcomes):  # all or none, as on one server
-            await fan_out(took, lambda worker: ask.forward(worker, b"/unload_lora_adapter", {"lora_name": name}))
-        elif took:  # a worker that is down loads it when it is read again
-            self._fleet.adapters[name] = body, ask.entry.authorization
-            for worker in took:
-                worker.adapters[name] = body
-        return as_one(outcomes)
+    async def load_adapter(self, request: AdminRequest) -> Reply:
+        """As on one server, all keep the adapter or none does. A worker that is down loads it when it is read again."""
+        name, body = request.read(_Adapter).lora_name, bytes(request.body)
+        outcomes = await fan_out(members(self._fleet), request.forward)
+        reached = [outcome for outcome in outcomes if not outcome.unsent]
+        took = [outcome.worker for outcome in reached if outcome.ok]
+        if len(took) < len(reached):
+            await fan_out(took, lambda worker: request.forward(worker, b"/unload_lora_adapter", {"lora_name": name}))
+        elif took:
+            self._record(request, name, body, outcomes)
+        return as_one(reached or outcomes)
 
-    async def unload_adapter(self, ask: Ask) -> Reply:
-        name = ask.read(_Adapter).lora_name
-        outcomes = await fan_out(members(self._fleet), ask.forward)
+    async def unload_adapter(self, request: AdminRequest) -> Reply:
+        name = request.read(_Adapter).lora_name
+        workers = members(self._fleet)
+        outcomes = await fan_out([each for each in workers if name in each.adapters] or workers, request.forward)
         if any(outcome.ok for outcome in outcomes):
-            self._fleet.adapters.pop(name, None)
-            for worker in self._fleet.workers.values():
-                worker.adapters.pop(name, None)
-        return as_one(outcomes)
+            self._record(request, name, None, outcomes)
+        return as_one([outcome for outcome in outcomes if not outcome.unsent] or outcomes)
+
+    def _record(self, request: AdminRequest, name: str, body: bytes | None, outcomes: list[Outcome]) -> None:
+        self._fleet.adapters.want(name, body, request.handler.authorization)
+        for outcome in outcomes:
+            if outcome.ok:
+                outcome.worker.note_adapter(name, body)
+            else:
+                outcome.worker.recheck()

@@ -10,10 +10,10 @@ from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..http.errors import ConnectError, HttpError
 from ..http.fetch import Reply
-from ..protocol.errors import error_body
+from ..protocol.dialects import DIALECTS
 
 _STRAGGLER_SECS = _PING_SECS = 5
-QUICK_SECS = 30  # for calls that only read
+QUICK_SECS = 30  # A call that only reads gets this long.
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,18 @@ async def outcome_of(worker: Worker, call: Awaitable[Reply]) -> Outcome:
 
 
 async def fan_out(workers: Iterable[Worker], call: Callable[[Worker], Awaitable[Reply]]) -> list[Outcome]:
-    """All at once and with no cap: in a collective call each worker waits for the others."""
+    """Call all workers at once. There is no cap, because in a collective call each waits for the others."""
     return await asyncio.gather(*(outcome_of(worker, call(worker)) for worker in workers))
 
 
-async def fan_out_collective(workers: list[Worker], call: Callable[[Worker], Awaitable[Reply]]) -> list[Outcome]:
-    """Once one member has failed, the others get a moment to finish: they may be waiting for it for ever."""
+async def fan_out_together(
+    workers: list[Worker],
+    call: Callable[[Worker], Awaitable[Reply]],
+    patience: Callable[[Outcome, float], float | None],
+) -> list[Outcome]:
+    """Fan out, and give up on stragglers. `patience` gets each outcome and its time, and may set the rest a limit."""
     loop, limits = asyncio.get_running_loop(), set[asyncio.Timeout]()
+    started = loop.time()
 
     async def limited(worker: Worker) -> Outcome:
         try:
@@ -62,20 +67,27 @@ async def fan_out_collective(workers: list[Worker], call: Callable[[Worker], Awa
                 limits.add(limit)
                 outcome = await outcome_of(worker, call(worker))
         except TimeoutError:
-            return Outcome(worker, Reply(504), TimeoutError("it was still waiting after another member had failed"))
+            return Outcome(worker, Reply(504), TimeoutError("it had not answered long after another worker had"))
         finally:
             limits.discard(limit)
-        if not outcome.ok:
+        if (seconds := patience(outcome, loop.time() - started)) is not None:
             for other in limits:
                 if other.when() is None:
-                    other.reschedule(loop.time() + _STRAGGLER_SECS)
+                    other.reschedule(loop.time() + seconds)
         return outcome
 
     return await asyncio.gather(*map(limited, workers))
 
 
-async def ping(workers: list[Worker]) -> list[Outcome]:
-    return await fan_out(workers, lambda worker: worker.call("GET", b"/ping", timeout=_PING_SECS))
+async def fan_out_collective(workers: list[Worker], call: Callable[[Worker], Awaitable[Reply]]) -> list[Outcome]:
+    """Once one member has failed, the others get only a moment, since they may be waiting for it for ever."""
+    return await fan_out_together(workers, call, lambda outcome, _: None if outcome.ok else _STRAGGLER_SECS)
+
+
+async def ping(workers: list[Worker], scheduler: bool = False) -> list[Outcome]:
+    """The HTTP side alone answers /ping, while /server_info needs the scheduler too."""
+    target, limit = (b"/server_info", 2 * _PING_SECS) if scheduler else (b"/ping", _PING_SECS)
+    return await fan_out(workers, lambda each: each.call("GET", target, authorization=each.client_key, timeout=limit))
 
 
 def members(fleet: Fleet) -> list[Worker]:
@@ -96,7 +108,8 @@ def failure_of(outcomes: list[Outcome], status: int | None = None) -> Reply | No
         {"url": outcome.worker.url, "status": outcome.reply.status, "message": outcome.why} for outcome in failed
     ]
     return Reply.of(
-        orjson.loads(error_body("native", status, message)) | {"error_message": message, "failed_workers": details},
+        orjson.loads(DIALECTS["sglang"].error_body(status, message))
+        | {"error_message": message, "failed_workers": details},
         status,
     )
 

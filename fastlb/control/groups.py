@@ -1,18 +1,18 @@
 """The process groups over which a trainer sends weights. A collective call that lacks one member hangs for all."""
 
 import asyncio
-from contextlib import suppress
 from itertools import accumulate
 
 import msgspec
 
-from ..fleet.monitor import UnfitError
+from ..fleet.ledger import Process
 from ..fleet.registry import Fleet
+from ..fleet.state import Reason
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
-from .ask import Ask
 from .fanout import as_one, fan_out, fan_out_collective, members, ping
+from .request import AdminRequest
 
 DEFAULT_GROUP = "weight_update_group"
 
@@ -26,19 +26,26 @@ class _Init(_Name, kw_only=True):
     world_size: int
 
 
-class Groups:
+class WeightGroups:
+    """Remembers the members of each group, and refuses a collective call before it can hang for one that is gone."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._members: dict[str, dict[Worker, int]] = {}  # by name; with the life in which each joined
+        self._members: dict[str, dict[Worker, Process | None]] = {}  # Each member has the process that joined.
 
-    async def init(self, ask: Ask) -> Reply:
-        init, document = ask.read(_Init), ask.read(dict[str, msgspec.Raw])
+    async def init(self, request: AdminRequest) -> Reply:
+        init, document = request.read(_Init), request.read(dict[str, msgspec.Raw])
         members(self._fleet)
-        workers = list(self._fleet.workers.values())
+        # A pod that is still starting is no part of the fleet that a trainer counts.
+        workers = [
+            each for each in self._fleet.workers.values() if each.is_up or Reason.POD_UNREADY not in each.reasons
+        ]
         await self._check_alive(workers, thorough=True)
-        if replicated := [worker.url for worker in workers if worker.card.replicated]:
-            raise HttpError(400, f"SGLang cannot update data-parallel replicas over a group: {', '.join(replicated)}.")
-        *offsets, size = accumulate((worker.card.gpus for worker in workers), initial=init.rank_offset)
+        if unable := ", ".join(worker.url for worker in workers if not worker.info.joins_groups):
+            raise HttpError(
+                400, f"SGLang cannot update data-parallel replicas or pipeline stages over a group: {unable}."
+            )
+        *offsets, size = accumulate((worker.info.gpus for worker in workers), initial=init.rank_offset)
         if size != init.world_size:
             raise HttpError(
                 400,
@@ -47,18 +54,18 @@ class Groups:
             )
         ranks = dict(zip(workers, offsets, strict=True))
         outcomes = await fan_out_collective(
-            workers, lambda each: ask.forward(each, document=document | {"rank_offset": ranks[each]})
+            workers, lambda each: request.forward(each, document=document | {"rank_offset": ranks[each]})
         )
         if all(outcome.ok for outcome in outcomes):
-            self._members[init.group_name] = {worker: worker.life for worker in workers}
+            self._members[init.group_name] = {worker: worker.process for worker in workers}
         return as_one(outcomes)
 
-    async def destroy(self, ask: Ask) -> Reply:
-        group = self._members.pop(ask.read(_Name).group_name, None)
+    async def destroy_group(self, request: AdminRequest) -> Reply:
+        group = self._members.pop(request.read(_Name).group_name, None)
         if group is None:
-            return as_one(await fan_out(members(self._fleet), ask.forward))
+            return as_one(await fan_out(members(self._fleet), request.forward))
         # A member that died or restarted has left the group already.
-        outcomes = await fan_out([worker for worker, life in group.items() if worker.life == life], ask.forward)
+        outcomes = await fan_out([each for each, process in group.items() if each.process is process], request.forward)
         reached = [outcome for outcome in outcomes if not outcome.unsent]
         return as_one(reached) if reached else Reply.of({"success": True, "message": "No member is left."})
 
@@ -67,16 +74,17 @@ class Groups:
         if (group := self._members.get(name)) is None:
             raise HttpError(400, f"There is no group {name!r}: call /init_weights_update_group through this router.")
         await self._check_alive(list(group), thorough)
-        if gone := [each.url for each, life in group.items() if each.life != life or each not in self._fleet.known]:
+        known = self._fleet.known
+        if gone := [each.url for each, process in group.items() if each.process is not process or each not in known]:
             raise HttpError(503, f"{', '.join(gone)} restarted or left: destroy the group, and create it again.")
         return list(group)
 
     async def _check_alive(self, workers: list[Worker], thorough: bool) -> None:
-        async def look(worker: Worker) -> None:
-            with suppress(UnfitError):
-                await self._fleet.look_at(worker)
-
-        await asyncio.gather(*(look(worker) for worker in workers if thorough or worker.absent or worker.doubted))
+        in_doubt = [each for each in workers if thorough or not each.is_up or Reason.RECHECKING in each.reasons]
+        await asyncio.gather(*map(self._fleet.look_at, in_doubt))
         pings = await ping(workers)
-        if dead := [f"{each.worker.url} ({why})" for each in pings if (why := each.worker.absent or each.error)]:
+        whys = {
+            each.worker: each.error if each.worker.is_up else self._fleet.standing(each.worker).why for each in pings
+        }
+        if dead := [f"{worker.url} ({why})" for worker, why in whys.items() if why]:
             raise HttpError(503, f"Nothing was sent, since the others would wait for ever for {', '.join(dead)}.")

@@ -6,16 +6,17 @@ from typing import Annotated, Any
 import msgspec
 
 from ..fleet.registry import Fleet
+from ..fleet.state import Reason
 from ..fleet.worker import Worker
-from ..http.address import Address
+from ..http.address import Address, bracketed
 from ..http.errors import HttpError
 from ..http.fetch import TEXT, Reply
 from ..options import word
-from ..policies import Role
-from .ask import Ask
+from ..policies import ROLE_NAMES, Role
+from .request import AdminRequest
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "regular": "regular", "plain": "regular"}
+_ROLES: dict[str, Role] = {word: role for role, name in ROLE_NAMES.items() for word in (role, name)}
 _BREAKER_STATES = ("closed", "open", "half_open")
 
 
@@ -23,6 +24,7 @@ class _NewWorker(msgspec.Struct):
     url: str
     worker_type: str | None = None
     bootstrap_port: Port | None = None
+    bootstrap_host: str | None = None
 
 
 class _Registration(msgspec.Struct):
@@ -32,7 +34,7 @@ class _Registration(msgspec.Struct):
 
 
 def worker_named(fleet: Fleet, name: str) -> Worker:
-    """By its id or its URL."""
+    """Find a member by its id or its URL."""
     if found := next((worker for worker in fleet.workers.values() if worker.id == name.lower()), None):
         return found
     with suppress(ValueError, KeyError):
@@ -44,61 +46,69 @@ class Membership:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 
-    async def list_workers(self, ask: Ask) -> Reply:
-        workers = [_describe(worker) for worker in self._fleet.workers.values()]
-        stats = {f"{role}_count": len(group.workers) for role, group in self._fleet.groups.items()}
+    async def list_workers(self, request: AdminRequest) -> Reply:
+        workers = [self._describe(worker) for worker in self._fleet.workers.values()]
+        stats = {f"{role}_count": len(self._fleet.lineup.workers(role)) for role in ROLE_NAMES}
         return Reply.of({"workers": workers, "total": len(workers), "stats": stats})
 
-    async def get_worker(self, ask: Ask) -> Reply:
-        return Reply.of(_describe(worker_named(self._fleet, ask.params["id"])))
+    async def get_worker(self, request: AdminRequest) -> Reply:
+        return Reply.of(self._describe(worker_named(self._fleet, request.params["id"])))
 
-    async def add_worker(self, ask: Ask) -> Reply:
-        new = ask.read(_NewWorker)
-        worker = await self._add(new.url, new.worker_type or "regular", new.bootstrap_port)
-        message = f"Added, but it serves nothing yet: {worker.barred}" if worker.barred else "Added"
+    async def add_worker(self, request: AdminRequest) -> Reply:
+        new = request.read(_NewWorker)
+        worker = await self._add(new)
+        why = self._fleet.standing(worker).why
+        message = f"Added, but it serves nothing yet: {why}" if why else "Added"
         location = f"/workers/{worker.id}"
         answer = {"status": "accepted", "worker_id": worker.id, "url": worker.url, "location": location}
         return Reply.of({**answer, "message": message}, 202)
 
-    async def remove_worker(self, ask: Ask) -> Reply:
-        id, message = self._remove(ask.params["id"])
+    async def remove_worker(self, request: AdminRequest) -> Reply:
+        id, message = self._remove(request.params["id"])
         return Reply.of({"status": "accepted", "worker_id": id, "message": message}, 202)
 
-    async def readmit_worker(self, ask: Ask) -> Reply:
-        worker = worker_named(self._fleet, ask.params["id"])
-        worker.stuck, worker.resting = None, set()
-        self._fleet.readmit(worker)
-        return Reply.of(_describe(worker))
+    async def readmit_worker(self, request: AdminRequest) -> Reply:
+        worker = worker_named(self._fleet, request.params["id"])
+        worker.mark(Reason.ROLE_UNKNOWN, None)
+        worker.resume(frozenset(worker.suspended))
+        if worker.process is not None:
+            self._fleet.ledger.readmit(worker.process)
+            await self._fleet.relabel([worker], request.handler.authorization)
+        return Reply.of(self._describe(worker))
 
-    async def list_urls(self, ask: Ask) -> Reply:
+    async def list_urls(self, request: AdminRequest) -> Reply:
         return Reply.of({"urls": list(self._fleet.workers)})
 
-    async def add_url(self, ask: Ask) -> Reply:
+    async def add_url(self, request: AdminRequest) -> Reply:
         try:
-            new = msgspec.convert(ask.query, _NewWorker, strict=False)
+            new = msgspec.convert(request.query, _NewWorker, strict=False)
         except msgspec.ValidationError as error:
             raise HttpError(400, f"Bad query: {error}") from None
-        worker = await self._add(new.url, new.worker_type or "regular", new.bootstrap_port)
+        worker = await self._add(new)
         return Reply(200, f"Successfully added worker: {worker.url}".encode(), TEXT)
 
-    async def remove_url(self, ask: Ask) -> Reply:
+    async def remove_url(self, request: AdminRequest) -> Reply:
         try:
-            url = str(Address.parse(ask.query.get("url", "")))
+            url = str(Address.parse(request.query.get("url", "")))
         except ValueError as error:
             raise HttpError(400, str(error)) from None
         self._remove(url)
         return Reply(200, f"Successfully removed worker: {url}".encode(), TEXT)
 
-    async def register(self, ask: Ask) -> Reply:
-        new = ask.read(_Registration)
-        await self._add(new.registry_url, new.mode, new.bootstrap_port)
+    async def register(self, request: AdminRequest) -> Reply:
+        new = request.read(_Registration)
+        await self._add(_NewWorker(new.registry_url, new.mode, new.bootstrap_port))
         return Reply()
 
-    async def _add(self, url: str, kind: str, bootstrap_port: int | None) -> Worker:
+    async def _add(self, new: _NewWorker) -> Worker:
+        kind = new.worker_type or "regular"
         if word(kind) not in _ROLES:
             raise HttpError(400, f"The worker's type must be regular, prefill or decode, not {kind!r}.")
         try:
-            return await self._fleet.add(self._fleet.create(url, _ROLES[word(kind)], bootstrap_port))
+            host = (
+                new.bootstrap_host and Address.parse(f"http://{bracketed(new.bootstrap_host.strip().strip('[]'))}").host
+            )
+            return await self._fleet.add(new.url, _ROLES[word(kind)], new.bootstrap_port, host)
         except ValueError as error:
             raise HttpError(400, str(error)) from None
 
@@ -110,23 +120,23 @@ class Membership:
         self._fleet.remove(worker)
         return worker.id, "Removed; it finishes the requests that it runs"
 
-
-def _describe(worker: Worker) -> dict[str, Any]:
-    reason, card = worker.barred or worker.ejected, worker.card
-    return {
-        "id": worker.id,
-        "url": worker.url,
-        "model_id": card.model or "unknown",
-        "worker_type": worker.role,
-        "is_healthy": reason is None,
-        "reason": reason,
-        "load": worker.load,
-        "bootstrap_port": worker.bootstrap_port,
-        "fenced": worker.fence is not None,
-        "circuit_breaker": _BREAKER_STATES[worker.breaker.state],
-        "metadata": {
-            "dp_size": str(card.ranks),
-            "tp_size": str(card.gpus),
-            "version": ".".join(map(str, card.version)),
-        },
-    }
+    def _describe(self, worker: Worker) -> dict[str, Any]:
+        standing, info, breaker = self._fleet.standing(worker), worker.info, worker.breaker
+        return {
+            "id": worker.id,
+            "url": worker.url,
+            "model_id": info.model or "unknown",
+            "worker_type": worker.role,
+            "is_healthy": standing.why is None,
+            "reason": standing.why,
+            "load": worker.load,
+            "bootstrap_port": worker.bootstrap_port,
+            "fenced": standing.is_fenced,
+            "weight_version": worker.process and self._fleet.ledger.reported(worker.process).version,
+            "circuit_breaker": _BREAKER_STATES[breaker.circuit_state],
+            "metadata": {
+                "dp_size": str(info.ranks),
+                "tp_size": str(info.gpus),
+                "version": ".".join(map(str, info.version)),
+            },
+        }

@@ -7,16 +7,18 @@ from typing import Any
 
 import msgspec
 
-from ..fleet.monitor import UnfitError
+from ..dispatch.dispatcher import Dispatcher
+from ..fleet.reader import UnfitError
 from ..fleet.registry import Fleet
+from ..fleet.state import Reason
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..options import word
 from ..policies import Role
-from .ask import Ask
 from .fanout import Outcome, outcome_of
 from .membership import Port
+from .request import AdminRequest
 
 _RETRY_SECS = 0.25
 _ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
@@ -33,12 +35,14 @@ class _Switch(msgspec.Struct):
 
 
 class Roles:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    """Switches one worker at a time. The worker gets no requests from the call's start until it has been read again."""
+
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
+        self._fleet, self._dispatcher = fleet, dispatcher
         self._one_at_a_time = asyncio.Lock()
 
-    async def switch_role(self, ask: Ask) -> Reply:
-        fleet, switch = self._fleet, ask.read(_Switch)
+    async def switch_role(self, request: AdminRequest) -> Reply:
+        fleet, switch = self._fleet, request.read(_Switch)
         if (role := _ROLES.get(word(switch.new_role))) is None:
             raise HttpError(400, f"new_role must be prefill or decode, not {switch.new_role!r}.")
         try:
@@ -47,20 +51,19 @@ class Roles:
             raise HttpError(400, str(error)) from None
         async with self._one_at_a_time:
             worker = fleet.workers.get(stranger.url, stranger)
-            worker.switching = True
-            fleet.refresh()
+            worker.mark(Reason.SWITCHING, "it is switching roles")
             try:
-                outcome = await self._ask_worker(ask, worker, role, switch)
+                outcome = await self._ask_worker(request, worker, role, switch)
                 if outcome.ok:
                     await self._take_role(worker, role, switch.bootstrap_port)
                 elif not _changed_nothing(outcome):
-                    worker.stuck = f"its role switch failed half way ({outcome.why}); restart or readmit it"
+                    why = f"its role switch failed half way ({outcome.why}); restart or readmit it"
+                    worker.mark(Reason.ROLE_UNKNOWN, why)
             finally:
-                worker.switching = False
-                fleet.refresh()
+                worker.mark(Reason.SWITCHING, None)
             if outcome.ok and worker is stranger:
                 try:
-                    await fleet.add(worker)
+                    await fleet.add(worker.url, role, switch.bootstrap_port)
                 except UnfitError as error:
                     raise HttpError(400, f"It switched, but cannot join: {error}") from None
         if outcome.error is not None or not outcome.reply.fields():
@@ -69,25 +72,24 @@ class Roles:
             )
         return outcome.reply
 
-    async def _ask_worker(self, ask: Ask, worker: Worker, role: Role, switch: _Switch) -> Outcome:
+    async def _ask_worker(self, request: AdminRequest, worker: Worker, role: Role, switch: _Switch) -> Outcome:
         graphs = {name: getattr(switch, name) for name in ("decode_cuda_graph_bs", "decode_cuda_graph_memory_gb")}
         body = {"new_role": role} | {name: value for name, value in graphs.items() if value is not None}
         deadline = monotonic() + (switch.drain_timeout_secs if switch.drain else 0)
-        while worker.load and monotonic() < deadline:
-            await asyncio.sleep(0.01)
-        while True:
-            outcome = await outcome_of(worker, ask.forward(worker, document=body))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(deadline - monotonic()):
+                await self._dispatcher.changes.until(lambda: not worker.load)
+        while True:  # The engine may have other clients, and it tells nobody when it turns idle.
+            outcome = await outcome_of(worker, request.forward(worker, document=body))
             if outcome.ok or "not idle" not in outcome.why.lower() or monotonic() >= deadline:
                 return outcome
             await asyncio.sleep(_RETRY_SECS)
 
     async def _take_role(self, worker: Worker, role: Role, bootstrap_port: int | None) -> None:
-        self._fleet.forget(worker)
-        worker.role, worker.stuck = role, None
-        worker.given_port = bootstrap_port or worker.given_port
-        worker.seat_ranks()
-        with suppress(UnfitError):  # /workers says why
-            await self._fleet.look_at(worker)
+        worker.take_role(role)
+        worker.give_bootstrap(None, bootstrap_port)
+        worker.mark(Reason.ROLE_UNKNOWN, None)
+        await self._fleet.look_at(worker)
 
 
 def _changed_nothing(outcome: Outcome) -> bool:

@@ -5,20 +5,20 @@ from itertools import count
 
 import msgspec
 
+from ..dispatch.placement import needs_plain_worker
 from ..fleet.registry import Fleet
-from ..fleet.worker import Seat, Worker
+from ..fleet.worker import Endpoint, Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..protocol import routes
-from ..relay.relay import needs_plain_worker
-from .ask import Ask
-from .fanout import QUICK_SECS, outcome_of
+from .fanout import QUICK_SECS, as_one, fan_out, members, outcome_of
 from .info import read_info, redacted
 from .membership import worker_named
+from .request import AdminRequest
+from .suspension import Suspensions
 from .weights import UPDATE_PATHS, Weights
 
 _TRIES = 3
-_UNDONE_BY = {"/pause_generation": "/continue_generation", "/release_memory_occupation": "/resume_memory_occupation"}
 
 
 class _Session(msgspec.Struct):
@@ -26,26 +26,32 @@ class _Session(msgspec.Struct):
 
 
 class Single:
-    def __init__(self, fleet: Fleet, weights: Weights) -> None:
+    def __init__(self, fleet: Fleet, weights: Weights, suspensions: Suspensions) -> None:
         self._fleet, self._weights = fleet, weights
+        self._suspending = {
+            "/pause_generation": suspensions.pause,
+            "/continue_generation": suspensions.unpause,
+            "/release_memory_occupation": suspensions.release_memory,
+            "/resume_memory_occupation": suspensions.resume_memory,
+        }
         self._turn = count().__next__
 
-    async def any_worker(self, ask: Ask) -> Reply:
-        timeout = None if ask.entry.route.access == "admin" else QUICK_SECS
-        return await self._first_answer(lambda worker: ask.forward(worker, timeout=timeout))
+    async def any_worker(self, request: AdminRequest) -> Reply:
+        timeout = None if request.handler.route.access == "admin" else QUICK_SECS
+        return await self._first_answer(lambda worker: request.forward(worker, timeout=timeout))
 
-    async def model_info(self, ask: Ask) -> Reply:
-        reply = await self._first_answer(lambda worker: read_info(ask, worker, b"model_info"), rotate=False)
+    async def model_info(self, request: AdminRequest) -> Reply:
+        reply = await self._first_answer(lambda worker: read_info(request, worker, b"model_info"), rotate=False)
         if reply.status >= 500:
             raise HttpError(502, f"The worker gives {reply.status} for /model_info.")
         return reply
 
     async def _first_answer(self, call: Callable[[Worker], Awaitable[Reply]], rotate: bool = True) -> Reply:
-        workers = [worker for group in self._fleet.groups.values() for worker in group.workers if not worker.absent]
+        workers = [worker for worker in self._fleet.workers.values() if worker.is_up]
         if not workers:
             raise HttpError(503, "No worker is up.")
         turn = self._turn() % len(workers) if rotate else 0
-        workers = sorted(workers[turn:] + workers[:turn], key=lambda each: (bool(each.barred), bool(each.ejected)))
+        workers = sorted(workers[turn:] + workers[:turn], key=lambda each: -self._fleet.standing(each).grade)
         for worker in workers[:_TRIES]:
             outcome = await outcome_of(worker, call(worker))
             if outcome.reply.status < 500:
@@ -54,58 +60,62 @@ class Single:
             raise HttpError(503, f"No worker answers: {outcome.why}.")
         return outcome.reply
 
-    async def open_session(self, ask: Ask) -> Reply:
-        seat = self._home(ask.read(_Session).session_id, "A session")
-        reply = await _answer(seat.worker, ask.forward(seat.worker))
+    async def open_session(self, request: AdminRequest) -> Reply:
+        endpoint = self._holder(request.read(_Session).session_id, "A session")
+        reply = await _answer(endpoint.worker, request.forward(endpoint.worker))
         if reply.status == 200 and isinstance(name := reply.json(), str):
-            self._fleet.settle(name, seat)
+            self._fleet.pin(name, endpoint)
         return reply
 
-    async def close_session(self, ask: Ask) -> Reply:
-        name = ask.read(_Session).session_id
-        worker = self._home(name, "A session").worker
-        reply = await _answer(worker, ask.forward(worker))
+    async def close_session(self, request: AdminRequest) -> Reply:
+        """A session that was never opened is one of the radix cache, and any worker may hold part of it."""
+        name = request.read(_Session).session_id or ""
+        if (endpoint := self._fleet.pinned(name)) is None:
+            workers = members(self._fleet)
+            outcomes = await fan_out(workers, lambda worker: request.forward(worker, timeout=QUICK_SECS))
+            return as_one([outcome for outcome in outcomes if not outcome.unsent] or outcomes)
+        reply = await _answer(endpoint.worker, request.forward(endpoint.worker))
         if reply.status == 200:
-            self._fleet.homes.pop(name or "", None)
+            self._fleet.unpin(name)
         return reply
 
-    async def stored_response(self, ask: Ask) -> Reply:
-        worker = self._home(ask.params["id"], "A stored response").worker
-        return await _answer(worker, ask.forward(worker))
+    async def stored_response(self, request: AdminRequest) -> Reply:
+        worker = self._holder(request.params["id"], "A stored response").worker
+        return await _answer(worker, request.forward(worker))
 
-    def _home(self, name: str | None, what: str) -> Seat:
-        """Where `name` lives; for an unknown one, the next plain worker."""
-        plain = self._fleet.regular
-        if name and (seat := self._fleet.home_of(name)):
-            return seat
-        if plain.seats:
-            return plain.seats[self._turn() % len(plain.seats)]
-        if self._fleet.args.pd_disaggregation and not plain.workers:
+    def _holder(self, name: str | None, what: str) -> Endpoint:
+        """The endpoint that holds `name` or, for an unknown name, the next plain one."""
+        lineup = self._fleet.lineup
+        if name and (endpoint := self._fleet.pinned(name)):
+            return endpoint
+        if plain := lineup.alone["regular"]:
+            return lineup.candidates[plain[self._turn() % len(plain)]].endpoint
+        if self._fleet.args.pd_disaggregation and not lineup.workers("regular"):
             raise needs_plain_worker(what)
-        raise HttpError(503, plain.shortage())
+        raise HttpError(503, lineup.shortage("regular"))
 
-    async def named_worker(self, ask: Ask) -> Reply:
-        worker, path = worker_named(self._fleet, ask.params["id"]), "/" + ask.params["path"]
-        if path in UPDATE_PATHS and ask.entry.head.method == "POST":
-            return await self._weights.update_one(ask, worker, path)
+    async def named_worker(self, request: AdminRequest) -> Reply:
+        worker, path = worker_named(self._fleet, request.params["id"]), "/" + request.params["path"]
         found, _ = routes.find(path)
-        reply = await _answer(worker, ask.forward(worker, access=found[0].access if found else "admin"))
+        if found and request.handler.head.method in found[0].methods:
+            if found[0].path in UPDATE_PATHS:
+                return await self._weights.update_one(request, worker, found[0].path)
+            if found[0].path in self._suspending:
+                return await self._suspending[found[0].path](request, worker)
+        reply = await _answer(worker, request.forward(worker, access=found[0].access if found else "admin"))
         if reply.status == 200 and path.rstrip("/").endswith("server_info"):
             return Reply.of(redacted(self._fleet, reply))
         if reply.status == 200 and path == "/flush_cache":
-            self._fleet.forget(worker)
-        if reply.status == 200 and (path in _UNDONE_BY or path in worker.resting):
-            worker.resting = worker.resting | {_UNDONE_BY[path]} if path in _UNDONE_BY else worker.resting - {path}
-            self._fleet.refresh()
-        if path == "/pd_role_switch":
-            worker.suspect.set()
+            worker.lose_cache()
+        if found and found[0].handler in ("switch_role", "update_version", "load_adapter", "unload_adapter"):
+            await self._fleet.look_at(worker)
         return reply
 
-    async def named_only(self, ask: Ask) -> Reply:
-        path = ask.entry.route.path
+    async def named_only(self, request: AdminRequest) -> Reply:
+        path = request.handler.route.path
         raise HttpError(400, f"{path} is about one worker: call /workers/{{id}}{path}, with an id from /workers.")
 
-    async def websocket(self, ask: Ask) -> Reply:
+    async def websocket(self, request: AdminRequest) -> Reply:
         raise HttpError(501, "The router does not relay WebSocket routes: connect to a plain worker directly.")
 
 

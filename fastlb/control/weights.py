@@ -1,4 +1,4 @@
-"""Weight updates. Requests are held throughout: prefill on one version and decode on another gives wrong text."""
+"""The routes that update weights."""
 
 import asyncio
 import logging
@@ -8,25 +8,26 @@ from contextlib import asynccontextmanager
 
 import msgspec
 
+from ..fleet.ledger import Label
 from ..fleet.registry import Fleet
-from ..fleet.worker import Label, Worker
+from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
-from .ask import Ask
-from .fanout import QUICK_SECS, Outcome, as_one, failure_of, fan_out, fan_out_collective, members, ping
-from .groups import DEFAULT_GROUP, Groups
-from .lifecycle import Lifecycle
-from .sync import Sync
+from ..http.tasks import TaskSet
+from .aborts import Aborts
+from .fanout import as_one, failure_of, fan_out, members, ping
+from .groups import DEFAULT_GROUP, WeightGroups
+from .request import AdminRequest
+from .update import BEGIN, DISK, DISTRIBUTED, END, PLUGIN, Update
 
 log = logging.getLogger("fastlb.control")
 
-_BEGIN, _END = "/begin_weight_update", "/end_weight_update"
-_DISK, _DISTRIBUTED = "/update_weights_from_disk", "/update_weights_from_distributed"
-_BRACKETED = (_DISTRIBUTED, "/update_weights_from_tensor")
-UPDATE_PATHS = (_BEGIN, _END, _DISK, *_BRACKETED, "/update_weights_from_ipc", "/plugin_weight_update")
+_BRACKETED = (DISTRIBUTED, "/update_weights_from_tensor")
+UPDATE_PATHS = (BEGIN, END, DISK, *_BRACKETED, "/update_weights_from_ipc", PLUGIN)
+_SUCCESS = Reply.of({"success": True, "message": "Success"})
 
 
-class _Update(msgspec.Struct):
+class _Batch(msgspec.Struct):
     names: list[str] = []
     group_name: str = DEFAULT_GROUP
     flush_cache: bool | None = True
@@ -36,166 +37,183 @@ class _Update(msgspec.Struct):
     model_path: str | None = None
 
 
+class _Version(msgspec.Struct):
+    new_version: str
+    abort_all_requests: bool = True
+
+
 class Weights:
-    """Each method's `named` is the one worker that a call is for, or None for the fleet."""
+    """Sorts a trainer's calls into updates: which call starts one, which ends it, and when one is given up.
 
-    def __init__(self, fleet: Fleet, lifecycle: Lifecycle) -> None:
-        self._fleet, self._lifecycle = fleet, lifecycle
-        self._groups = Groups(fleet)
-        self._syncs: dict[Worker | None, Sync] = {}
+    Each `named` is the one worker that a call is for, or None for the fleet. Each of those scopes has at most one open
+    update and takes one call at a time, and the fleet's update overlaps no other.
+    """
+
+    def __init__(self, fleet: Fleet, aborts: Aborts, groups: WeightGroups, tasks: TaskSet) -> None:
+        self._fleet, self._aborts, self._groups, self._tasks = fleet, aborts, groups, tasks
+        self._updates: dict[Worker | None, Update] = {}
         self._locks: defaultdict[Worker | None, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._owed: set[str] = set()  # tensors of this round's batches that nobody has taken yet
-        self._giving_up: set[asyncio.Task[None]] = set()
+        self._missing_tensors: set[str] = set()  # Nobody has taken the batches of this round that held these.
 
-    async def init_group(self, ask: Ask) -> Reply:
+    async def init_group(self, request: AdminRequest) -> Reply:
         async with self._turn(None):
-            await self._abandon(None)  # a new group means a new trainer
-            self._owed.clear()
-        return await self._groups.init(ask)
+            await self._abandon(None, request)  # A new group means a new trainer.
+            self._missing_tensors.clear()
+        return await self._groups.init(request)
 
-    async def destroy_group(self, ask: Ask) -> Reply:
-        return await self._groups.destroy(ask)
+    async def update_weights(self, request: AdminRequest) -> Reply:
+        return await self._take_batch(request, None, request.handler.route.path)
 
-    async def update_weights(self, ask: Ask) -> Reply:
-        return await self._update(ask, None, ask.entry.route.path)
+    async def update_one(self, request: AdminRequest, worker: Worker, path: str) -> Reply:
+        if worker.process is None:
+            raise HttpError(503, f"{worker.url} cannot be updated: {self._fleet.standing(worker).why}.")
+        if path in (BEGIN, END):
+            return await (self.begin_update if path == BEGIN else self.end_update)(request, worker)
+        return await self._take_batch(request, worker, path)
 
-    async def update_one(self, ask: Ask, worker: Worker, path: str) -> Reply:
-        if path in (_BEGIN, _END):
-            return await (self.begin_update if path == _BEGIN else self.end_update)(ask, worker)
-        return await self._update(ask, worker, path)
-
-    async def begin_update(self, ask: Ask, named: Worker | None = None) -> Reply:
-        document = ask.document()
+    async def begin_update(self, request: AdminRequest, named: Worker | None = None) -> Reply:
+        document = request.document()
         async with self._turn(named):
             workers = [named] if named else members(self._fleet)
-            if named in self._syncs and self._syncs[named].explicit:
+            if named in self._updates and self._updates[named].explicit:
                 message = "a weight-update session is already open; call /end_weight_update first"
                 return Reply.of({"success": False, "message": message}, 400)
-            await self._abandon(named)
-            self._syncs[named] = sync = Sync(self._fleet, named, explicit=True)
-            await self._lifecycle.quiesce(ask, abort=False)
-            refusal = await self._open_brackets(ask, sync, [each for each in workers if not each.absent], document)
-            if refusal is not None:
-                await self._abandon(named, ask)
-            return refusal or Reply.of({"success": True, "message": "Success"})
+            update, begun = await self._start(request, named, explicit=True), False
+            try:
+                await self._quiesce(request, update, abort=False)
+                refusal = await update.open_brackets(request, [each for each in workers if each.is_up], document)
+                begun = refusal is None
+            finally:
+                if not begun:
+                    await self._abandon(named, request)
+            return refusal or _SUCCESS
 
-    async def end_update(self, ask: Ask, named: Worker | None = None) -> Reply:
+    async def end_update(self, request: AdminRequest, named: Worker | None = None) -> Reply:
         async with self._turn(named):
-            if named not in self._syncs:
+            if named not in self._updates:
                 workers = [named] if named else members(self._fleet)
-                return as_one(await fan_out(workers, lambda worker: ask.forward(worker, _END.encode(), {})))
-            return failure_of(await self._finish(ask, named)) or Reply.of({"success": True, "message": "Success"})
+                return as_one(await fan_out(workers, lambda worker: request.forward(worker, END.encode(), {})))
+            return await self._finish(request, named) or _SUCCESS
 
-    async def _update(self, ask: Ask, named: Worker | None, path: str) -> Reply:
-        update = ask.read(_Update)
+    async def update_version(self, request: AdminRequest) -> Reply:
+        """Only workers that hold the fleet's weights get the label, since it is what says so."""
+        fleet, asked = self._fleet, request.read(_Version)
+        if asked.abort_all_requests:
+            await self._aborts.abort_running(request, None)
+        if (update := self._updates.get(None)) and update.has_changed_weights:
+            update.name(asked.new_version)  # The workers get it when the update is whole.
+            message = f"Weight version updated to {asked.new_version}"
+            return Reply.of({"success": True, "message": message, "new_version": asked.new_version})
+        workers = [worker for worker in members(fleet) if not fleet.standing(worker).is_fenced]
+        if not workers:
+            raise HttpError(409, "Every worker is fenced, so none may take a label: see /workers.")
+        outcomes = await fan_out(workers, request.forward)
+        fleet.ledger.rename(
+            [each.worker.process for each in outcomes if each.ok and each.worker.process], asked.new_version
+        )
+        return as_one(outcomes)
+
+    async def _take_batch(self, request: AdminRequest, named: Worker | None, path: str) -> Reply:
+        batch, collective = request.read(_Batch), path == DISTRIBUTED and not named
         async with self._turn(named):
-            collective, unfinished = path == _DISTRIBUTED and not named, self._syncs.get(named)
-            self._owed.update(update.names if collective else ())
+            update = self._updates.get(named)
+            is_first = update is None
+            self._missing_tensors.update(batch.names if collective else ())
             try:
                 workers = [named] if named else members(self._fleet)
                 if collective:
-                    workers = await self._groups.living_members(update.group_name, thorough=unfinished is None)
-                # A disk update is complete in itself, so it mends a sync that broke off.
-                if unfinished is None or (path == _DISK and unfinished.touched):
-                    fresh = Sync(self._fleet, named, explicit=False)
-                    await self._abandon(named, ask)
-                    self._syncs[named] = fresh
-                await self._lifecycle.quiesce(ask, update.abort_all_requests)
-                if collective and unfinished is None:  # the wait may have been long
-                    await self._groups.living_members(update.group_name, thorough=False)
-                if collective and ask.left:
+                    workers = await self._groups.living_members(batch.group_name, thorough=is_first)
+                # An update from disk is whole in itself, so it mends one that broke off.
+                if update is None or (path == DISK and update.has_changed_weights):
+                    update = await self._start(request, named, explicit=False)
+                await self._quiesce(request, update, batch.abort_all_requests)
+                if collective and is_first:  # The wait may have been long.
+                    await self._groups.living_members(batch.group_name, thorough=False)
+                if collective and request.task.left:
                     raise HttpError(499, "The trainer left, so the workers would wait for its weights for ever.")
-                return await self._send_batch(ask, self._syncs[named], workers, path, update)
+                return await self._send(request, update, workers, path, batch)
             finally:
-                sync = self._syncs.get(named)
-                if sync is None or not (sync.touched or sync.explicit):
-                    await self._abandon(named, ask)
-                    if update.flush_cache:  # the round's last batch
-                        self._owed.clear()
+                update = self._updates.get(named)
+                if update is None or not (update.has_changed_weights or update.explicit):
+                    await self._abandon(named, request)
+                    if batch.flush_cache:  # This was the last batch of its round.
+                        self._missing_tensors.clear()
 
-    async def _send_batch(self, ask: Ask, sync: Sync, workers: list[Worker], path: str, update: _Update) -> Reply:
+    async def _send(
+        self, request: AdminRequest, update: Update, workers: list[Worker], path: str, batch: _Batch
+    ) -> Reply:
         if path in _BRACKETED:
-            selector = {} if update.selector is None else {"selector": update.selector}
-            if refusal := await self._open_brackets(ask, sync, workers, selector):
+            selector = {} if batch.selector is None else {"selector": batch.selector}
+            if refusal := await update.open_brackets(request, workers, selector):
                 return refusal
-        # A silent worker would keep the gate closed for all.
-        silent = [each for each in await ping(workers) if each.error] if path == _DISK else []
+        # A worker whose scheduler is silent would keep the gate closed for all.
+        silent = [each for each in await ping(workers, scheduler=True) if each.error] if path == DISK else []
         workers = [worker for worker in workers if worker not in {each.worker for each in silent}]
-        send = fan_out_collective if path == _DISTRIBUTED else fan_out
-        outcomes = await send(workers, lambda worker: ask.forward(worker, path.encode()))
-        taken = sync.record(
-            outcomes, update.names, Label(update.weight_version, update.model_path if path == _DISK else None)
-        )
-        outcomes += silent
-        if taken and not sync.named:
-            self._owed = set() if path == _DISK else self._owed - set(update.names)
-        if not sync.explicit and (path == _DISK or (taken and update.flush_cache)):
-            ends = await self._finish(ask, sync.named)
-            outcomes += [end for end in ends if not end.ok]
-        if path != _DISK or failure_of(outcomes):
-            return as_one(outcomes)
+        missing = set() if path == DISK or update.named else self._missing_tensors - set(batch.names)
+        ends = not update.explicit and (path == DISK or bool(batch.flush_cache))
+        label = Label(batch.weight_version, batch.model_path if path == DISK else None)
+        outcomes = await update.send(request, workers, path, batch.names, label, is_last=ends and not missing)
+        taken = any(outcome.ok for outcome in outcomes)
+        if taken and not update.named:
+            self._missing_tensors = missing
+        refusal = await self._finish(request, update.named) if ends and (taken or path == DISK) else None
+        if failure := failure_of(outcomes + silent) or refusal:
+            return failure
+        if path != DISK:
+            return outcomes[0].reply
         paused = sum(outcome.reply.fields().get("num_paused_requests") or 0 for outcome in outcomes)
         return Reply.of(outcomes[0].reply.fields() | {"num_paused_requests": paused})
 
-    async def _open_brackets(self, ask: Ask, sync: Sync, workers: list[Worker], document: object) -> Reply | None:
-        """Returns the refusal, if there is one. Engines before 0.5.21 have no such call, and need none."""
-        new = [worker for worker in workers if worker not in sync.bracketed]
-        outcomes = await fan_out(new, lambda worker: ask.forward(worker, _BEGIN.encode(), document))
-        for outcome in outcomes:
-            if outcome.ok or outcome.reply.status == 404 or "already open" in outcome.why:
-                sync.bracketed[outcome.worker] = outcome.reply.status != 404
-        return failure_of([outcome for outcome in outcomes if outcome.worker not in sync.bracketed])
+    async def _quiesce(self, request: AdminRequest, update: Update, abort: bool) -> None:
+        """A request that is half way would stall the update. Once one serving worker changes, the others are fenced."""
+        if abort:
+            await self._aborts.abort_running(request, update.named)
+        if update.holds:
+            await self._aborts.drain(None)
 
-    async def _close_brackets(self, sync: Sync, ask: Ask | None, timeout: float | None = None) -> list[Outcome]:
-        key = ask.entry.authorization if ask else b""
-        return await fan_out(
-            [worker for worker, is_open in sync.bracketed.items() if is_open],
-            lambda each: each.call("POST", _END.encode(), b"{}", access="admin", authorization=key, timeout=timeout),
-        )
+    async def _start(self, request: AdminRequest, named: Worker | None, explicit: bool) -> Update:
+        """The gate stays closed while one update gives way to the next."""
+        gate = self._fleet.gate
+        if (earlier := self._updates.get(named)) and earlier.holds:
+            gate.close(request.task, "a weight update has not finished")
+        await self._abandon(named, request)
+        update = self._updates[named] = Update(self._fleet, named, explicit)
+        gate.open(request.task)
+        return update
 
-    async def _finish(self, ask: Ask, named: Worker | None) -> list[Outcome]:
-        sync = self._syncs.pop(named)
-        outcomes = await self._close_brackets(sync, ask)
-        sync.spoil(outcome.worker for outcome in outcomes if not outcome.ok)
-        sync.finish(complete=bool(named) or not self._owed)
-        self._owed.clear()
-        return outcomes
+    async def _finish(self, request: AdminRequest, named: Worker | None) -> Reply | None:
+        """Returns the refusal of an end call, if there is one."""
+        complete = bool(named) or not self._missing_tensors
+        self._missing_tensors = set()
+        return failure_of(await self._updates.pop(named).finish(request.handler.authorization, complete))
 
-    async def _abandon(self, named: Worker | None, ask: Ask | None = None) -> None:
-        if sync := self._syncs.pop(named, None):
-            await self._close_brackets(sync, ask, QUICK_SECS)
-            sync.abandon("it took only part of a weight update, which was never finished")
+    async def _abandon(self, named: Worker | None, request: AdminRequest | None) -> None:
+        if update := self._updates.pop(named, None):
+            await update.abandon(request.handler.authorization if request else b"")
 
     @asynccontextmanager
     async def _turn(self, named: Worker | None) -> AsyncIterator[None]:
-        """One call at a time. Between calls, a watchdog waits for the trainer."""
-        busy = [*self._syncs, *(scope for scope, lock in self._locks.items() if lock.locked())]
+        """Take one call at a time. Between calls, a watchdog waits for the trainer."""
+        busy = [*self._updates, *(scope for scope, lock in self._locks.items() if lock.locked())]
         if any((scope is None) != (named is None) for scope in busy):
             raise HttpError(409, "The fleet and a single worker cannot be updated at the same time.")
         async with self._locks[named]:
-            if (sync := self._syncs.get(named)) and sync.watchdog:
-                sync.watchdog.cancel()
+            if update := self._updates.get(named):
+                update.stop_expecting()
             try:
                 yield
             finally:
-                if sync := self._syncs.get(named):
-                    wait = self._fleet.args.hold_timeout_secs
-                    sync.watchdog = asyncio.get_running_loop().call_later(wait, self._trainer_is_gone, named)
+                if update := self._updates.get(named):
+                    update.expect_next_call(lambda: self._give_up(named))
 
-    def _trainer_is_gone(self, named: Worker | None) -> None:
-        async def give_up() -> None:
+    def _give_up(self, named: Worker | None) -> None:
+        async def abandon() -> None:
             async with self._turn(named):
-                await self._abandon(named)
+                await self._abandon(named, None)
 
         log.error("A weight update got no call for --hold-timeout-secs, and is given up")
-        task = asyncio.create_task(give_up())
-        self._giving_up.add(task)
-        task.add_done_callback(self._giving_up.discard)
+        self._tasks.spawn(abandon())
 
-    async def close(self) -> None:
-        for task in self._giving_up:
-            task.cancel()
-        await asyncio.gather(*self._giving_up, return_exceptions=True)
-        for sync in self._syncs.values():
-            if sync.watchdog is not None:
-                sync.watchdog.cancel()
+    def close(self) -> None:
+        for update in self._updates.values():
+            update.stop_expecting()

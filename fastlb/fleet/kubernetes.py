@@ -17,14 +17,15 @@ from lightkube.resources.core_v1 import Pod
 from ..args import RouterArgs
 from ..http.address import Address
 from ..policies import Role
+from . import registry
 
 log = logging.getLogger("fastlb.fleet")
 
-Wanted = dict[str, tuple[Role, int | None]]  # worker URL -> role and bootstrap port
+Wanted = dict[str, registry.Pod]  # The key is the worker's URL.
 
-RELIST_SECS = 60.0  # a watch on a dead connection reports nothing, not even an error
+RELIST_SECS = 60.0  # A watch on a dead connection reports nothing, not even an error.
 FIRST_RETRY_SECS, LONGEST_RETRY_SECS = 0.25, 10.0
-PAGE_SIZE = 50  # each page is decoded on the loop that relays tokens
+PAGE_SIZE = 50  # Each page is decoded on the loop that relays tokens.
 LABEL = re.compile(r"([a-z0-9.-]+/)?[\w.-]+=[\w.-]*", re.ASCII)
 
 
@@ -35,10 +36,11 @@ class _Worker:
     url: str
     role: Role
     bootstrap_port: int | None
+    ready: bool
 
 
 class PodDiscovery:
-    """Calls `on_change` with all ready pods that match the selectors, whenever they change."""
+    """Calls `on_change` with all running pods that match the selectors, ready or not, whenever they change."""
 
     def __init__(self, args: RouterArgs, on_change: Callable[[Wanted], None]) -> None:
         self._args = args
@@ -72,7 +74,7 @@ class PodDiscovery:
         pods = self._client.list(Pod, chunk_size=PAGE_SIZE, **self._scope())
         self._by_uid = {worker.uid: worker async for pod in pods if (worker := self._worker(pod))}
         if not self._in_touch:
-            log.info("Kubernetes lists %d ready pods that match the selectors", len(self._by_uid))
+            log.info("Kubernetes lists %d running pods that match the selectors", len(self._by_uid))
         self._in_touch = True
         self._report()
         return pods.resourceVersion
@@ -102,25 +104,26 @@ class PodDiscovery:
         labels = (meta.labels or {}).items()
         role = next((role for role, selector in self._selectors.items() if selector.items() <= labels), None)
         ready = any(condition.type == "Ready" and condition.status == "True" for condition in status.conditions or ())
-        if not (role and ready and status.podIP) or meta.deletionTimestamp:  # a terminating pod is still Ready
+        if not (role and status.podIP) or meta.deletionTimestamp:  # A terminating pod is still Ready.
             return None
         url = str(Address("http", status.podIP, self._args.service_discovery_port))
         annotation = (meta.annotations or {}).get(self._args.bootstrap_port_annotation)
         port = _port(annotation, meta.name) if role == "prefill" and annotation is not None else None
-        return _Worker(meta.uid, meta.creationTimestamp.timestamp(), url, role, port)
+        return _Worker(meta.uid, meta.creationTimestamp.timestamp(), url, role, port, ready)
 
     def _report(self) -> None:
         oldest_first = sorted(self._by_uid.values(), key=lambda worker: (worker.created, worker.uid))
-        present = {worker.url: worker for worker in oldest_first}  # an address belongs to its newest pod
+        present = {worker.url: worker for worker in oldest_first}  # An address belongs to its newest pod.
         replaced = {url for url, old in self._reported.items() if url in present and present[url].uid != old.uid}
         for workers in ({url: worker for url, worker in present.items() if url not in replaced}, present):
             if workers != self._reported:
-                self._on_change({url: (worker.role, worker.bootstrap_port) for url, worker in workers.items()})
+                pods = {url: registry.Pod(each.role, each.bootstrap_port, each.ready) for url, each in workers.items()}
+                self._on_change(pods)
                 self._reported = workers
 
 
 def _selectors(args: RouterArgs) -> dict[Role, dict[str, str]]:
-    """In order of precedence."""
+    """The selectors come in order of precedence."""
     roles: dict[Role, dict[str, str]]
     roles = {"prefill": args.prefill_selector, "decode": args.decode_selector, "regular": args.selector}
     selectors = {role: selector for role, selector in roles.items() if selector}
@@ -135,14 +138,14 @@ def _client() -> AsyncClient:
     path = os.environ.get("KUBECONFIG")
     try:
         return AsyncClient(KubeConfig.from_file(path) if path else KubeConfig.from_env())
-    except Exception as error:  # lightkube passes on whatever YAML, a missing key or a bad certificate raises
+    except Exception as error:  # lightkube passes on whatever YAML, a missing key or a bad certificate raises.
         source = f"KUBECONFIG ({path})" if path else "a pod's service account or ~/.kube/config"
         # YAML's errors quote the file, which holds credentials.
         cause = error if isinstance(error, ConfigError | OSError) else f"it is malformed ({type(error).__name__})"
         raise ValueError(f"--service-discovery found no usable cluster configuration in {source}: {cause}") from None
 
 
-@functools.lru_cache(1024)  # so that each mistake is logged once
+@functools.lru_cache(1024)  # The cache makes sure that each mistake is logged once.
 def _port(annotation: str, pod_name: str | None) -> int | None:
     with suppress(ValueError):
         if 0 < int(annotation) < 65536:

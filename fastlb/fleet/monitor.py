@@ -1,205 +1,178 @@
-"""Watching one worker: reading it, noticing that it went away or restarted, and probing its health."""
+"""Watching one worker: noticing that it went away, came back or restarted."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from time import monotonic
 
-from ..http.fetch import Reply
-from ..http.upstream import CONNECT_SECS
-from .card import Card
-from .tripwire import Tripwire
-from .worker import NO_LABEL, OUT_OF_STEP, Worker
-
-if TYPE_CHECKING:
-    from .registry import Fleet
+from ..args import RouterArgs
+from ..http.upstream import CONNECT_SECS, is_our_limit
+from ..policies import ROLE_NAMES
+from .health import HealthCheck
+from .reader import Reader, UnfitError
+from .restarts import Restarts
+from .sentinel import SentinelConnection
+from .state import Reason
+from .worker import Worker
 
 log = logging.getLogger("fastlb.fleet")
 
-_READ_SECS = 10
-_FIRST_WAIT_SECS = 0.05
+POLL_SECS = 2.5  # This is short enough for the polls to share one connection.
+DEAD_SECS = 60.0  # An HTTP side that has been silent for this long is proof that the worker's requests are lost.
+_EAGER_POLL_SECS = 0.5
+_SHORTEST_SECS = 0.05
 _WAIT_GROWTH = 1.25
-_NAMES = {"regular": "plain", "prefill": "prefill", "decode": "decode"}
-
-
-class UnfitError(ValueError):
-    """A worker that answers, but does not belong in this fleet."""
 
 
 class Monitor:
-    def __init__(self, worker: Worker, fleet: "Fleet") -> None:
-        self.looked = False  # at least once
-        self._worker, self._fleet, self._args = worker, fleet, fleet.args
-        self._reading = asyncio.Lock()
-        self._tripwire: Tripwire | None = None
+    """Keeps what the router knows of one worker true.
+
+    It polls the worker every few seconds, and at once when asked to. It reads the worker afresh whenever another
+    process may have taken its place, and no request reaches the worker between that suspicion and its answer.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        args: RouterArgs,
+        reader: Reader,
+        health: HealthCheck,
+        restarts: Restarts,
+        is_awaited: Callable[[], bool],
+    ) -> None:
+        self.reader = reader
+        self.looked = asyncio.Event()  # This is set once the first reading has ended, in whatever way.
+        self._worker, self._args, self._health, self._restarts = worker, args, health, restarts
+        self._is_awaited = is_awaited
+        self._turn = asyncio.Lock()
+        self._sentinel: SentinelConnection | None = None
         self._was_down = False
-        self._task = asyncio.gather(self._watch(), self._check_health())
+        self._answered_at = monotonic()
+        self._stopped = False
+        self._task = asyncio.gather(self._watch(), health.run())
 
     def stop(self) -> "asyncio.Future[tuple[None, None]]":
+        self._stopped = True
         self._task.cancel()
         self._task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._drop_tripwire()
+        self._health.stop()
+        self._drop_sentinel()
         return self._task
 
-    async def look(self) -> None:
-        """Read the worker, if it is up. Raises UnfitError."""
-        worker = self._worker
-        async with self._reading:
-            try:
-                await self._read()
-            except UnfitError as error:
-                self._set_absent(str(error))
-                raise
-            except OSError as error:
-                self._was_down = self._was_down or not isinstance(error, TimeoutError)
-                # A slow answer from a worker that never went away means only that it is busy.
-                if self._was_down or worker.absent or (worker.doubted and self._fleet.weights):
-                    self._set_absent(f"it does not answer ({str(error) or 'timed out'})")
-            finally:
-                self.looked = True
-                worker.doubted = False
-                self._fleet.refresh()
-                if self._fleet.workers.get(worker.url) is not worker:
-                    self._drop_tripwire()
-
     async def _watch(self) -> None:
-        worker, wait = self._worker, _FIRST_WAIT_SECS
+        worker, args, wait = self._worker, self._args, _SHORTEST_SECS
         while True:
-            worker.suspect.clear()
-            with suppress(UnfitError):
-                await self.look()
-            settled = not worker.absent and self._tripwire is not None
-            wait = _FIRST_WAIT_SECS if settled else min(wait * _WAIT_GROWTH, self._args.worker_startup_check_interval)
-            await asyncio.sleep(min(wait, _FIRST_WAIT_SECS))  # requests that find no worker ask all the time
+            worker.wanted.clear()
+            try:
+                await self.look(afresh=False)
+            except Exception:  # Whatever a worker has said, it must still be watched.
+                log.exception("Could not read %s", worker.url)
+            if worker.is_up and self._sentinel is not None:
+                wait = _SHORTEST_SECS
+                pause = min(_EAGER_POLL_SECS if self._is_awaited() else POLL_SECS, args.health_check_interval_secs)
+            else:
+                pause = wait = min(wait * _WAIT_GROWTH, args.worker_startup_check_interval)
+            await asyncio.sleep(min(pause, _SHORTEST_SECS))  # Requests that find no worker ask all the time.
             with suppress(TimeoutError):
-                async with asyncio.timeout(None if settled else max(wait - _FIRST_WAIT_SECS, 0)):
-                    await worker.suspect.wait()
+                async with asyncio.timeout(max(pause - _SHORTEST_SECS, 0)):
+                    await worker.wanted.wait()
 
-    def _tripped(self, tripwire: Tripwire) -> None:
-        if tripwire is self._tripwire:
-            self._tripwire = None
-            self._fleet.doubt(self._worker)  # a restart can change its port, and brings the old weights back
+    async def look(self, afresh: bool = True) -> None:
+        """Bring the worker's state up to date. Without `afresh`, a poll is enough unless something is in doubt."""
+        worker = self._worker
+        async with self._turn:
+            outputs = worker.pool.outputs
+            try:
+                in_doubt = afresh or not worker.is_up or Reason.RECHECKING in worker.reasons or self._sentinel is None
+                if in_doubt or not await self._poll():
+                    await self._read()
+                self._answered_at = monotonic()
+                self._restarts.note_alive(worker)
+                worker.mark(Reason.UNRESPONSIVE, None)
+                with suppress(OSError):
+                    await self.reader.relabel(worker.client_key, again=False)
+            except UnfitError as error:
+                worker.mark(Reason.UNFIT, str(error))
+                worker.mark(Reason.DOWN, None)
+                worker.mark(Reason.RECHECKING, None)
+            except OSError as error:
+                self._judge(error, heard=worker.pool.outputs != outputs)
+                worker.mark(Reason.RECHECKING, None)
+            finally:
+                self.looked.set()
+                if self._stopped:
+                    self._drop_sentinel()
 
-    def _drop_tripwire(self) -> None:
-        tripwire, self._tripwire = self._tripwire, None
-        if tripwire is not None:
-            tripwire.close()
+    async def _poll(self) -> bool:
+        """Returns False if the worker must be read. Raises TimeoutError."""
+        try:
+            if await self.reader.poll():
+                await self._health.check_readiness(is_new=False)
+                return True
+            self._worker.recheck()
+        except TimeoutError:
+            raise
+        except OSError:
+            pass  # One bad answer proves nothing, so the reading decides.
+        return False
 
     async def _read(self) -> None:
         worker = self._worker
-        if self._tripwire is None:
-            self._tripwire = tripwire = Tripwire(self._tripped)
-            try:
-                async with asyncio.timeout(CONNECT_SECS):
-                    await worker.connect(lambda: tripwire)
-            except (OSError, UnicodeError) as error:
-                self._tripwire = None
-                raise ConnectionError(f"cannot connect: {str(error) or 'timed out'}") from None
-        started = (await self._get(b"/v1/loads?include=core")).fields().get("process_start_time")
-        if worker.doubted and started is not None and started == worker.card.started:
-            worker.doubted = self._tripwire is None  # serve again now: /server_info waits for a busy scheduler
-            self._fleet.refresh()
-        card = await self._read_card(started)
-        self._check_fit(card)
-        if not worker.life or card.restarted_since(worker.card, self._was_down):
-            self._begin_life(card)
-        self._was_down, worker.card = False, card
-        worker.seat_ranks()
-        await self._load_adapters()
-        if self._tripwire is None:
+        if self._sentinel is None:
+            await self._open_sentinel()
+        if Reason.RECHECKING in worker.reasons and await self.reader.is_same_process() and self._sentinel is not None:
+            worker.mark(Reason.RECHECKING, None)  # It can serve now, while /server_info waits for a busy scheduler.
+        key = worker.client_key
+        is_new = await self.reader.read(self._was_down)
+        self._was_down = False
+        await self._health.check_readiness(is_new or not worker.is_up)
+        if self._sentinel is None:
             raise ConnectionError("it closed a connection while it was being read")
-        if worker.absent:
-            log.info("%s is up, as a %s worker for %s", worker.url, _NAMES[worker.role], card.model or "its model")
-        worker.absent = None
+        if not worker.is_up:
+            model = worker.info.model or "its model"
+            log.info("%s is up, as a %s worker for %s", worker.url, ROLE_NAMES[worker.role], model)
+        worker.mark(Reason.DOWN, None)
+        worker.mark(Reason.UNFIT, None)
+        if key == worker.client_key:  # Otherwise a request waits for a reading with its own key.
+            worker.mark(Reason.RECHECKING, None)
 
-    async def _get(self, target: bytes) -> Reply:
-        return await self._worker.call("GET", target, authorization=self._worker.lent_key, timeout=_READ_SECS)
+    def _judge(self, error: OSError, heard: bool) -> None:
+        worker, why = self._worker, f"it does not answer ({str(error) or 'timed out'})"
+        if is_our_limit(error):
+            return
+        if not isinstance(error, TimeoutError):
+            self._was_down = True
+        # A slow answer from a worker that never went away may only mean that it is busy.
+        if self._was_down or not worker.is_up or Reason.RECHECKING in worker.reasons:
+            worker.mark(Reason.DOWN, why)
+        if heard:
+            self._answered_at = monotonic()
+        elif isinstance(error, TimeoutError) and not self._args.disable_health_check:
+            worker.mark(Reason.UNRESPONSIVE, "its HTTP side has stopped answering")
+            if monotonic() - self._answered_at > DEAD_SECS:
+                worker.mark(Reason.DOWN, why)
+                worker.pool.fail_all(TimeoutError(f"it has answered nothing for {DEAD_SECS:g} s"))
 
-    async def _read_card(self, started: object) -> Card:
-        worker = self._worker
-        reply = await self._get(b"/server_info")
-        if reply.status == 404:
-            reply = await self._get(b"/get_server_info")
-        if reply.status >= 500:
-            raise ConnectionError(f"/server_info gives {reply.status}")
-        if reply.status == 401 and self._args.api_key:
-            raise UnfitError(f"{worker.url} refuses the router's --api-key")
-        worker.locked = reply.status == 401
-        if reply.status != 200 and not worker.life:
-            log.warning("%s gives %d for /server_info, so it is taken as listed", worker.url, reply.status)
+    async def _open_sentinel(self) -> None:
+        self._sentinel = sentinel = SentinelConnection(self._sentinel_lost)
         try:
-            return Card.of(reply.fields() if reply.status == 200 else {}, started)
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise UnfitError(f"{worker.url} does not answer /server_info as SGLang does") from None
+            async with asyncio.timeout(CONNECT_SECS):
+                await self._worker.dialer.reconnect(lambda: sentinel)
+        except (OSError, UnicodeError) as error:
+            self._sentinel = None
+            raise ConnectionError(f"cannot connect: {str(error) or 'timed out'}") from error
 
-    def _check_fit(self, card: Card) -> None:
-        worker = self._worker
-        if card.role not in (None, worker.role) and not worker.switching:
-            if card.role != worker.given_role:
-                role, listed = _NAMES[card.role], _NAMES[worker.role]
-                raise UnfitError(f"{worker.url} runs as a {role} worker, but was given as a {listed} worker")
-            self._fleet.forget(worker)
-            worker.role = worker.given_role  # a restart undid its switch
-        for other in self._fleet.workers.values():
-            theirs = other.card.model
-            if other is not worker and not other.absent and card.model and theirs not in (None, card.model):
-                raise UnfitError(
-                    f"{worker.url} serves the model {card.model!r}, but the fleet serves {theirs!r};"
-                    " if they are the same, give the workers one --served-model-name"
-                )
+    def _sentinel_lost(self, sentinel: SentinelConnection) -> None:
+        """A restart can change the worker's bootstrap port, and brings its launch weights back."""
+        if sentinel is self._sentinel:
+            self._sentinel = None
+            if self._worker.is_up:
+                self._restarts.note_alive(self._worker)
+            self._worker.pool.distrust_new_connections()
+            self._worker.recheck()
 
-    def _begin_life(self, card: Card) -> None:
-        worker, fleet = self._worker, self._fleet
-        event = "restarted" if worker.life else "joined"
-        fleet.forget(worker)
-        worker.life += 1
-        worker.healthy, worker.stuck, worker.adapters = True, None, {}
-        worker.breaker.reset()
-        worker.resting.clear()
-        spoiled = fleet.spoiled.get(worker.url) if event == "joined" else None
-        if fleet.weights or (spoiled and not card.restarted_since(spoiled, was_down=False)):
-            worker.weights, worker.ahead = OUT_OF_STEP, NO_LABEL
-            fleet.fence(worker, f"it {event} after a weight update")
-        else:
-            fleet.readmit(worker)
-
-    async def _load_adapters(self) -> None:
-        worker = self._worker
-        for name, (body, key) in list(self._fleet.adapters.items()):
-            if worker.adapters.get(name) != body:
-                reply = await worker.call("POST", b"/load_lora_adapter", body, access="admin", authorization=key)
-                if reply.status != 200 and b"already" not in reply.body:
-                    raise UnfitError(f"{worker.url} cannot load the LoRA adapter {name!r} ({reply.status})")
-                worker.adapters[name] = body
-
-    def _set_absent(self, why: str) -> None:
-        if why != self._worker.absent:
-            log.warning("%s is out: %s", self._worker.url, why)
-        self._worker.absent = why
-
-    async def _check_health(self) -> None:
-        worker, args, gate = self._worker, self._args, self._fleet.gate
-        streak = 0  # results in a row that contradict worker.healthy
-        while not args.disable_health_check:
-            worker.pool.heard = False
-            await asyncio.sleep(args.health_check_interval_secs)
-            if not worker.life or worker.switching or worker.resting or gate.idle:  # a paused worker does not answer
-                continue
-            closings = gate.closings
-            good = worker.pool.heard or await self._probe() or worker.pool.heard
-            if gate.closings != closings or gate.idle or worker.switching:
-                continue
-            streak = 0 if good == worker.healthy else streak + 1
-            if streak >= (args.health_success_threshold if good else args.health_failure_threshold):
-                worker.healthy, streak = good, 0
-                log.warning("%s %s its health checks", worker.url, "passes" if good else "fails")
-                self._fleet.refresh()
-            if not (good or worker.healthy) and self._fleet.groups[worker.role].healthy:
-                worker.pool.fail_all(TimeoutError("it is silent and fails its health checks"))
-
-    async def _probe(self) -> bool:
-        path = self._args.health_check_endpoint.encode()
-        try:
-            return (await self._worker.call("GET", path, timeout=self._args.health_check_timeout_secs)).status == 200
-        except OSError:
-            return False
+    def _drop_sentinel(self) -> None:
+        sentinel, self._sentinel = self._sentinel, None
+        if sentinel is not None:
+            sentinel.close()

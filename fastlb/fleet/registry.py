@@ -1,225 +1,259 @@
-"""Which workers there are, and which of them may serve."""
+"""Which workers there are."""
 
 import asyncio
 import logging
+import time
 from collections import OrderedDict
-from dataclasses import fields
+from contextlib import suppress
+from typing import NamedTuple, Protocol
 
 from ..args import RouterArgs
 from ..http.address import Address
-from ..policies import Policy, PolicyOptions, Role, make_policy
-from .card import Card
+from ..policies import Role
+from .adapters import Adapters
 from .connect import Connector
 from .gate import Gate
-from .monitor import Monitor, UnfitError
-from .worker import NO_LABEL, Seat, Worker
+from .health import HealthCheck
+from .ledger import Ledger
+from .lineup import Lineup, Standing, line_up
+from .monitor import Monitor
+from .reader import Reader, UnfitError
+from .restarts import Restarts
+from .state import PASSING, SUSPECTED, Reason
+from .worker import Endpoint, Worker
 
 log = logging.getLogger("fastlb.fleet")
 
-Pod = tuple[Role, int | None]  # its role and bootstrap port
-_MAX_HOMES = 2**18
+_MAX_PINS = 2**18
+_DERIVED = (Reason.FENCED, Reason.BEHIND, Reason.UNPAIRED, Reason.UNFIT)
 
 
-class Group:
-    """The workers of one role."""
+class Pod(NamedTuple):
+    role: Role
+    bootstrap_port: int | None
+    ready: bool
 
-    def __init__(self, role: Role, policy: str | Policy, args: RouterArgs) -> None:
-        options = PolicyOptions(**{each.name: getattr(args, each.name) for each in fields(PolicyOptions)})
-        self.role = role
-        self.policy = make_policy(policy, role, options) if isinstance(policy, str) else policy
-        self.policy_name = policy if isinstance(policy, str) else type(policy).__name__
-        self.choices = 0
-        self.workers: list[Worker] = []
-        self.seats: tuple[Seat, ...] = ()  # to choose from
-        self.healthy = False  # if not, `seats` are a last resort
 
-    def refresh(self, workers: list[Worker]) -> None:
-        self.workers = workers
-        usable = [worker for worker in workers if not worker.barred]
-        healthy = [worker for worker in usable if not worker.ejected]
-        seats = tuple(seat for worker in healthy or usable for seat in worker.seats)
-        self.healthy = bool(healthy)
-        if seats != self.seats:
-            self.seats = seats
+class Watcher(Protocol):
+    """Acts on the fleet's changes. Its methods may be called in the middle of one, so they must not start requests."""
 
-    @property
-    def state(self) -> tuple[bool, bool]:
-        """Greater is better."""
-        return self.healthy, bool(self.seats)
-
-    def shortage(self) -> str:
-        """Why there is no seat."""
-        name = "plain" if self.role == "regular" else self.role
-        reasons = dict.fromkeys(worker.barred or "" for worker in self.workers)
-        return f"No {name} worker can serve: {'; '.join(list(reasons)[:3]) or 'none has been added'}."
+    def fleet_changed(self) -> None: ...
+    def cache_lost(self, worker: Worker) -> None: ...
 
 
 class Fleet:
+    """The members, each with its monitor, and what they share: the ledger, the gate and the adapters.
+
+    Every change to any of these ends in `changed`, which drops the lineup. So `lineup` is never out of date, and a
+    burst of changes costs one rebuild. A removed worker stays in `leaving` until its last request has ended.
+    """
+
     def __init__(self, args: RouterArgs) -> None:
         self.args = args
-        self.workers: dict[str, Worker] = {}  # by URL
-        self.prefill = Group("prefill", args.prefill_policy or args.policy, args)
-        self.decode = Group("decode", args.decode_policy or args.policy, args)
-        self.regular = Group("regular", args.policy, args)
-        self.groups = {group.role: group for group in (self.prefill, self.decode, self.regular)}
-        self.paired = False  # whether generation goes to pairs
-        self.was_ready = False
-        self.gate = Gate()
-        self.weights = 0  # updates so far
-        self.label = NO_LABEL  # of the last one
-        self.trained: set[str] = set()  # tensors that were sent since the last load from disk
-        self.spoiled: dict[str, Card] = {}  # half-updated workers, which leaving and joining must not clear
-        self.adapters: dict[str, tuple[bytes, bytes]] = {}  # the body and the key that loaded each LoRA adapter
-        self.homes: OrderedDict[str, Seat] = OrderedDict()  # where each session and stored response lives
+        self.workers: dict[str, Worker] = {}  # The key is the URL.
+        self.leaving: set[Worker] = set()
+        self.ledger = Ledger(self.changed)
+        self.gate = Gate(self.changed)
+        self.adapters = Adapters()
+        self._restarts = Restarts()
         self._connector = Connector(args)
         self._monitors: dict[Worker, Monitor] = {}
         self._discovered: dict[str, tuple[Pod, Worker]] = {}
-        self._leaving: set[Worker] = set()  # removed, but still running requests
-        self.refresh()
+        self._pins: OrderedDict[str, Endpoint] = OrderedDict()
+        self._watcher: Watcher | None = None
+        self._started = time.time()
+        self._lineup = line_up((), self.ledger, args.pd_disaggregation, None)
+        self._is_current = True
+
+    # What follows from the members' states
+
+    def watch(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    def changed(self) -> None:
+        self._is_current = False
+        if self._watcher is not None:
+            self._watcher.fleet_changed()
+
+    def cache_lost(self, worker: Worker) -> None:
+        if self._watcher is not None:
+            self._watcher.cache_lost(worker)
 
     @property
-    def ready(self) -> bool:
-        return self.prefill.healthy and self.decode.healthy if self.paired else self.regular.healthy
+    def lineup(self) -> Lineup:
+        if not self._is_current:
+            earlier = self._lineup
+            self._lineup = line_up(self.workers.values(), self.ledger, self.args.pd_disaggregation, earlier)
+            self._is_current = True
+            for worker, standing in self._lineup.standings.items():
+                _log_derived_reasons(standing, earlier.standings.get(worker))
+        return self._lineup
+
+    def standing(self, worker: Worker) -> Standing:
+        return self.lineup.standings.get(worker) or Standing(worker, self.ledger)
 
     @property
     def known(self) -> list[Worker]:
-        """The workers that have ever answered, whether or not they may serve now."""
-        return [worker for worker in self.workers.values() if worker.life]
+        """The members that have ever been read, whether or not they may serve now."""
+        return [worker for worker in self.workers.values() if worker.process is not None]
 
     @property
     def running(self) -> list[Worker]:
-        """Those, and removed ones that still run requests."""
-        return [*self.known, *(worker for worker in self._leaving if worker.load)]
+        """The known members, and the removed workers that still run requests."""
+        return [*self.known, *(worker for worker in self.leaving if worker.load)]
 
-    @property
-    def load(self) -> int:
-        return sum(worker.load for worker in (*self.workers.values(), *self._leaving))
-
-    def refresh(self) -> None:
-        for role, group in self.groups.items():
-            group.refresh([worker for worker in self.workers.values() if worker.role == role])
-        self.paired = self.args.pd_disaggregation and min(self.prefill.state, self.decode.state) >= self.regular.state
-        self.locked = [worker for worker in self.workers.values() if worker.locked]
-        self.was_ready = self.was_ready or self.ready
+    # Membership
 
     def create(self, url: str, role: Role, bootstrap_port: int | None = None) -> Worker:
         """A worker that is no member yet. Raises ValueError."""
         if role != "regular" and not self.args.pd_disaggregation:
             raise ValueError(f"a {role} worker needs a router that runs with --pd-disaggregation")
         address = Address.parse(url)
-        return Worker(address, role, bootstrap_port, self._connector.to(address), self.args, self.refresh)
+        worker = Worker(address, role, self._connector.to(address), self.args, self)
+        worker.give_bootstrap(None, bootstrap_port)
+        return worker
 
     def enrol(self, worker: Worker) -> Monitor:
         """Make it a member, which serves as soon as it has been read."""
         self.workers[worker.url] = worker
-        monitor = self._monitors[worker] = Monitor(worker, self)
-        self.refresh()
+        reader = Reader(worker, self.args, self.ledger, self.adapters, self._restarts, self._started)
+        health = HealthCheck(worker, self.args, self.gate)
+
+        def is_awaited() -> bool:
+            return not PASSING.isdisjoint(self.standing(worker).reasons) or Reason.NOT_READY in worker.reasons
+
+        monitor = self._monitors[worker] = Monitor(worker, self.args, reader, health, self._restarts, is_awaited)
+        self.changed()
         return monitor
 
-    async def add(self, worker: Worker) -> Worker:
-        """Enrol it, and read it if it is up. Returns the member of that URL. Raises UnfitError."""
-        member = self.workers.get(worker.url)
-        if member is None:
-            member = worker
-            self.enrol(worker)
-        elif member.role != worker.role:
+    async def add(
+        self, url: str, role: Role, bootstrap_port: int | None = None, bootstrap_host: str | None = None
+    ) -> Worker:
+        """Enrol a worker unless it is a member, and read it if it is up. Raises ValueError, or its UnfitError."""
+        worker = self.create(url, role)
+        member = self.workers.get(worker.url, worker)
+        if role not in (member.role, member.listed_role):
             raise UnfitError(f"{member.url} is already a {member.role} worker; remove it first")
-        elif worker.given_port:
-            member.given_port = worker.given_port
-        try:
-            await self._monitors[member].look()
-        except UnfitError:
+        member.give_bootstrap(bootstrap_host, bootstrap_port)
+        if member is worker:
+            self.enrol(worker)
+        await self.look_at(member)
+        if why := self.standing(member).reasons.get(Reason.UNFIT):
             if member is worker:
                 self.remove(worker)
-            raise
+            raise UnfitError(f"{member.url} cannot join: {why}")
         return member
 
-    async def look_at(self, worker: Worker) -> None:
-        """Read a member again now. Raises UnfitError."""
-        if monitor := self._monitors.get(worker):
-            await monitor.look()
-
     def remove(self, worker: Worker) -> None:
-        """It finishes what it runs."""
+        """The worker finishes what it runs."""
         if self.workers.get(worker.url) is worker:
             del self.workers[worker.url]
             self._monitors.pop(worker).stop()
-            self._leaving.add(worker)
-            self.forget(worker)
-            self.refresh()
-            if not worker.healthy:  # nothing watches it any more, and it may never finish
-                worker.close("the worker was removed")
+            self.leaving.add(worker)
+            if worker.process is not None:
+                self.ledger.leave(worker.process)
+            worker.lose_cache()
+            self.changed()
+            if not SUSPECTED.isdisjoint(worker.reasons.keys() - {Reason.FAILING}):
+                worker.close("the worker was removed")  # Nothing watches it any more, and it may never finish.
             log.info("Removed %s", worker.url)
-
-    def doubt(self, worker: Worker) -> None:
-        """Keep requests from it until it has been read again."""
-        worker.doubted = not worker.absent
-        worker.pool.epoch += 1
-        worker.suspect.set()
-        self.refresh()
-
-    def lend_key(self, authorization: bytes) -> bool:
-        """Read the workers that want a key with this client's: without their bootstrap ports, requests would hang.
-
-        Returns whether a reading is under way.
-        """
-        for worker in self.locked:
-            if not worker.doubted and worker.lent_key != authorization:
-                worker.lent_key = authorization
-                self.doubt(worker)
-        return any(worker.doubted for worker in self.locked)
 
     def reconcile(self, wanted: dict[str, Pod]) -> None:
         """Make the discovered workers those in `wanted`."""
         for url, (pod, worker) in list(self._discovered.items()):
-            if wanted.get(url) != pod:
+            if url not in wanted or wanted[url][:2] != pod[:2]:
                 del self._discovered[url]
                 self.remove(worker)
-        for url in [url for url in wanted if url not in self._discovered]:
-            worker = self.create(url, *wanted[url])
-            if worker.url not in self.workers:
-                self._discovered[url] = wanted[url], worker
-                self.enrol(worker)
+        for url, pod in wanted.items():
+            if url not in self._discovered and url not in self.workers:
+                self._discovered[url] = pod, self.create(url, pod.role, pod.bootstrap_port)
+                self.enrol(self._discovered[url][1])
+            if url in self._discovered:
+                self._follow_readiness(self._discovered[url][1], pod.ready)
 
-    def forget(self, worker: Worker) -> None:
-        """Its cache is gone."""
-        for seat in worker.seats:
-            self.groups[worker.role].policy.forget(seat)
+    def _follow_readiness(self, worker: Worker, ready: bool) -> None:
+        """A paused engine fails its pod's probe, and passes it again only some seconds after it has continued."""
+        marked = Reason.POD_UNREADY in worker.reasons or Reason.POD_PAUSED in worker.reasons
+        if ready and marked:
+            worker.mark(Reason.POD_UNREADY, None)
+            worker.mark(Reason.POD_PAUSED, None)
+            worker.wanted.set()
+        elif not ready and not marked:
+            paused = self.gate.reasons or worker.suspended or Reason.PAUSED in worker.reasons
+            worker.mark(Reason.POD_PAUSED if paused and worker.is_up else Reason.POD_UNREADY, "its pod is not ready")
 
-    def fence(self, worker: Worker, why: str) -> None:
-        if worker.fence is None:
-            log.warning("%s serves nothing until it is updated or readmitted: %s", worker.url, why)
-        worker.fence = why
-        self.refresh()
+    # Asking the members
 
-    def readmit(self, worker: Worker) -> None:
-        worker.fence, worker.weights, worker.ahead = None, self.weights, NO_LABEL
-        self.spoiled.pop(worker.url, None)
-        self.refresh()
+    async def look_at(self, worker: Worker) -> None:
+        """Read a member afresh."""
+        if monitor := self._monitors.get(worker):
+            await monitor.look()
+            if worker.url not in self.workers and worker.process is not None:  # It was removed in the meantime.
+                self.ledger.leave(worker.process)
 
-    def settle(self, name: str, seat: Seat) -> None:
+    async def fetch_label(self, worker: Worker) -> bool:
+        """Ask a member for its label. Returns whether the ledger now has it."""
+        with suppress(OSError):
+            return worker in self._monitors and await self._monitors[worker].reader.fetch_label()
+        return False
+
+    async def relabel(self, workers: list[Worker], authorization: bytes) -> None:
+        """Give these members the labels that the ledger owes them. Their monitors try again if they do not answer."""
+        monitors = [self._monitors[worker] for worker in workers if worker in self._monitors and worker.is_up]
+        await asyncio.gather(
+            *(each.reader.relabel(authorization, again=True) for each in monitors), return_exceptions=True
+        )
+
+    def probe_with_client_key(self, authorization: bytes) -> bool:
+        """Read the workers that want a key with this client's: without their bootstrap ports, requests would hang.
+
+        Returns whether a reading is under way.
+        """
+        workers = self.lineup.needs_auth
+        for worker in workers:
+            if Reason.RECHECKING not in worker.reasons and worker.client_key != authorization:
+                worker.borrow_key(authorization)
+        return any(Reason.RECHECKING in worker.reasons for worker in workers)
+
+    # Affinity
+
+    def pin(self, name: str, endpoint: Endpoint) -> None:
         """Remember where a session or a stored response lives."""
-        self.homes[name] = seat
-        self.homes.move_to_end(name)
-        if len(self.homes) > _MAX_HOMES:
-            self.homes.popitem(last=False)
+        self._pins[name] = endpoint
+        self._pins.move_to_end(name)
+        if len(self._pins) > _MAX_PINS:
+            self._pins.popitem(last=False)
 
-    def home_of(self, name: str) -> Seat | None:
-        seat = self.homes.get(name)
-        if seat is None or self.workers.get(seat.url) is not seat.worker:
+    def unpin(self, name: str) -> None:
+        self._pins.pop(name, None)
+
+    def pinned(self, name: str) -> Endpoint | None:
+        endpoint = self._pins.get(name)
+        if endpoint is None or self.workers.get(endpoint.worker.url) is not endpoint.worker:
             return None
-        self.homes.move_to_end(name)
-        return seat
+        self._pins.move_to_end(name)
+        return endpoint
+
+    # Time
 
     def sweep(self, now: float) -> None:
-        for worker in (*self.workers.values(), *self._leaving):
-            worker.pool.sweep(now)
-        for worker in [each for each in self._leaving if not (each.load or each.control.connections)]:
-            self._leaving.remove(worker)
+        for worker in (*self.workers.values(), *self.leaving):
+            worker.sweep(now)
+        for worker in [each for each in self.leaving if not (each.load or each.control.connections)]:
+            self.leaving.remove(worker)
             worker.close("the worker was removed")
 
     async def close(self) -> None:
         await asyncio.gather(*(monitor.stop() for monitor in self._monitors.values()), return_exceptions=True)
-        for worker in (*self.workers.values(), *self._leaving):
+        for worker in (*self.workers.values(), *self.leaving):
             worker.close("the router is stopping")
         await self._connector.close()
+
+
+def _log_derived_reasons(standing: Standing, earlier: Standing | None) -> None:
+    for reason in _DERIVED:
+        why, before = standing.reasons.get(reason), earlier and earlier.reasons.get(reason)
+        if why and why not in (before, standing.worker.reasons.get(reason)):
+            # Workers that are updated one by one lack a partner for a moment, which is no cause for alarm.
+            level = logging.INFO if reason is Reason.UNPAIRED else logging.WARNING
+            log.log(level, "%s is out: %s", standing.worker.url, why)

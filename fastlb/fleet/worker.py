@@ -1,126 +1,269 @@
 """One SGLang server, as the router knows it."""
 
 import asyncio
+import logging
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Final, Protocol
 
 import orjson
 
 from ..args import RouterArgs
 from ..http.address import Address, bracketed
-from ..http.fetch import JSON, Reply, fetch
-from ..http.upstream import Connect, Pool
+from ..http.errors import StaleError
+from ..http.fetch import JSON, Reply, bearer, fetch
+from ..http.upstream import Pool
 from ..policies import Role, Target
 from ..protocol.routes import Access
-from .breaker import OPEN, Breaker
-from .card import Card
+from .breaker import CLOSED, HALF_OPEN, OPEN, Breaker, Record
+from .connect import Dialer, ip_of
+from .gate import awaited_calls
+from .info import ServerInfo
+from .ledger import Process
+from .state import Reason, Reasons
 
-OUT_OF_STEP = -1  # as Worker.weights: no known version
+log = logging.getLogger("fastlb.fleet")
 
-
-class Label(NamedTuple):
-    """What an update says about its weights."""
-
-    version: str | None
-    path: str | None  # if they come from disk
-
-    def matches(self, other: "Label") -> bool:
-        if self.version and other.version and self.version != other.version:
-            return False
-        if self.path and other.path:
-            return self.path == other.path
-        return bool(self.version and other.version)
+ASK_SECS = 5.0  # A route that does not touch the scheduler answers within this time.
+_UNLOGGED: Final = (Reason.RECHECKING, Reason.SWITCHING)
 
 
-NO_LABEL = Label(None, None)
+class Owner(Protocol):
+    """Hears of every change to a worker."""
+
+    def changed(self) -> None: ...
+    def cache_lost(self, worker: "Worker") -> None: ...
 
 
-@dataclass(slots=True, eq=False)
-class Seat(Target):
-    """A target, with the worker that it is (a rank of)."""
+class Endpoint:
+    """What a policy can choose: a worker, or one of its data-parallel ranks."""
 
-    worker: "Worker" = field(kw_only=True)
-    logged: str = ""  # how the access log names it
+    def __init__(self, worker: "Worker", rank: int | None) -> None:
+        self.worker = worker
+        self.rank = rank
+        self.target = Target(worker.url, rank)  # A policy sees only this.
+        self.logged = ""  # The access log names the endpoint so.
+
+    def describe(self) -> None:
+        worker, rank = self.worker, self.rank
+        self.target.cache_tokens = worker.info.cache_tokens * (worker.info.ranks if rank is None else 1)
+        name = "worker" if worker.role == "regular" else worker.role
+        self.logged = f" {name}={worker.url}" + ("" if rank is None else f"@{rank}")
+
+    def count(self, step: int) -> None:
+        """Only a lease calls this."""
+        self.target.load += step
+        self.worker.count(step)
 
 
 class Worker:
-    def __init__(
-        self,
-        address: Address,
-        role: Role,
-        bootstrap_port: int | None,
-        connect: Connect,
-        args: RouterArgs,
-        changed: Callable[[], None],
-    ) -> None:
+    """A member of the fleet: its address, its connections, what it has said of itself, and its state.
+
+    The state is `reasons`. It changes only through `mark`, which tells the owner, so nothing that follows from it can
+    be out of date. Fences are not part of it, because the ledger derives them. Whatever is known of one engine process
+    is dropped by `begin`, when the next one answers.
+    """
+
+    def __init__(self, address: Address, role: Role, dialer: Dialer, args: RouterArgs, owner: Owner) -> None:
         self.address = address
         self.url = str(address)
         self.id = str(uuid.uuid5(uuid.NAMESPACE_URL, self.url))
         self.role = role
-        self.given_role = role  # before any switch
-        self.given_port = bootstrap_port
-        self.connect = connect
-        self.pool = Pool(connect)
-        self.control = Pool(connect, reusing=False)  # never stale, so that no admin call is sent twice
+        self.listed_role = role  # A role switch leaves this as it is.
+        self.reasons: Reasons = {Reason.DOWN: "it has not answered yet"}
+        self.load = 0
+
+        self.dialer = dialer
+        # Generation travels in `pool`. Only a retry can hide that a worker had closed a pooled connection.
+        self.pool = Pool(dialer.connect, reusing=args.retries_enabled)
+        self.probes = Pool(dialer.connect)
+        self.control = Pool(dialer.connect, reusing=False)  # No connection is stale, so no admin call is sent twice.
         self.host_line = b"host: %b\r\n" % address.authority.encode()
-        self.room_mask = 2 ** (30 if address.scheme == "grpc" else 62) - 1  # half of the field, so a batch fits too
-        self.card = Card()
+        self.needs_auth = False  # The worker wants a key that only clients have.
+        self.client_key = b""  # A client's key is borrowed for reading the worker, and for nothing else.
+        self.wanted = asyncio.Event()  # Its monitor polls it as soon as this is set.
+
+        self.process: Process | None = None
+        self.info = ServerInfo()
+        self.served_name: str | None = None  # An update from disk renames the model.
+        self.adapters: frozenset[str] = frozenset()
+        self.loaded: dict[str, bytes] = {}  # The router has loaded these adapters, each with this body.
+        self.suspended: set[str] = set()
+        self.record = Record(args, owner.changed)
+        self.breaker = Breaker(args, self.mark)
+        self.heard_at = 0.0
+
+        self.endpoints: list[Endpoint] = []
+        self.room_mask = 2 ** (30 if address.scheme == "grpc" else 62) - 1  # The other half is room for a batch.
         self.bootstrap_edits = b""
-        self.seats: list[Seat] = []
-        self.breaker = Breaker(args, changed)
-        self.life = 0  # how often it has been read afresh; it loses all state in between
-        self.absent: str | None = "it has not answered yet"  # why it cannot be used at all
-        self.doubted = False  # what is known of it may be out of date, and it is being read again
-        self.locked = False  # it wants a key that only clients have
-        self.lent_key = b""  # a client's, for reading it and nothing else
-        self.healthy = True
-        self.switching = False
-        self.resting: set[str] = set()  # the calls that it waits for, after one that stopped it alone
-        self.stuck: str | None = None  # why its role is in doubt
-        self.weights = 0  # how many of the fleet's updates it holds
-        self.ahead = NO_LABEL  # of a checkpoint that it loaded while fenced, and that the fleet may load next
-        self.fence: str | None = None  # why its weights may not serve
-        self.adapters: dict[str, bytes] = {}
-        self.suspect = asyncio.Event()  # set to have it looked at now
+        self.is_named_locally = False  # Its bootstrap host means this machine, though it listens on every address.
+        self._given_host: str | None = None
+        self._given_port: int | None = None
+        self._outputs = 0
         self._args = args
-        self.seat_ranks()
+        self._owner = owner
+        self._derive()
+
+    # State
+
+    def mark(self, reason: Reason, why: str | None) -> None:
+        """Give the worker a reason to get no new requests, or lift it with None."""
+        if self.reasons.get(reason) == why:
+            return
+        if why is not None:
+            self.reasons[reason] = why
+            if reason not in _UNLOGGED:
+                log.warning("%s is out: %s", self.url, why)
+        else:
+            past = self.reasons.pop(reason)
+            if reason not in _UNLOGGED and reason is not Reason.DOWN:
+                log.info("%s is no longer out because %s", self.url, past)
+        self._owner.changed()
 
     @property
-    def load(self) -> int:
-        return sum(seat.load for seat in self.seats)
+    def is_up(self) -> bool:
+        return Reason.DOWN not in self.reasons and Reason.UNFIT not in self.reasons
+
+    def recheck(self) -> None:
+        """Keep requests from the worker until it has been read again."""
+        if self.is_up:
+            self.mark(Reason.RECHECKING, "it is being read again")
+        self.wanted.set()
+
+    def begin(self, process: Process) -> None:
+        self.process, self.loaded, self.suspended = process, {}, set()
+        self.lose_cache()
+        self.record.clear()
+        self.breaker.close()
+        for reason in (Reason.UNHEALTHY, Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL, Reason.SUSPENDED):
+            self.mark(reason, None)
+
+    def suspend(self, parts: frozenset[str]) -> None:
+        self.suspended |= parts
+        self._explain_suspension()
+
+    def resume(self, parts: frozenset[str]) -> None:
+        self.suspended -= parts
+        self._explain_suspension()
+
+    def _explain_suspension(self) -> None:
+        self.mark(Reason.SUSPENDED, f"it waits for {awaited_calls(self.suspended)}" if self.suspended else None)
+        if not self.suspended:
+            self.mark(Reason.REFUSED_CALL, None)
+
+    def lose_cache(self) -> None:
+        self._owner.cache_lost(self)
+
+    # What it does
+
+    def count(self, step: int) -> None:
+        self.load += step
+
+    def served(self, last_resort: bool) -> None:
+        self.record.serve()
+        if self.breaker.state != CLOSED:
+            self.breaker.succeeded(last_resort)
+
+    def blame(self, peers: "list[Worker]", threshold: int) -> None:
+        """Count a failure. `peers` are the other workers of its role that are in service."""
+        if self._args.disable_circuit_breaker or self.breaker.state == OPEN:
+            return
+        self.record.fail()
+        if self.breaker.state == HALF_OPEN:
+            why: str | None = "it failed again on trial"
+        else:
+            why = self.record.verdict(threshold, [peer.record for peer in peers])
+        if why is not None:
+            self.record.clear()
+            self.breaker.open(Reason.FAILING, f"its circuit breaker is open: {why}")
+
+    def sweep(self, now: float) -> None:
+        self.pool.sweep(now)
+        self.probes.sweep(now)
+        if self.pool.outputs != self._outputs:
+            self._outputs, self.heard_at = self.pool.outputs, now
+            if self.breaker.reason is Reason.SILENT:
+                self.breaker.close()
+
+    # What it says
+
+    def describe(self, info: ServerInfo, needs_auth: bool) -> None:
+        self.info, self.needs_auth = info, needs_auth
+        self._derive()
+
+    def rename(self, served_name: str | None) -> None:
+        if served_name != self.served_name:
+            self.served_name = served_name
+            self._owner.changed()
+
+    def list_adapters(self, names: frozenset[str]) -> None:
+        if names != self.adapters:
+            self.adapters = names
+            self._owner.changed()
+
+    def note_adapter(self, name: str, body: bytes | None) -> None:
+        """The router has loaded an adapter with this body or, with None, has unloaded it."""
+        if body is None:
+            self.loaded.pop(name, None)
+            self.list_adapters(self.adapters - {name})
+        else:
+            self.loaded[name] = body
+            self.list_adapters(self.adapters | {name})
+
+    def take_role(self, role: Role) -> None:
+        self.lose_cache()
+        self.role = role
+        self._derive()
+
+    def give_bootstrap(self, host: str | None, port: int | None) -> None:
+        self._given_host, self._given_port = host or self._given_host, port or self._given_port
+        self._derive()
 
     @property
     def bootstrap_port(self) -> int | None:
-        return (self.given_port or self.card.bootstrap_port) if self.role == "prefill" else None
+        return (self._given_port or self.info.bootstrap_port) if self.role == "prefill" else None
 
     @property
-    def barred(self) -> str | None:
-        """Why it gets no request, even as a last resort."""
-        if self.resting and not self.absent:
-            return f"it waits for {' and '.join(sorted(self.resting))}"
-        passing = "it is switching roles" if self.switching else "it is being read again" if self.doubted else None
-        return self.absent or self.fence or self.stuck or passing
+    def bootstrap_host(self) -> str:
+        """Where decode workers find it. A name gives way to an address, since it may stand for several machines."""
+        if self._given_host or ip_of(self.address.host):
+            return self._given_host or self.address.host
+        for host in (self.info.host, self.dialer.ip):
+            if (ip := ip_of(host)) and not (ip.is_loopback or ip.is_unspecified):
+                return host
+        return self.address.host
 
-    @property
-    def ejected(self) -> str | None:
-        """Why it gets no request while another worker can."""
-        if not self.healthy:
-            return "it fails its health checks"
-        return "its circuit breaker is open" if self.breaker.state == OPEN else None
+    def bootstrap_edits_at(self, host: str) -> bytes:
+        peer = {"bootstrap_host": bracketed(host), "bootstrap_port": self.bootstrap_port}
+        return b',%b,"bootstrap_room":' % orjson.dumps(peer)[1:-1]
 
-    def seat_ranks(self) -> None:
-        """Derive the seats and the bootstrap fields from the card and the role."""
-        ranks = list(range(self.card.ranks)) if self._args.dp_aware and self.card.ranks > 1 else [None]
-        known = {seat.rank: seat for seat in self.seats}
-        self.seats = [known.get(rank) or Seat(self.url, rank, worker=self) for rank in ranks]
-        for seat in self.seats:
-            seat.cache_tokens = self.card.cache_tokens * (self.card.ranks if seat.rank is None else 1)
-            name = "worker" if self.role == "regular" else self.role
-            seat.logged = f" {name}={self.url}" + ("" if seat.rank is None else f"@{seat.rank}")
-        peer = {"bootstrap_host": bracketed(self.address.host), "bootstrap_port": self.bootstrap_port}
-        self.bootstrap_edits = b',%b,"bootstrap_room":' % orjson.dumps(peer)[1:-1]
+    def _derive(self) -> None:
+        ranks: list[int | None] = [None]
+        if self._args.dp_aware and self.info.ranks > 1:
+            ranks = list(range(self.info.ranks))
+        known = {endpoint.rank: endpoint for endpoint in self.endpoints}
+        self.endpoints = [known.get(rank) or Endpoint(self, rank) for rank in ranks]
+        for endpoint in self.endpoints:
+            endpoint.describe()
+        host, listens = self.bootstrap_host, ip_of(self.info.host)
+        self.bootstrap_edits = self.bootstrap_edits_at(host)
+        is_local = host == "localhost" or getattr(ip_of(host), "is_loopback", False)
+        self.is_named_locally = bool(is_local and not self._given_host and listens and listens.is_unspecified)
+        self._owner.changed()
+
+    # Calls
+
+    def borrow_key(self, authorization: bytes) -> None:
+        self.client_key = authorization
+        self.recheck()
+
+    async def ask(self, target: bytes, timeout: float | None = None) -> Reply:
+        """A GET that is safe to repeat, and so may use a pooled connection. Raises OSError."""
+        key = bearer(self._args.api_key) if self._args.api_key else self.client_key
+        message = b"GET %b HTTP/1.1\r\n%b%b\r\n" % (target, self.host_line, key)
+        try:
+            return await fetch(self.probes, message, timeout or ASK_SECS)
+        except StaleError:
+            return await fetch(self.control, message, timeout or ASK_SECS)
 
     async def call(
         self,
@@ -147,11 +290,6 @@ class Worker:
         return reply
 
     def close(self, why: str) -> None:
-        self.breaker.reset()
-        self.pool.reusing = False
-        for pool in (self.pool, self.control):
-            pool.fail_all(ConnectionAbortedError(why))
-
-
-def bearer(key: str) -> bytes:
-    return b"authorization: Bearer %b\r\n" % key.encode()
+        self.breaker.close()
+        for pool in (self.pool, self.probes, self.control):
+            pool.close(ConnectionAbortedError(why))

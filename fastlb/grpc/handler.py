@@ -9,7 +9,7 @@ from ..http.errors import HttpError
 from ..http.fetch import EVENT_STREAM, JSON, Reply
 from ..http.tasks import RequestTask, TaskSet
 from ..protocol import routes
-from ..protocol.errors import error_body, error_event
+from ..protocol.dialects import DIALECTS
 from ..protocol.events import DONE_EVENT
 from ..protocol.fields import BadRequestError
 from .scheduler import LostError
@@ -30,7 +30,7 @@ class BridgeRequest(RequestTask):
         super().__init__(client, found[0].path if found else client.head.path)
         self.query = client.head.query
         self._body, self._endpoint = body, endpoint
-        self._dialect: routes.Dialect = found[0].dialect if found else "native"
+        self._dialect = DIALECTS[found[0].dialect if found else "sglang"]
         self._streaming = False
 
     def take_body(self) -> Body:
@@ -59,9 +59,9 @@ class BridgeRequest(RequestTask):
 
     def fail(self, error: HttpError) -> None:
         if self._streaming:
-            self._write(error_event(self._dialect, error.status, error.message) + DONE_EVENT, last=True)
+            self._write(self._dialect.error_event(error.status, error.message) + DONE_EVENT, last=True)
         else:
-            self._respond(Reply(error.status, error_body(self._dialect, error.status, error.message), JSON))
+            self._respond(Reply(error.status, self._dialect.error_body(error.status, error.message), JSON))
 
     def _respond(self, reply: Reply) -> None:
         if not self.left:

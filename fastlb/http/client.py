@@ -322,12 +322,12 @@ class ClientConnection(asyncio.Protocol):
         if self._progress is not None:
             self._progress.set()
 
-    def sweep(self, now: float) -> None:
-        """Enforce the time limits."""
+    def sweep(self, now: float, stall_secs: float) -> int:
+        """Enforce the time limits. Returns how many bytes wait for the client to read them."""
         if (unsent := self.transport.get_write_buffer_size()) != self._unsent:
             self._unsent, self._unsent_since = unsent, now
         elif unsent:
-            if now - self._unsent_since > self._limits.timeout:
+            if now - self._unsent_since > stall_secs:
                 self.transport.abort()
         elif len(self._backlog) > MAX_HEAD and not self.transport.is_closing() and self._has_hung_up():
             self.transport.abort()
@@ -336,6 +336,7 @@ class ClientConnection(asyncio.Protocol):
                 self._refuse(HttpError(408, "The request stalled: see --client-timeout-secs."))
             else:
                 self.transport.abort()
+        return unsent
 
     def _has_hung_up(self) -> bool:
         """Ask the socket itself, because no EOF arrives while reading is paused."""

@@ -39,9 +39,13 @@ class Reply:
         return document if isinstance(document, dict) else {}
 
 
+def bearer(key: str) -> bytes:
+    return b"authorization: Bearer %b\r\n" % key.encode()
+
+
 class _Fetch(Transfer):
     def __init__(self, message: Message) -> None:
-        self.message, self.streams = message, False
+        super().__init__(message, streams=False)
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
 
     def on_response(self, response: Response, body: bytes) -> None:

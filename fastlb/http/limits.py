@@ -18,7 +18,7 @@ class Limits:
         self.draining = False  # While this is set, every new answer closes its connection.
         self.now = monotonic()  # This is the time of the last sweep, which saves each request a look at the clock.
         self._max_body = min(max_body, max_buffered)
-        self._max_buffered = max_buffered
+        self.max_buffered = max_buffered
 
     def set_time(self, now: float) -> None:
         self.now = now
@@ -28,16 +28,16 @@ class Limits:
 
     def check_size(self, size: int) -> None:
         if size > self._max_body:
-            flag = "--max-buffered-bytes" if self._max_body == self._max_buffered else "--max-payload-size"
+            flag = "--max-buffered-bytes" if self._max_body == self.max_buffered else "--max-payload-size"
             raise HttpError(413, f"The request body is over the limit of {self._max_body} bytes ({flag}).")
 
     def charge(self, size: int, body_size: int) -> None:
         """Count `size` more bytes of a body that now has `body_size`. Raises HttpError if a limit is passed."""
         self.buffered += size
-        if body_size > self._max_body or self.buffered > self._max_buffered:
+        if body_size > self._max_body or self.buffered > self.max_buffered:
             self.check_size(body_size)
             if size:
-                held = f"The router already holds {self._max_buffered} bytes of request bodies (--max-buffered-bytes)."
+                held = f"The router already holds {self.max_buffered} bytes of request bodies (--max-buffered-bytes)."
                 raise HttpError(429, held, RETRY_AFTER)
 
     def release(self, size: int) -> None:

@@ -33,13 +33,12 @@ class Response:
     `feed` hands back. The connection may carry another request only if both `done` and `keep_alive` are set.
     """
 
-    __slots__ = ("_chunks", "_head", "_left", "delimiter", "done", "ending", "headers", "keep_alive", "status")
+    __slots__ = ("_chunks", "_head", "_left", "delimiter", "done", "headers", "keep_alive", "status")
 
     def __init__(self) -> None:
         self.status = 0  # The status stays 0 until the head is whole.
         self.headers = b""  # Only the header lines that a client should see are kept.
         self.delimiter = b""  # If the body is a stream of events, these bytes end each event.
-        self.ending = b""  # Once a stream is done, this holds its last bytes.
         self.keep_alive = self.done = False
         self._head = b""
         self._left = _UNTIL_CLOSE
@@ -81,10 +80,6 @@ class Response:
         if at < len(data):  # Stray bytes would be taken for the next answer.
             self.keep_alive = False
         return payload
-
-    def keep_ending(self, last_bytes: bytes) -> None:
-        """Remember the end of a stream whose events were passed on without being parsed."""
-        self.ending = last_bytes
 
     def feed_eof(self) -> None:
         if self.status < 200 or self._left != _UNTIL_CLOSE or self._chunks is not None:

@@ -33,6 +33,7 @@ class Server:
         self._handler_for = handler_for
         self._limits = Limits(timeout, max_body, max_buffered)
         self._on_disconnect = on_disconnect
+        self._unsent = 0  # The answers held this many unread bytes at the last sweep.
         self._listener: Any = None  # The server types of uvloop and asyncio differ.
 
     @property
@@ -69,10 +70,13 @@ class Server:
         if self._on_disconnect is not None:
             self._on_disconnect()
 
-    def sweep(self, now: float) -> None:
-        self._limits.set_time(now)
-        for connection in tuple(self.connections):
-            connection.sweep(now)
+    def sweep(self, now: float, patience: float = 0) -> None:
+        """A client may read nothing for `patience` seconds, if that is longer than the timeout and memory allows."""
+        limits = self._limits
+        limits.set_time(now)
+        is_tight = self._unsent + limits.buffered > limits.max_buffered
+        stall = limits.timeout if is_tight else max(limits.timeout, patience)
+        self._unsent = sum([connection.sweep(now, stall) for connection in tuple(self.connections)])
 
     def drain(self) -> None:
         """From now on, close each connection after its next answer."""

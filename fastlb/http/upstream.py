@@ -1,6 +1,7 @@
 """Connections to one worker, and the requests that travel on them."""
 
 import asyncio
+import errno
 from collections import deque
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -14,30 +15,46 @@ Message = bytes | tuple[bytes | bytearray | memoryview, ...]
 Connect = Callable[[Callable[[], asyncio.Protocol]], Awaitable[object]]
 
 CONNECT_SECS: Final = 5
-_MAX_RECENT: Final = 4096
-_NOTHING: Final = (b"", b"")
-_IDLE_SECS: Final = 3  # SGLang closes idle connections after 5
-_STALE_SECS: Final = 2  # a stale socket shows within a round trip; a later loss means that the worker had the request
+_IDLE_SECS: Final = 3  # SGLang closes idle connections after 5.
+_STALE_SECS: Final = 2  # A stale socket shows within a round trip. A later loss means that the worker had the request.
+_OUR_LIMITS: Final = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
+
+
+def is_our_limit(error: BaseException) -> bool:
+    """Whether a connection could not be made because this process lacks a socket, which says nothing of the peer."""
+    return getattr(error.__cause__, "errno", None) in _OUR_LIMITS
 
 
 class Transfer:
-    """One request to a worker. It ends with on_response, on_stream's last call, on_failure, or cancel."""
+    """One request to a worker. It ends once: with on_response, on_stream's last call, on_failure, or cancel.
 
-    __slots__ = ("connecting", "connection", "message", "streams")
+    Until then it either waits for a connection or has one.
+    """
 
-    message: Message
-    streams: bool  # whether a stream of events should come to on_stream, rather than whole
-    connection: "WorkerConnection | None"
-    connecting: "asyncio.Task[None] | None"
+    def __init__(self, message: Message, streams: bool) -> None:
+        self.message = message
+        self.streams = streams  # A stream of events comes to on_stream as it arrives, and not to on_response whole.
+        self.connection: WorkerConnection | None = None
+        self.connecting: asyncio.Task[None] | None = None
 
     def on_response(self, response: Response, body: bytes) -> None:
         raise NotImplementedError
 
-    def on_stream(self, response: Response, payload: bytes) -> None:
+    def on_stream(self, response: Response, payload: bytes, piped: bytes) -> None:
+        """In the last call, `piped` holds the last two reads that went through a pipe."""
         raise NotImplementedError
 
     def on_failure(self, error: Exception) -> None:
         raise NotImplementedError
+
+    def wait_for(self, connecting: "asyncio.Task[None] | None") -> None:
+        self.connecting = connecting
+
+    def travel_on(self, connection: "WorkerConnection | None") -> None:
+        self.connection = connection
+
+    def forget_message(self) -> None:
+        self.message = b""
 
     def cancel(self, drain: bool = False) -> None:
         """Close the connection, which aborts the request; or, with `drain`, let its answer pass unread."""
@@ -45,52 +62,61 @@ class Transfer:
         if connection is not None:
             connection.abandon(drain)
         elif self.connecting is not None:
-            if not drain:  # or its socket goes to the pool, which would otherwise stay empty
+            if not drain:  # With `drain` the new connection joins the pool, which could otherwise stay empty.
                 self.connecting.cancel()
             self.connecting = None
 
 
 class WorkerConnection(asyncio.Protocol):
+    """One connection to a worker, which carries one transfer at a time.
+
+    While it has a pipe, every read that holds nothing but whole events goes to that pipe as it is, chunk framing and
+    all, and the transfer hears nothing. The first read of another kind ends the pipe.
+    """
+
     transport: asyncio.Transport
 
     def __init__(self, pool: "Pool") -> None:
-        # While set, reads that hold nothing but whole events go here as they are, framing and all.
-        self.pipe: Callable[[bytes], None] | None = None
-        self.recent = _NOTHING  # a stream's last two reads, if small: an error event is followed by one more
         self.transfer: Transfer | None = None
-        self.since = 0.0  # when it last became idle, was reused or was abandoned
+        self.since = 0.0  # The connection last became idle, was reused or was abandoned at this time.
         self._pool = pool
+        self._pipe: Callable[[bytes], None] | None = None
+        # The pipe's last two reads are kept, because a stream's error event is followed by one more.
+        self._last_piped = self._earlier_piped = b""
         self._response: Response | None = None
         self._pieces: list[bytes] = []
         self._paused = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._pool.connections.add(self)
+        self._pool.opened(self)
 
-    def send(self, transfer: Transfer) -> None:
-        self.transfer, self._response = transfer, Response()
-        transfer.connection = self
+    def send(self, transfer: Transfer, reused_at: float = 0.0) -> None:
+        self.transfer, self._response, self.since = transfer, Response(), reused_at
+        transfer.travel_on(self)
         message = transfer.message
         if isinstance(message, bytes):
             self.transport.write(message)
         else:
             self.transport.writelines(message)
 
+    def pipe_to(self, write: Callable[[bytes], None] | None) -> None:
+        self._pipe = write
+
     def data_received(self, data: bytes) -> None:
-        pipe = self.pipe
+        pipe = self._pipe
         if pipe is not None:
             if data.endswith(b"\n\n\r\n") and (
                 data.startswith(SIZE_LINES.get(len(data), ())) or are_whole_chunks(data)
             ):
-                self._pool.heard = True
-                self.recent = self.recent[1], data if len(data) < _MAX_RECENT else b""
+                self._pool.hear()
+                self._earlier_piped, self._last_piped = self._last_piped, data
                 try:  # noqa: SIM105
                     pipe(data)
-                except RuntimeError:  # the client's transport has closed, and is about to say so
+                except RuntimeError:  # The client's transport has closed, and is about to say so.
                     pass
                 return
-            self.pipe = None
+            self._pipe = None
         response, transfer = self._response, self.transfer
         if response is None:
             self.transport.abort()
@@ -104,9 +130,7 @@ class WorkerConnection(asyncio.Protocol):
             self._complete(response, payload)
         elif payload and transfer is not None:
             if response.delimiter and transfer.streams:
-                self._pool.heard = True
-                self.recent = self.recent[1], payload if len(payload) < _MAX_RECENT else b""
-                transfer.on_stream(response, payload)
+                transfer.on_stream(response, payload, b"")
             else:
                 self._pieces.append(payload)
 
@@ -116,22 +140,23 @@ class WorkerConnection(asyncio.Protocol):
         if response.keep_alive and pool.reusing and not self.transport.get_write_buffer_size():
             if self._paused:
                 self.pause(False)
-            self.since = pool.now
-            pool.idle.append(self)
+            self.rest()
         else:
             self.transport.abort()
         if self._pieces:
             payload = b"".join((*self._pieces, payload))
             self._pieces.clear()
-        if response.status == 200:
-            pool.heard = True
         if transfer is not None:
-            transfer.connection = None
+            transfer.travel_on(None)
             if response.delimiter and transfer.streams:
-                response.ending, self.recent = b"".join((*self.recent, payload)), _NOTHING
-                transfer.on_stream(response, payload)
+                piped, self._earlier_piped, self._last_piped = self._earlier_piped + self._last_piped, b"", b""
+                transfer.on_stream(response, payload, piped)
             else:
                 transfer.on_response(response, payload)
+
+    def rest(self) -> None:
+        self.since = self._pool.now
+        self._pool.keep(self)
 
     def pause(self, paused: bool) -> None:
         if paused != self._paused and not self.transport.is_closing():
@@ -139,7 +164,7 @@ class WorkerConnection(asyncio.Protocol):
             (self.transport.pause_reading if paused else self.transport.resume_reading)()
 
     def abandon(self, drain: bool) -> None:
-        self.transfer = self.pipe = None
+        self.transfer = self._pipe = None
         self.since = self._pool.now
         if not drain:
             self._response = None
@@ -149,12 +174,12 @@ class WorkerConnection(asyncio.Protocol):
         transfer = self.transfer
         self.abandon(drain=False)
         if transfer is not None:
-            transfer.connection = None
+            transfer.travel_on(None)
             transfer.on_failure(error)
 
     def connection_lost(self, error: Exception | None) -> None:
         pool, transfer, response = self._pool, self.transfer, self._response
-        pool.connections.discard(self)
+        pool.closed(self)
         if transfer is None or response is None:
             return
         if response.untouched and pool.now - self.since < _STALE_SECS:
@@ -171,29 +196,44 @@ class WorkerConnection(asyncio.Protocol):
 
 
 class Pool:
+    """The connections to one worker. A transfer takes the idle one that was used last, or else opens a new one."""
+
     def __init__(self, connect: Connect, reusing: bool = True) -> None:
         self.reusing = reusing
         self.connections: set[WorkerConnection] = set()
-        self.idle: deque[WorkerConnection] = deque()
-        self.epoch = 0  # raised when another process may have taken the worker's place
-        self.heard = False  # set whenever the worker produces output
-        self.now = monotonic()  # as of the last sweep
+        self.outputs = 0  # This grows whenever the worker is heard to produce output.
+        self.now = monotonic()  # This is the time of the last sweep.
+        self._idle: deque[WorkerConnection] = deque()
+        self._epoch = 0
         self._connect = connect
 
+    def hear(self) -> None:
+        self.outputs += 1
+
+    def opened(self, connection: WorkerConnection) -> None:
+        self.connections.add(connection)
+
+    def closed(self, connection: WorkerConnection) -> None:
+        self.connections.discard(connection)
+
+    def keep(self, connection: WorkerConnection) -> None:
+        self._idle.append(connection)
+
+    def distrust_new_connections(self) -> None:
+        """Another process may have taken the worker's place, so what is still connecting must not be sent."""
+        self._epoch += 1
+
     def send(self, transfer: Transfer) -> None:
-        transfer.connecting = None
-        idle = self.idle
+        idle = self._idle
         while idle:
             connection = idle.pop()
             if not connection.transport.is_closing():
-                connection.since = self.now
-                connection.send(transfer)
+                connection.send(transfer, self.now)
                 return
         self.send_fresh(transfer)
 
     def send_fresh(self, transfer: Transfer) -> None:
-        transfer.connection = None
-        transfer.connecting = asyncio.create_task(self._connect_and_send(transfer, self.epoch))
+        transfer.wait_for(asyncio.create_task(self._connect_and_send(transfer, self._epoch)))
 
     async def _connect_and_send(self, transfer: Transfer, epoch: int) -> None:
         connection = WorkerConnection(self)
@@ -204,35 +244,39 @@ class Pool:
                 raise ConnectionResetError("it closed the connection at once")
         except (OSError, UnicodeError) as error:
             if transfer.connecting is not None:
-                transfer.connecting = None
+                transfer.wait_for(None)
                 failure = ConnectError(f"cannot connect: {str(error) or 'timed out'}")
                 failure.__cause__ = error
                 transfer.on_failure(failure)
         else:
-            self._connected(connection, transfer, current=epoch == self.epoch)
+            self._connected(connection, transfer, current=epoch == self._epoch)
 
     def _connected(self, connection: WorkerConnection, transfer: Transfer, current: bool) -> None:
-        wanted, transfer.connecting = transfer.connecting is not None, None
+        wanted = transfer.connecting is not None
+        transfer.wait_for(None)
         if current and wanted:
             connection.send(transfer)
         elif current and self.reusing:
-            connection.since = self.now
-            self.idle.append(connection)
+            connection.rest()
         else:
             connection.transport.abort()
             if wanted:
-                transfer.on_failure(StaleError("it may have restarted"))
+                transfer.on_failure(ConnectError("it may have restarted"))
 
     def sweep(self, now: float) -> None:
         self.now = now
-        while self.idle and now - self.idle[0].since > _IDLE_SECS:
-            self.idle.popleft().transport.abort()
-        if len(self.connections) > len(self.idle):
+        while self._idle and now - self._idle[0].since > _IDLE_SECS:
+            self._idle.popleft().transport.abort()
+        if len(self.connections) > len(self._idle):
             for connection in tuple(self.connections):
                 if connection.transfer is None and connection.since and now - connection.since > _IDLE_SECS:
                     connection.transport.abort()
 
     def fail_all(self, error: Exception) -> None:
-        self.idle.clear()
+        self._idle.clear()
         for connection in tuple(self.connections):
             connection.fail(error)
+
+    def close(self, error: Exception) -> None:
+        self.reusing = False
+        self.fail_all(error)

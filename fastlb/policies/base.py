@@ -38,6 +38,10 @@ class Prompt:
     token_ids: bool = False  # This is true if `content` lists token ids rather than text.
     routing_key: bytes | None = None  # The client sends this in the X-SMG-Routing-Key header.
 
+    def release_content(self) -> None:
+        """The router calls this when a stream begins, so that a long stream does not keep its prompt in memory."""
+        self.content = b""
+
 
 class Policy(ABC):
     """A policy chooses among the workers of one role.

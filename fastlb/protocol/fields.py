@@ -12,8 +12,9 @@ from msgspec import Raw
 from .splice import decode, items
 
 ABSENT = Raw()
-MAX_PROMPTS = 16384  # four times the engine's default limit
-_SMALL = 2**18  # bytes, whose items are too few to do harm
+MAX_PROMPTS = 16384  # This is four times the engine's default limit.
+_SMALL = 2**18  # A value of this many bytes has too few items to do harm.
+_JSON_TRUE, _JSON_FALSE = Raw(b"true"), Raw(b"false")
 _TRUE = frozenset((b"true", b"1", b"1.0", b"on", b"t", b"y", b"yes"))
 
 # Only the router may set these: they name peers that an engine trusts, and some values end it.
@@ -65,6 +66,10 @@ class Fields(msgspec.Struct, gc=False):
     cache_salt: Raw = ABSENT
     # What only a plain worker can do.
     session_params: Raw = ABSENT
+    top_logprobs: Raw = ABSENT
+    top_logprobs_num: Raw = ABSENT
+    return_indexer_topk: Raw = ABSENT
+    return_sampling_mask: Raw = ABSENT
     token_ids_logprob_rows: Raw = ABSENT
     return_hidden_states: Raw = ABSENT
     previous_response_id: Raw = ABSENT
@@ -104,7 +109,7 @@ class Fields(msgspec.Struct, gc=False):
             or self.kv_hints
             or self.encoder_urls
             or self.encoder_handoff
-        ):  # spelled out: ten times faster than the loop below
+        ):  # This test is ten times faster than the loop below.
             return b""
         return "".join(f',"{name}":null' for name in ROUTER_OWNED if getattr(self, name)).encode()
 
@@ -149,6 +154,10 @@ def _bounded_list() -> "msgspec.json.Decoder[msgspec.Struct]":
 
 def is_true(value: Raw) -> bool:
     """Whether pydantic reads `value`, or any item of it, as true."""
+    if not value or value == _JSON_FALSE:
+        return False
+    if value == _JSON_TRUE:
+        return True
     text = bytes(memoryview(value)[:_SMALL]).lower()
     if text.startswith(b"["):
         return any(item.strip(b'" \t\r\n') in _TRUE for item in text[1:-1].split(b","))

@@ -3,39 +3,28 @@
 Each sample is the whole request with n = 1, so prompt p of sample s has index p * n + s.
 """
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 from msgspec import Raw
 
 from . import events
-from .job import Job
+from .request import RequestInfo
 from .splice import Members, decode, encode, is_set, items, members, objects
 
 
-class Join:
-    def __init__(self, job: Job) -> None:
-        self.failed = False  # a stream held an error event, which is its last
-        self._job = job
-        self._native = job.dialect in ("generate", "vertex")
-        # A stream's closing chunks, by their lines before the data and their kind, then by sample.
-        self._closing: dict[tuple[bytes, str], dict[int, Members]] = {}
+class Join(ABC):
+    """Makes one answer of the samples' whole answers, or one stream of their events as they come."""
 
-    def whole(self, answers: list[bytes]) -> bytes:
-        if not self._native:
-            documents = [members(answer) for answer in answers]
-            by_sample = [objects(document["choices"]) for document in documents]
-            choices = [choice | {"index": index} for index, choice in enumerate(_by_prompt(by_sample))]
-            joined = _summed(documents)
-            if is_set(joined.get("sglext")):  # with n > 1 the engine lists these even if there are none
-                joined["sglext"] = Raw(encode({"spec_tokens_details": [], **members(joined["sglext"])}))
-            return encode({**joined, "choices": choices})
-        if self._job.dialect == "vertex":
-            if answers[0] == b"[]":
-                return b"[]"
-            return encode({"predictions": _by_prompt([items(members(answer)["predictions"]) for answer in answers])})
-        if self._job.batch:
-            return encode(_by_prompt([items(answer) for answer in answers]))
-        return b"[%b]" % b",".join(answers)
+    def __init__(self, info: RequestInfo) -> None:
+        self.failed = False  # A stream held an error event, after which the client gets no more output.
+        self._info = info
+
+    @abstractmethod
+    def whole(self, answers: list[bytes]) -> bytes: ...
+
+    @abstractmethod
+    def _event(self, sample: int, before: bytes, document: Members) -> bytes: ...
 
     def events(self, sample: int, stream: bytes) -> bytes:
         out = []
@@ -45,16 +34,59 @@ class Join:
             document = members(data)
             if is_set(document.get("error")):
                 self.failed = True
-            elif self._native:
-                data = encode(self._indexed(document, sample))
-            elif choices := objects(document["choices"]):
-                data = encode({**document, "choices": [self._indexed(choice, sample) for choice in choices]})
+                out.append(events.event(before, data))
             else:
-                kind = "sglext" if is_set(document.get("sglext")) else "usage"
-                self._closing.setdefault((before, kind), {})[sample] = document
-                continue
-            out.append(events.event(before, data))
+                out.append(self._event(sample, before, document))
         return b"".join(out)
+
+    def ending(self) -> bytes:
+        return events.DONE_EVENT
+
+    def _indexed(self, item: Members, sample: int) -> dict[str, object]:
+        prompt = int(bytes(item["index"])) if "index" in item else 0
+        return {**item, "index": prompt * self._info.samples + sample}
+
+
+class GenerateJoin(Join):
+    def __init__(self, info: RequestInfo, wrapper: str) -> None:
+        super().__init__(info)
+        self._wrapper = wrapper
+
+    def whole(self, answers: list[bytes]) -> bytes:
+        if key := self._wrapper:
+            if answers[0] == b"[]":
+                return b"[]"
+            return encode({key: _by_prompt([items(members(answer)[key]) for answer in answers])})
+        if self._info.batch:
+            return encode(_by_prompt([items(answer) for answer in answers]))
+        return b"[%b]" % b",".join(answers)
+
+    def _event(self, sample: int, before: bytes, document: Members) -> bytes:
+        return events.event(before, encode(self._indexed(document, sample)))
+
+
+class OpenAIJoin(Join):
+    def __init__(self, info: RequestInfo) -> None:
+        super().__init__(info)
+        # A stream's closing chunks wait here, by their lines before the data and their kind, and then by sample.
+        self._closing: dict[tuple[bytes, str], dict[int, Members]] = {}
+
+    def whole(self, answers: list[bytes]) -> bytes:
+        documents = [members(answer) for answer in answers]
+        by_sample = [objects(document["choices"]) for document in documents]
+        choices = [choice | {"index": index} for index, choice in enumerate(_by_prompt(by_sample))]
+        joined = _summed(documents)
+        if is_set(joined.get("sglext")):  # With n > 1 the engine lists these details even if there are none.
+            joined["sglext"] = Raw(encode({"spec_tokens_details": [], **members(joined["sglext"])}))
+        return encode({**joined, "choices": choices})
+
+    def _event(self, sample: int, before: bytes, document: Members) -> bytes:
+        if choices := objects(document["choices"]):
+            indexed = [self._indexed(choice, sample) for choice in choices]
+            return events.event(before, encode({**document, "choices": indexed}))
+        kind = "sglext" if is_set(document.get("sglext")) else "usage"
+        self._closing.setdefault((before, kind), {})[sample] = document
+        return b""
 
     def ending(self) -> bytes:
         closing = [] if self.failed else sorted(self._closing.items(), key=lambda entry: entry[0][::-1])
@@ -63,10 +95,6 @@ class Join:
             for (before, _), by_sample in closing
         ]
         return b"".join(chunks) + events.DONE_EVENT
-
-    def _indexed(self, item: Members, sample: int) -> dict[str, object]:
-        prompt = int(bytes(item["index"])) if "index" in item else 0
-        return {**item, "index": prompt * self._job.samples + sample}
 
 
 def _by_prompt(by_sample: list[list[Any]]) -> list[Any]:

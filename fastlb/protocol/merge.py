@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Raw
 
 from . import events
-from .job import Job
+from .request import RequestInfo
 from .splice import GAP, NULL, Members, cut_numbers, decode, encode, is_set, items, members, objects
 
 _ZERO, _NONE = Raw(b"0"), Raw(b"[]")
+_ABORT = Raw(b'"abort"')
 _EMPTY_ROWS = (NULL, _NONE)
-# What a worker's answer of another shape raises here.
 MISSHAPEN = (msgspec.DecodeError, LookupError, TypeError, ValueError)
 
 
@@ -26,6 +26,11 @@ _read_item = msgspec.json.Decoder(_Item).decode
 
 
 class Merge(ABC):
+    """Holds prefill's part of one answer, and adds it to decode's whole answer or to each of its events.
+
+    An answer of another shape than SGLang's raises one of MISSHAPEN.
+    """
+
     def __init__(self, decode_repeats_prompt_rows: bool) -> None:
         self._repeats = decode_repeats_prompt_rows
 
@@ -48,10 +53,10 @@ class Merge(ABC):
         into["routed_experts"] = Raw(b'"%b"' % base64.b64encode(rows))
 
 
-class _NativeMerge(Merge):
-    def __init__(self, job: Job, prefill: bytes, streamed: bool, repeats: bool) -> None:
+class GenerateMerge(Merge):
+    def __init__(self, info: RequestInfo, prefill: bytes, streamed: bool, repeats: bool, wrapper: str) -> None:
         super().__init__(repeats)
-        self._vertex, self._batch = job.dialect == "vertex", job.batch
+        self._wrapper, self._batch = wrapper, info.batch
         if streamed:
             found = [_cut_item(data) for _, data in events.split(prefill) if data != events.DONE]
             self._prefill = {item.index: item.meta_info for item in found}
@@ -63,20 +68,20 @@ class _NativeMerge(Merge):
     def _items(self, answer: bytes) -> list[Raw]:
         if answer == b"[]":
             return []
-        return items(members(answer)["predictions"] if self._vertex else answer)
+        return items(members(answer)[self._wrapper] if self._wrapper else answer)
 
     def whole(self, answer: bytes) -> bytes:
         if not self._batch:
             return self._merged(answer, 0)
         merged = [Raw(self._merged(item, at)) for at, item in enumerate(self._items(answer))]
-        return encode({"predictions": merged} if self._vertex and merged else merged)
+        return encode({self._wrapper: merged} if self._wrapper and merged else merged)
 
     def _event(self, before: bytes, data: bytes) -> bytes:
         return events.event(before, data if data == events.DONE else self._merged(data, None))
 
     def _merged(self, text: bytes | Raw, index: int | None) -> bytes:
         item = members(text)
-        if "meta_info" not in item:  # an error
+        if "meta_info" not in item:  # The item is an error.
             return bytes(text)
         meta = members(item["meta_info"])
         prefill = self._prefill[int(bytes(item.get("index", _ZERO))) if index is None else index]
@@ -91,9 +96,15 @@ class _NativeMerge(Merge):
             meta["output_token_logprobs"] = _NONE
             if "output_token_logprobs_length" in meta:
                 meta["output_token_logprobs_length"] = _ZERO
-        if "routed_experts" in prefill and ("routed_experts" in meta or is_set(meta.get("finish_reason"))):
+        if _is_aborted_without_output(meta):
+            meta.pop("routed_experts", None)  # A trainer could match the prompt's rows to no token.
+        elif "routed_experts" in prefill and ("routed_experts" in meta or is_set(meta.get("finish_reason"))):
             self._join_experts(prefill, meta)
         return encode({**item, "meta_info": meta})
+
+
+def _is_aborted_without_output(meta: Members) -> bool:
+    return meta.get("completion_tokens", _ZERO) == _ZERO and b'"abort"' in bytes(meta.get("finish_reason", NULL))
 
 
 def _cut_item(text: bytes) -> _Item:
@@ -106,11 +117,11 @@ def _cut_item(text: bytes) -> _Item:
     return _read_item(text)
 
 
-class _OpenAIMerge(Merge):
-    def __init__(self, job: Job, prefill: bytes, streamed: bool, repeats: bool) -> None:
+class OpenAIMerge(Merge):
+    def __init__(self, info: RequestInfo, prefill: bytes, streamed: bool, repeats: bool) -> None:
         super().__init__(repeats)
-        self._echoes, self._silent = job.echoes, job.silent
-        self._choices: dict[bytes, Members] = {}  # prefill's first of each index, until it is merged
+        self._echoes, self._no_output = info.echoes, info.no_output
+        self._choices: dict[bytes, Members] = {}  # Prefill's first choice of each index waits here for decode's.
         self._extension: Members = {}
         self._last: Members = {}
         for text in [data for _, data in events.split(prefill) if data != events.DONE] if streamed else [prefill]:
@@ -122,22 +133,27 @@ class _OpenAIMerge(Merge):
 
     def whole(self, answer: bytes) -> bytes:
         document = members(answer)
-        choices = [self._choice(choice) for choice in objects(document["choices"])]
+        given = objects(document["choices"])
+        if given and given[0].get("finish_reason") == _ABORT and not _tokens_in(document):
+            return answer  # A trainer could match prefill's part to no token.
+        choices = [self._choice(choice) for choice in given]
         self._extend(document)
         return encode({**document, "choices": choices})
 
     def _event(self, before: bytes, data: bytes) -> bytes:
         document = {} if data == events.DONE else members(data)
         if choices := objects(document.get("choices", _NONE)):
+            if not self._last and choices[0].get("finish_reason") == _ABORT:
+                self._extension = {}  # The abort came before any output.
             self._last = document
-            if self._silent and is_set(choices[0].get("logprobs")):
+            if self._no_output and is_set(choices[0].get("logprobs")):
                 return b""
             if self._echoes and any(bytes(choice["index"]) in self._choices for choice in choices):
                 data = encode({**document, "choices": [self._choice(choice) for choice in choices]})
         elif self._extension and is_set(document.get("sglext")):
             self._extend(document)
             data = encode(document)
-        elif self._extension and "error" not in document:  # after one token decode has no rows, and no chunk for them
+        elif self._extension and "error" not in document:  # After one token decode has no rows, and no chunk for them.
             chunk = {**self._last, "choices": _NONE, "usage": NULL}
             self._extend(chunk)
             return events.event(b"", encode(chunk)) + events.event(before, data)
@@ -155,7 +171,7 @@ class _OpenAIMerge(Merge):
             prompt, output = members(prefill["logprobs"]), members(choice["logprobs"])
             joined = {key: items(prompt[key])[:-1] + items(values) for key, values in output.items()}
             choice["logprobs"] = Raw(encode(joined))
-        if self._silent and is_set(choice.get("logprobs")):
+        if self._no_output and is_set(choice.get("logprobs")):
             choice["logprobs"] = Raw(b'{"content":[]}')
         if is_set(choice.get("meta_info")) and is_set(prefill.get("meta_info")):
             meta = members(choice["meta_info"])
@@ -164,6 +180,5 @@ class _OpenAIMerge(Merge):
         return choice
 
 
-def merge_for(job: Job, prefill: bytes, streamed: bool, decode_repeats_prompt_rows: bool) -> Merge:
-    kind = _NativeMerge if job.dialect in ("generate", "vertex") else _OpenAIMerge
-    return kind(job, prefill, streamed, decode_repeats_prompt_rows)
+def _tokens_in(answer: Members) -> bool:
+    return is_set(answer.get("usage")) and members(answer["usage"]).get("completion_tokens", _ZERO) != _ZERO

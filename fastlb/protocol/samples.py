@@ -4,45 +4,39 @@ import uuid
 
 from msgspec import Raw
 
-from .fields import MAX_PROMPTS, BadRequestError, integer, read_sampling
-from .job import Job
-from .splice import encode, extended, first_byte, items
+from .fields import MAX_PROMPTS, BadRequestError, integer
+from .request import Body, RequestInfo
+from .splice import encode
 
 MAX_SAMPLES = 1024
-MAX_OPENAI_SAMPLES = 128  # the engine's own limit
-_MAX_COPIED = 64 * 2**20  # bytes of parameters over all samples
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # the engine's, so that a seeded answer equals a plain server's
+MAX_OPENAI_SAMPLES = 128  # This is the engine's own limit.
+_MAX_COPIED = 64 * 2**20  # All samples together may hold this many bytes of parameters.
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # The engine uses this stride, so a seeded answer equals a plain server's.
 
 
-def check(job: Job) -> None:
+def check(info: RequestInfo, body: Body, max_samples: int) -> None:
     """Raises BadRequestError if the samples are too many to send as requests of their own."""
-    limit = MAX_SAMPLES if job.dialect in ("generate", "vertex") else MAX_OPENAI_SAMPLES
-    if job.samples > limit:
-        raise BadRequestError(f"n must be at most {limit}, got {job.samples}.")
-    if job.samples * job.size > MAX_PROMPTS:
+    if info.samples > max_samples:
+        raise BadRequestError(f"n must be at most {max_samples}, got {info.samples}.")
+    if info.samples * info.size > MAX_PROMPTS:
         raise BadRequestError(f"n times the number of prompts must be at most {MAX_PROMPTS}.")
-    if job.samples * (len(job.fields.sampling_params) + len(job.parameters)) > _MAX_COPIED:
+    if info.samples * body.copied > _MAX_COPIED:
         raise BadRequestError(f"n copies of the sampling parameters are over the limit of {_MAX_COPIED} bytes.")
 
 
-def edits(job: Job, index: int) -> tuple[bytes, tuple[str, ...]]:
-    """The edits that make this request one of its samples, and that sample's own rids."""
-    if job.dialect in ("generate", "vertex"):
-        given = job.fields.sampling_params
-        each = items(given) if first_byte(given) == b"[" else [given]
-        copies = [
-            Raw(extended(one, _one_sample("sampling_seed", read_sampling(one).sampling_seed, index))) for one in each
-        ]
-        own = b',"sampling_params":' + encode(copies if first_byte(given) == b"[" else copies[0])
-    else:
-        own = _one_sample("seed", job.fields.seed, index)
-    if not job.rids:
-        return own, ()
-    rids = tuple(uuid.uuid4().hex for _ in range(job.size))  # of one width: the engine aborts by prefix
-    return own + b',"rid":' + encode(rids if job.batch else rids[0]), rids
+def own_rids(info: RequestInfo) -> tuple[bytes, tuple[str, ...]]:
+    """Rids for one sample, and the edit that sets them.
+
+    An engine aborts every rid with a given prefix. So each starts with the client's, which a trainer may abort at the
+    engines, and all have one width, so that none is the prefix of another.
+    """
+    if not info.rids:
+        return b"", ()
+    rids = tuple(f"{rid[:128]}-{uuid.uuid4().hex}" for rid in (info.engine_rids * info.size)[: info.size])
+    return b',"rid":' + encode(rids if info.batch else rids[0]), rids
 
 
-def _one_sample(seed_name: str, given: Raw, index: int) -> bytes:
+def one_sample(seed_name: str, given: Raw, index: int) -> bytes:
     seed = integer(given)
     if seed is None or not index:
         return b',"n":1'

@@ -1,4 +1,4 @@
-"""One request's life: entry, admission, legs, retries and exit."""
+"""One request's bytes: its samples and their attempts. The relay sees the dispatcher, and never the fleet."""
 
 from ..compiled import search_path
 

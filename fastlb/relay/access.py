@@ -1,6 +1,7 @@
 """Who may call what."""
 
 import ipaddress
+import logging
 from hmac import compare_digest
 
 from ..args import RouterArgs
@@ -9,6 +10,9 @@ from ..http.errors import HttpError
 from ..http.request import Head
 from ..protocol.routes import Access
 
+log = logging.getLogger("fastlb.relay")
+
+_MAX_LOGGED = 1024
 _RELAYED = (b"forwarded", b"via", b"x-real-ip", b"x-forwarded-", b"x-envoy-", b"cf-connecting-ip", b"true-client-ip")
 _FROM_A_PAGE = (b"origin", b"referer", b"sec-fetch-site")
 _CHALLENGE = b"www-authenticate: Bearer\r\n"
@@ -27,9 +31,12 @@ def presents(head: Head, key: str | None) -> bool:
 
 
 class Guard:
+    """Decides from a head, and from the caller's address, whether a route may be called."""
+
     def __init__(self, args: RouterArgs) -> None:
         self._args = args
         self._networks = [ipaddress.ip_network(network) for network in args.admin_allow]
+        self._refused: set[str] = set()
 
     def denial(self, access: Access, head: Head, client: ClientConnection) -> HttpError | None:
         api_key, admin_key = self._args.api_key, self._args.admin_api_key
@@ -40,8 +47,20 @@ class Guard:
         if api_key and not presents(head, api_key):
             return HttpError(401, "Unauthorized: send the API key as a bearer token or in x-api-key.", _CHALLENGE)
         if access == "admin" and not self._trusted(head, client):
+            self._log_once(client)
             return HttpError(403, _NOT_TRUSTED)
         return None
+
+    def _log_once(self, client: ClientConnection) -> None:
+        """Engines register themselves from other machines, and some trainers then hang without a word."""
+        address = (client.transport.get_extra_info("peername") or ["an unknown address"])[0]
+        if address not in self._refused and len(self._refused) < _MAX_LOGGED:
+            self._refused.add(address)
+            log.warning(
+                "Refused an admin call from %s. To allow that address, set --admin-allow %s or FASTLB_ADMIN_ALLOW=%s;"
+                " a call through a proxy or from a web page needs --admin-api-key.",
+                *[address] * 3,
+            )
 
     def cors_headers(self, head: Head) -> bytes:
         origin, allowed = head.headers.get(b"origin"), self._args.cors_allowed_origins
@@ -58,7 +77,7 @@ class Guard:
     def _trusted(self, head: Head, client: ClientConnection) -> bool:
         if any(name.startswith(_RELAYED) or name in _FROM_A_PAGE for name in head.headers):
             return False
-        if head.headers.get(b"user-agent", b"").startswith(b"Mozilla/"):  # a page can fetch with none of those
+        if head.headers.get(b"user-agent", b"").startswith(b"Mozilla/"):  # A page can fetch with none of those headers.
             return False
         peer, ours = client.transport.get_extra_info("peername"), client.transport.get_extra_info("sockname")
         if not (peer and ours):

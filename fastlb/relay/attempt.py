@@ -1,188 +1,330 @@
-"""One try: judging what its legs say, and passing decode's answer on."""
+"""One attempt: turning what its legs say into events, and passing the answer on."""
 
+import asyncio
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Final, Protocol
 
+from ..dispatch import failures
+from ..dispatch.failures import Failure
+from ..dispatch.labels import LabelCheck
+from ..dispatch.lease import Claim, Lease
 from ..http.fetch import Reply
 from ..http.response import Response
+from ..http.upstream import Message, Transfer
 from ..protocol import events
-from ..protocol.errors import ABORTED, fault_in
-from ..protocol.job import Job
-from ..protocol.merge import MISSHAPEN, Merge, merge_for
-from . import failures
-from .failures import Failure
-from .leg import Leg
+from ..protocol.faults import ABORTED, Fault, fault_in, label_in
+from ..protocol.merge import MISSHAPEN, Merge
+from .request import Request
+from .state import Event
 
-if TYPE_CHECKING:
-    from .call import Call
+log: Final = logging.getLogger("fastlb.relay")
 
-log = logging.getLogger("fastlb.relay")
+_MAX_HELD: Final = 2**20  # Past this many bytes of held output, the main leg is no longer read.
+_HEARSAY_SECS: Final = 0.5  # A leg that reports its partner's failure waits this long for the partner's own word.
+_LABEL_SECS: Final = 0.05  # An answer waits this long for prefill's label. Then the worker is asked instead.
+_MIXED: Final = Failure(failures.MIXED, 503, "The weights changed on one of this request's workers and not the other.")
 
-_MAX_HELD = 2**20  # of decode's output, while a merge waits for prefill
+
+class Listener(Protocol):
+    """The sample that an attempt belongs to."""
+
+    def on_event(self, event: Event, failure: Failure | None) -> None: ...
+    def on_answer(self, headers: bytes, body: bytes) -> None: ...
+    def on_events(self, headers: bytes, events: bytes, last: bool) -> None: ...
+    def judge(self, status: int, message: str, reply: Reply | None, claim: Claim) -> Failure: ...
+    def expects_late_abort(self) -> bool: ...
+
+
+class Leg(Transfer):
+    """The request to one worker."""
+
+    def __init__(self, attempt: "Attempt", claim: Claim, message: Message, is_main: bool) -> None:
+        super().__init__(message, is_main)  # Prefill's stream is short, and is read whole.
+        self.claim = claim
+        self._attempt = attempt
+
+    def on_response(self, response: Response, body: bytes) -> None:
+        if self.streams:
+            self._attempt.main_answered(response, body)
+        else:
+            self._attempt.prefill_answered(self.claim, response, body)
+
+    def on_stream(self, response: Response, payload: bytes, piped: bytes) -> None:
+        self._attempt.main_streamed(response, payload, piped)
+
+    def on_failure(self, error: Exception) -> None:
+        self._attempt.lost(self.claim, error)
 
 
 class Attempt:
-    __slots__ = (
-        "_call", "_exchange", "_held", "_merge", "_merging", "_refused", "_response", "_seen", "decode", "prefill",
-    )  # fmt: skip
+    """Owns the legs of one lease, and the output that the client cannot have yet.
 
-    def __init__(self, call: "Call", merging: bool) -> None:
-        self.prefill: Leg | None = None  # while it runs
-        self.decode: Leg | None = None  # or the only leg
-        self._call, self._exchange = call, call.exchange
-        self._merging = merging
+    An attempt only reports: its listener looks each event up in the table, and closes it. After `close` it reports
+    nothing more. It holds output back while the first events may still be an error, while a merge lacks prefill's
+    part, and while the legs' labels are in doubt. It passes on only whole events, so an error event can always follow.
+    """
+
+    def __init__(self, listener: Listener, request: Request, lease: Lease, labels: LabelCheck) -> None:
+        self.lease = lease
+        self.failure: Failure | None = None  # The answer held this error, which the client got as it was.
+        self.committed = False  # The client has output.
+        self._listener = listener
+        self._request = request
+        self._labels = labels
+        self._prefill: Leg | None = None  # Each leg is set from `send` until it is closed.
+        self._main: Leg | None = None
+        self._response: Response | None = None  # This is the main leg's.
+        self._held: bytes | bytearray = b""
+        self._awaits_merge = lease.prefill is not None and request.info.merges
         self._merge: Merge | None = None
-        self._response: Response | None = None  # decode's
-        self._held: bytes | bytearray = b""  # what the client cannot have yet
-        self._seen = False  # decode has produced output
-        self._refused = False  # which was a refusal
+        self._was_aborted = False  # The main leg's first output says so.
+        self._hearsay: Failure | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._compares_labels = request.dialect.carries_label and lease.label is not None
+        self._checking_labels = False
+        self._prefill_label: bytes | None = None
+        self._main_label: bytes | None = None
+
+    # Orders from the sample
+
+    def send(self, edits: bytes, fresh: bool) -> None:
+        request, lease = self._request, self.lease
+        prefill, main = lease.prefill, lease.main
+        if prefill is not None:
+            edits += request.body.pair_edits
+        tail = request.body.tail(edits + lease.main_edits)
+        if prefill is not None:
+            own = tail if lease.prefill_edits is lease.main_edits else request.body.tail(edits + lease.prefill_edits)
+            self._prefill = Leg(self, prefill, request.message(prefill.host_line, own), False)
+            prefill.send(self._prefill, fresh)
+        self._main = Leg(self, main, request.message(main.host_line, tail), True)
+        main.send(self._main, fresh)
+
+    def commit(self) -> None:
+        self.committed = True
+        self.lease.main.begin_stream()
+        if self._main is not None:
+            self._main.forget_message()
+
+    def flow(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
+        """Follow the client's pace. If the stream needs only forwarding, its tokens now go straight to `pipe`."""
+        connection = self._main.connection if self._main is not None else None
+        if connection is not None and self._response is not None:
+            connection.pause(paused)
+            forwards = self._merge is None and not (self._held or self._checking_labels)
+            if forwards and self._response.between_chunks:
+                connection.pipe_to(pipe)
+
+    def close_prefill(self, drain: bool = False) -> None:
+        prefill, self._prefill = self._prefill, None
+        if prefill is not None:
+            prefill.cancel(drain)
 
     def close(self, drain: bool) -> None:
-        prefill, decode = self.prefill, self.decode
-        self.prefill = self.decode = None
-        if prefill is not None:
-            prefill.release(drain)
-        if decode is not None:
-            decode.release()
+        """With `drain`, prefill may finish its answer unread, so that its connection is kept."""
+        self.close_prefill(drain)
+        main, self._main = self._main, None
+        if main is not None:
+            main.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
 
-    def prefilled(self, leg: Leg, response: Response, body: bytes) -> None:
-        job, streamed = self._exchange.job, bool(response.delimiter)
+    # The prefill leg
+
+    def prefill_answered(self, claim: Claim, response: Response, body: bytes) -> None:
+        request, streamed = self._request, bool(response.delimiter)
         if response.status != 200:
-            self._prefill_failed(leg, self._refusal(response, body))
+            self._fail(self._refusal(claim, response, body))
             return
         fault = fault_in(body, streamed)
-        if fault is not None and not (self._refused and 400 <= fault.status < 500):
-            reply = Reply(200, body, response.headers) if streamed and not _holds_items(job, body) else None
-            self._prefill_failed(leg, self._judge(*fault, reply))
+        # If decode has refused some prompts of a batch, prefill refuses the same ones, and the others go on.
+        if fault is not None and not (self.failure is not None and 400 <= fault.status < 500):
+            reply = Reply(200, body, response.headers) if streamed and not self._speaks_of_items(body) else None
+            self._fail(self._listener.judge(fault.status, fault.message, reply, claim))
             return
-        if self._merging and self.decode is not None:
+        if self._awaits_merge:
             try:
-                self._merge = merge_for(job, body, streamed, self.decode.seat.worker.card.older_than(1))
+                self._merge = request.dialect.merge(request.info, body, streamed, self.lease.main.repeats_prompt_rows)
             except MISSHAPEN:
-                self.lost(leg, ValueError("its answer is not SGLang's"))
+                self.lost(claim, ValueError("its answer is not SGLang's"))
                 return
-        self.prefill = None
-        leg.release()
-        leg.succeeded()
-        if self._merging and self._seen:
+            self._awaits_merge = False
+        if self._compares_labels:
+            self._prefill_label = label_in(body)
+        claim.hear()
+        self._listener.on_event("prefill_done", None)
+        if self._hearsay is not None:
+            self._report(self._hearsay)
+        elif self.lease.main.has_output:
             self._pass_on()
 
-    def _prefill_failed(self, leg: Leg, failure: Failure) -> None:
-        if self._seen and not (self._merging or self._exchange.job.batch):  # decode has what it needs
-            self.prefill = None
-            leg.release()
-        else:
-            self._call.fail(failure, leg)
+    # The main leg
 
-    def lost(self, leg: Leg, error: Exception) -> None:
-        worker = leg.seat.worker
-        failure = failures.of_error(error, worker.role)
-        if failure.kind is not failures.STALE:
-            log.warning("%s failed request %r: %s", worker.url, self._exchange.id.decode("latin-1"), error)
-        if failure.kind is failures.UNREACHED:
-            worker.suspect.set()
-        if leg is self.prefill:
-            self._prefill_failed(leg, failure)
-        else:
-            self._call.fail(failure, leg)
-
-    def _refusal(self, response: Response, body: bytes) -> Failure:
-        reply = Reply(response.status, body, response.headers)
-        return self._judge(reply.status, body[:2048].decode(errors="replace"), reply)
-
-    def _judge(self, status: int, message: str, reply: Reply | None) -> Failure:
-        return failures.of_answer(status, message, reply, retrying=self._call.retries is not None)
-
-    def answered(self, leg: Leg, response: Response, body: bytes) -> None:
+    def main_answered(self, response: Response, body: bytes) -> None:
         if response.status != 200:
-            self._call.fail(self._refusal(response, body), leg)
-        elif (fault := fault_in(body, False)) is not None and fault.status != ABORTED:
-            self._call.fail(self._judge(*fault, None), leg)
-        else:
-            self._response, self._held = response, body
-            self._accept(leg)
-            self._pass_on()
+            self._fail(self._refusal(self.lease.main, response, body))
+            return
+        fault = fault_in(body, False)
+        if fault is not None and not self._is_own_abort(fault, b'"completion_tokens":0' in body):
+            self._fail(self._listener.judge(fault.status, fault.message, None, self.lease.main))
+            return
+        self._response, self._held = response, body
+        self._accept(body)
+        self._pass_on()
 
-    def streamed(self, leg: Leg, response: Response, payload: bytes) -> None:
+    def main_streamed(self, response: Response, payload: bytes, piped: bytes) -> None:
         held, self._response = self._held, response
         if held:
             if isinstance(held, bytes):
                 held = bytearray(held)
             held += payload
         self._held = held = held or payload
-        if not (response.done or b"\n" in payload):  # the middle of a long event
+        if not (response.done or b"\n" in payload):  # This is the middle of a long event.
             return
-        if not self._seen:
+        if self.lease.main.has_output:
+            self.lease.main.hear()
+            if piped:
+                self._look_for_error(piped)
+        else:
             first = bytes(held if response.done else held[: events.whole_events_end(held, response.delimiter)])
             if events.is_preamble(first):
                 if response.done:
-                    self.lost(leg, ValueError("its stream ended before any output"))
+                    self.lost(self.lease.main, ValueError("its stream ended before any output"))
                 return
-            if not self._first_events_are_good(leg, response, first):
+            if not self._may_pass_on_first(response, first):
                 return
-            self._accept(leg)
+            self._accept(first)
         self._pass_on()
 
-    def _first_events_are_good(self, leg: Leg, response: Response, first: bytes) -> bool:
+    def _may_pass_on_first(self, response: Response, first: bytes) -> bool:
+        """A 200 can hold an error. A refusal looks as a plain server's does, so it is passed on."""
         fault = fault_in(first, True)
-        if fault is None or fault.status == ABORTED:
+        if fault is None or self._is_own_abort(fault, True):
             return True
-        job = self._exchange.job
-        if job.dialect not in ("responses", "messages") and not first.endswith(events.DONE_EVENT):
-            first += events.DONE_EVENT
-        reply = None if _holds_items(job, first) else Reply(200, first, response.headers)
-        failure = self._judge(*fault, reply)
+        last_event, is_partial = self._request.dialect.last_event, self._speaks_of_items(first)
+        reply = None if is_partial else Reply(200, first.removesuffix(last_event) + last_event, response.headers)
+        failure = self._listener.judge(fault.status, fault.message, reply, self.lease.main)
         if failure.kind is not failures.REFUSED:
-            self._call.fail(failure, leg)
+            self._fail(failure)
             return False
-        # A plain server's refusal looks the same, and the other items of a batch go on.
-        self._refused, self._exchange.cause, self._exchange.phase = True, "refused", self._call.phase
-        if self.prefill is not None and not _holds_items(job, first):
-            self.prefill.release()
-            self.prefill, self._merging = None, False
+        self.failure = failure
+        if self._prefill is not None and not is_partial:
+            self._awaits_merge = False
+            self._listener.on_event("refusal", None)
         return True
 
-    def _accept(self, leg: Leg) -> None:
-        self._seen = True
-        if self._call.retries is not None:
-            self._call.retries.settle(succeeded=True)
-        leg.succeeded()
+    def _is_own_abort(self, fault: Fault, is_empty: bool) -> bool:
+        """Whether this is a worker's answer to an abort, which the client gets, with whatever output it has."""
+        self._was_aborted = fault.status == ABORTED and not (is_empty and self._listener.expects_late_abort())
+        return self._was_aborted
+
+    def _accept(self, first: bytes) -> None:
+        self.lease.main.hear()
+        if self._compares_labels:
+            self._main_label = label_in(first)
+
+    def _look_for_error(self, stream: bytes) -> None:
+        if self.failure is None and (fault := fault_in(stream, True)) is not None:
+            self.failure = self._listener.judge(fault.status, fault.message, None, self.lease.main)
 
     def _pass_on(self) -> None:
-        """Hand what decode has sent to the exchange, unless a merge still waits for prefill."""
-        leg, response, merge, held = self.decode, self._response, self._merge, self._held
-        assert leg is not None and response is not None
-        if self._merging and merge is None:
-            if leg.connection is not None and len(held) > _MAX_HELD:
-                leg.connection.pause(True)
+        response, held, merge = self._response, self._held, self._merge
+        assert response is not None
+        if self._awaits_merge or (self._compares_labels and not self._labels_agree(response.done)):
+            if self._main is not None and self._main.connection is not None:
+                self._main.connection.pipe_to(None)
+                if len(held) > _MAX_HELD:
+                    self._main.connection.pause(True)
             return
-        try:
-            if response.delimiter:
-                end = len(held) if response.done else events.whole_events_end(held, response.delimiter)
-                self._held = held[end:] if end else held
-                output = bytes(held[:end]) if merge is None else merge.events(bytes(held[:end]))
-            else:
-                output = bytes(held) if merge is None else merge.whole(bytes(held))
-        except MISSHAPEN:
-            self.lost(leg, ValueError("its answer is not SGLang's"))
-            return
+        end = len(held) if response.done else events.whole_events_end(held, response.delimiter)
+        output, self._held = bytes(held[:end]), held[end:] if end else held
+        if self.committed:
+            self._look_for_error(output)
+        if merge is not None:
+            try:
+                output = merge.events(output) if response.delimiter else merge.whole(output)
+            except MISSHAPEN:
+                self.lost(self.lease.main, ValueError("its answer is not SGLang's"))
+                return
         if response.done:
-            self._call.close(drain=True)
-            if self._call.written and (fault := fault_in(response.ending, True)):  # passed on, but the log should know
-                self._exchange.cause = self._judge(*fault, None).kind.cause
-                self._exchange.phase = "stream"
-        if not response.delimiter:
-            self._exchange.answered(self._call, response.headers, output)
+            self._listener.on_event("done", None)
+        elif output and not self.committed:
+            self._listener.on_event("batch_output" if self._request.info.batch else "output", None)
+        if response.delimiter:
+            self._listener.on_events(response.headers, output, response.done)
+        else:
+            self._listener.on_answer(response.headers, output)
+
+    # Labels
+
+    def _labels_agree(self, is_last: bool) -> bool:
+        """Whether output may go on. Prefill's label may come after the first tokens, but not after the last."""
+        expected, prefill, main = self.lease.label, self._prefill_label, self._main_label
+        if self._checking_labels:
+            return False
+        if main is not None and main == expected and prefill is None and self._prefill is not None:
+            if is_last and self._timer is None:
+                self._timer = asyncio.get_running_loop().call_later(_LABEL_SECS, self._check_labels)
+            return not is_last
+        as_expected = main == expected and (prefill == expected or self.lease.prefill is None)
+        if main is None or as_expected or self._labels.is_explained(self.lease, prefill, main):
+            self._compares_labels = False
+            return True
+        self._check_labels()
+        return False
+
+    def _check_labels(self) -> None:
+        if self._compares_labels and not self._checking_labels and self._main_label is not None:
+            self._checking_labels = True
+            self._labels.start(self.lease, self._prefill_label, self._main_label, self.committed, self._labels_checked)
+
+    def _labels_checked(self, agree: bool) -> None:
+        self._compares_labels = self._checking_labels = False
+        if self._main is None:
             return
-        if output and not self._call.written:
-            leg.began()
-        self._exchange.streamed(self._call, response.headers, output, response.done)
-        if (connection := leg.connection) is not None:
-            connection.pause(self._exchange.client.full)
-            if merge is None and not self._held and response.between_chunks:
-                connection.pipe = self._exchange.pipe
+        if agree:
+            self._pass_on()
+        else:
+            self._listener.on_event("failed", _MIXED)
 
+    # Failures
 
-def _holds_items(job: Job, stream: bytes) -> bool:
-    """Whether a failed stream speaks of some items of a batch, and so cannot stand for the whole."""
-    return job.batch and (b'"meta_info"' in stream or b'"choices"' in stream)
+    def lost(self, claim: Claim, error: Exception) -> None:
+        failure = failures.of_error(error, claim.role)
+        if failure.kind is not failures.STALE:
+            log.warning("%s failed request %r: %s", claim.url, self._request.id.decode("latin-1"), error)
+        self._fail(failure)
+
+    def _refusal(self, claim: Claim, response: Response, body: bytes) -> Failure:
+        reply = Reply(response.status, body, response.headers)
+        return self._listener.judge(reply.status, body[:2048].decode(errors="replace"), reply, claim)
+
+    def _fail(self, failure: Failure) -> None:
+        if self._hearsay is not None:
+            self._report(failures.weigh(self._hearsay, failure))
+        elif self._prefill is not None and not self.lease.main.has_output and failures.is_hearsay(failure):
+            self._hearsay = failure
+            if failure.role != "prefill" and self._main is not None:
+                self._main.cancel()
+            self._timer = asyncio.get_running_loop().call_later(_HEARSAY_SECS, self._report, failure)
+        else:
+            self._report(failure)
+
+    def _report(self, failure: Failure) -> None:
+        self._hearsay = None
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._prefill is None or failure.role != "prefill":
+            self._listener.on_event("failed", failure)
+            return
+        # Prefill often fails just because decode was aborted, and an aborted request is never retried.
+        self._listener.on_event("prefill_failed", failures.ABORT if self._was_aborted else failure)
+        if self._main is not None:
+            self._pass_on()
+
+    def _speaks_of_items(self, stream: bytes) -> bool:
+        """Whether a failed stream speaks of some prompts of a batch, and so cannot stand for the whole."""
+        return self._request.info.batch and (b'"meta_info"' in stream or b'"choices"' in stream)

@@ -9,13 +9,12 @@ from time import monotonic
 import orjson
 
 from ..args import RouterArgs
-from ..fleet.worker import bearer
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
-from ..http.fetch import JSON
+from ..http.fetch import JSON, bearer
 from ..http.request import Head
 from ..protocol import routes
-from ..protocol.errors import error_body
+from ..protocol.dialects import DIALECTS
 from ..telemetry.access import AccessLog
 from ..telemetry.counters import Cause, Counters, Phase
 from .access import Guard, presents
@@ -25,13 +24,13 @@ _MAX_ID = 200
 _MAX_LOGGED_PATH = 200
 _FORWARDED = frozenset((b"content-type", b"accept", b"traceparent", b"tracestate", b"baggage", b"x-sgl-routing-key"))
 _PLAIN_TEXT = re.compile(rb"[\w./:@+-]+")
-_NOWHERE = routes.Route("other", (), "open", "", "native")
+_NOWHERE = routes.Route("other", (), "open", "", "sglang")
 
-Serve = Callable[["Entry", ClientConnection, Body, bytes], None]
+Serve = Callable[["RouteHandler", ClientConnection, Body, bytes], None]
 
 
-class Door:
-    """What all entries share."""
+class HandlerFactory:
+    """Makes a handler for each new head, and holds what all handlers share."""
 
     def __init__(
         self,
@@ -40,47 +39,54 @@ class Door:
         access_log: AccessLog,
         relay: Serve,
         control: Serve,
-        lend_key: Callable[[bytes], object],
+        probe_with_client_key: Callable[[bytes], object],
     ) -> None:
         self.args, self.counters, self.access_log = args, counters, access_log
-        self.relay, self.control, self.lend_key = relay, control, lend_key
+        self.relay, self.control, self.probe_with_client_key = relay, control, probe_with_client_key
         self.guard = Guard(args)
         self.id_headers = [name.strip().lower().encode() for name in args.request_id_headers or _ID_HEADERS]
         self.id_format = secrets.token_hex(8).encode() + b"%x"
         self.next_id = count(2**60).__next__
 
-    def entry_for(self, head: Head, client: ClientConnection) -> "Entry":
-        return Entry(self, head, client)
+    def handler_for(self, head: Head, client: ClientConnection) -> "RouteHandler":
+        return RouteHandler(self, head, client)
 
 
-class Entry:
-    def __init__(self, door: Door, head: Head, client: ClientConnection) -> None:
-        self.head, self._door = head, door
+class RouteHandler:
+    """All that follows from one head: the route, who may call it, and the headers for the workers and the client.
+
+    A connection keeps its handler for as long as its heads differ only in their length, so nothing here may depend on
+    a body. Every request that a handler counts is recorded once, by `record`.
+    """
+
+    def __init__(self, factory: HandlerFactory, head: Head, client: ClientConnection) -> None:
+        self.head, self._factory = head, factory
         headers = head.headers
-        self.reply_headers = door.guard.cors_headers(head)
+        self.reply_headers = factory.guard.cors_headers(head)
         self._find_route(client)
-        self.needs_body = self.route.access != "open"  # or callers with no key could fill the buffer
+        self.dialect, self.served_by = DIALECTS[self.route.dialect], self.route.handler
+        self.needs_body = self.route.access != "open"  # Otherwise callers with no key could fill the buffer.
         self.routing_key = headers.get(b"x-smg-routing-key") or None
-        self._id = next(filter(None, map(headers.get, door.id_headers)), b"")[:_MAX_ID]
-        self._counters = door.counters.route(self._method_label, self.route.path)
+        self._id = next(filter(None, map(headers.get, factory.id_headers)), b"")[:_MAX_ID]
+        self._counters = factory.counters.route(self._method_label, self.route.path)
         self._logged = ""
-        self._serve = door.relay if self.route.way in routes.RELAYED else door.control
+        self._serve = factory.relay if self.route.handler in routes.RELAYED else factory.control
 
         self.target = head.target
-        if self.route.way == "named_worker":
+        if self.route.handler == "named_worker":
             self.target = b"/" + b"".join(head.target.split(b"/", 3)[3:])
-        elif not self.params:  # as the table spells it
+        elif not self.params:  # Workers get the path as the table spells it.
             self.target = self.route.path.encode() + (b"?" + head.query if head.query else b"")
         self.forwarded = b"".join(
             [b"%b: %b\r\n" % line for line in headers.items() if line[0] in _FORWARDED or line[0][:9] == b"x-sglext-"]
         )
         self.authorization = b""
-        if door.args.api_key:
-            self.authorization = bearer(door.args.api_key)
-        elif (given := headers.get(b"authorization")) and not presents(head, door.args.admin_api_key):
+        if factory.args.api_key:
+            self.authorization = bearer(factory.args.api_key)
+        elif (given := headers.get(b"authorization")) and not presents(head, factory.args.admin_api_key):
             self.authorization = b"authorization: %b\r\n" % given
-            if self.denial is None:  # generation lends it again, and waits for the result
-                door.lend_key(self.authorization)
+            if self.denial is None:  # Generation asks for this reading again, and waits for its result.
+                factory.probe_with_client_key(self.authorization)
         start = b"%b %b HTTP/1.1\r\n" % (head.method.encode(), self.target)
         self.upstream_head = start + self.forwarded + self.authorization
 
@@ -90,9 +96,9 @@ class Entry:
         self.denial: HttpError | None = None
         self._method_label = head.method
         for self.route in found:
-            # HEAD only where GET changes nothing.
+            # HEAD is served only where GET changes nothing.
             if head.method in self.route.methods or (head.method == "HEAD" and self.route.methods == ("GET",)):
-                self.denial = self._door.guard.denial(self.route.access, head, client)
+                self.denial = self._factory.guard.denial(self.route.access, head, client)
                 return
         self._method_label = "other"
         if found:
@@ -105,14 +111,14 @@ class Entry:
         if self.denial is not None:
             self.refuse(client, self.denial)
             return
-        self._counters.requests += 1
-        door = self._door
-        self._serve(self, client, body, self._id or door.id_format % door.next_id())
+        self._counters.count()
+        factory = self._factory
+        self._serve(self, client, body, self._id or factory.id_format % factory.next_id())
 
     def refuse(self, client: ClientConnection, error: HttpError) -> None:
-        self._counters.requests += 1
-        id = self._id or self._door.id_format % self._door.next_id()
-        if b"access-control-allow-methods" in self.reply_headers:  # a preflight from a listed origin
+        self._counters.count()
+        id = self._id or self._factory.id_format % self._factory.next_id()
+        if b"access-control-allow-methods" in self.reply_headers:  # This is a preflight from a listed origin.
             client.respond(200, self.headers_for(id), b"")
             self.record(id, 200, monotonic(), "completed", "control")
         else:
@@ -120,27 +126,31 @@ class Entry:
 
     def reject(self, client: ClientConnection, id: bytes, error: HttpError) -> None:
         """Answer a request that goes no further."""
-        body = error_body(self.route.dialect, error.status, error.message)
+        body = self.dialect.error_body(error.status, error.message)
         client.respond(error.status, JSON + error.headers + self.headers_for(id), body)
         self.record(id, error.status, monotonic(), "rejected", "request")
 
     def headers_for(self, id: bytes) -> bytes:
         return b"%bx-request-id: %b\r\n" % (self.reply_headers, id)
 
+    @property
+    def is_logged(self) -> bool:
+        return self._factory.access_log.enabled
+
+    def record_first_token(self, started: float) -> None:
+        self._factory.counters.first_token.observe(monotonic() - started)
+
     def record(self, id: bytes, status: int, started: float, cause: Cause, phase: Phase, workers: str = "") -> None:
         """Count and log the end of a request."""
-        door, seconds = self._door, monotonic() - started
+        factory, seconds = self._factory, monotonic() - started
         self._counters.duration.observe(seconds)
-        if phase == "done" and status == 200:
-            door.counters.completed += 1
-        else:
-            door.counters.endings[status, cause, phase] += 1
-        if door.access_log.enabled:
-            if not self._logged:  # without the query, which may hold anything
+        factory.counters.count_ending(status, cause, phase)
+        if factory.access_log.enabled:
+            if not self._logged:  # The query is left out, since it may hold anything.
                 path = self.head.target.partition(b"?")[0][:_MAX_LOGGED_PATH]
                 self._logged = f"{self.head.method or '-'} {_quoted(path)}"
             logged_id = _quoted(id) if self._id else id.decode()
-            door.access_log.write(self._logged, logged_id, status, seconds, cause, phase, workers)
+            factory.access_log.write(self._logged, logged_id, status, seconds, cause, phase, workers)
 
 
 def _quoted(text: bytes) -> str:

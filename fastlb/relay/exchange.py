@@ -1,221 +1,231 @@
-"""One client's request, from admission to its one exit."""
+"""One client's request, from its arrival to its one exit."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ..fleet.registry import Group
-from ..fleet.worker import Seat
-from ..http.client import COPY_LIMIT, ClientConnection
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.failures import CANCELLED, Failure
+from ..dispatch.ticket import Demand
+from ..http.client import ClientConnection
 from ..http.errors import RETRY_AFTER
-from ..http.fetch import JSON, Reply
+from ..http.fetch import EVENT_STREAM, JSON, Reply
 from ..protocol import samples
-from ..protocol.errors import error_body, error_event
-from ..protocol.job import Job
 from ..protocol.join import Join
 from ..protocol.merge import MISSHAPEN
 from ..telemetry.counters import Cause, Phase
-from .call import Call
-from .entry import Entry
-from .failures import Failure
-from .leg import Leg
+from .aborts import SentAborts
+from .entry import RouteHandler
+from .request import Request
+from .sample import Sample
 
-if TYPE_CHECKING:
-    from .relay import Relay
-
-_ABORT_SECS = 5.0  # that workers get to end an aborted request themselves, with its partial output
-_RESPONSE_ID = re.compile(rb'"id": ?"([^"\\]{1,256})"')
+_ABORT_SECS = 5.0  # Workers get this long to end an aborted request themselves, with its partial output.
 _MISSHAPEN = "A worker's answer is not SGLang's."
 
 
+class Owner(Protocol):
+    def ended(self, exchange: "Exchange") -> None: ...
+
+
 class Exchange:
-    __slots__ = (
-        "_answers", "_join", "_open", "_prefix", "_streaming", "_timer", "_weights", "aborted", "admitted", "calls",
-        "cause", "client", "entry", "group", "id", "job", "named", "phase", "pipe", "relay", "started",
-    )  # fmt: skip
+    """Owns the client's side of a request: it starts the samples, joins their output and writes it.
+
+    `_exit` is the only way out, and runs once. It closes the samples, gives up the admission slot, and records who
+    ended the request and in which phase. A stream that does not end well never gets its last chunk.
+    """
 
     def __init__(
-        self, relay: "Relay", entry: Entry, client: ClientConnection, id: bytes, job: Job, group: Group | None
+        self,
+        owner: Owner,
+        dispatcher: Dispatcher,
+        sent_aborts: SentAborts,
+        handler: RouteHandler,
+        client: ClientConnection,
+        request: Request,
+        demand: Demand,
     ) -> None:
-        self.relay, self.entry, self.client, self.id, self.job = relay, entry, client, id, job
-        self.group = group  # whose one worker serves it; None for a pair, where there are pairs
+        self.request = request
         self.started = monotonic()
-        self.cause: Cause = "completed"
-        self.phase: Phase = "done"
-        self.named: Seat | None = None  # an admin's choice, whatever its state
-        self.aborted = self.admitted = self._streaming = False
-        self.pipe: Callable[[bytes], None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._prefix = memoryview(job.body)[: job.end]  # one view for all legs and tries
+        self.samples: list[Sample] = []  # This is emptied at the exit, which also frees everything by reference count.
+        self._owner, self._dispatcher, self._handler, self._client = owner, dispatcher, handler, client
+        self._demand = demand
+        self._is_streaming = False
+        self._pipe: Callable[[bytes], None] | None = None
+        self._aborted_in: Phase | None = None
+        self._abort_timer: asyncio.TimerHandle | None = None
         self._join: Join | None = None
-        if job.samples == 1 or group is not None:
-            self.calls = [Call(self, 0, b"", job.engine_rids if job.rids else ())]
-        else:
-            self._join = Join(job)
-            self._answers = [b""] * job.samples
-            self._weights: int | None = None  # that its output so far came from
-            self._open = set(range(job.samples))
-            self.calls = [Call(self, sample, *samples.edits(job, sample)) for sample in range(job.samples)]
-
-    @property
-    def outdated(self) -> bool:
-        """Whether a sample that started now would have other weights than one that has output."""
-        return self._join is not None and self._weights not in (None, self.relay.fleet.weights)
+        info = request.info
+        if not demand.split:
+            rids = info.engine_rids if info.rids else ()
+            self.samples.append(Sample(self, dispatcher, sent_aborts, request, demand, 0, b"", rids))
+            self._unfinished = self._silent = 1
+            return
+        self._join = request.dialect.join(info)
+        self._answers = [b""] * info.samples
+        self._unfinished = self._silent = info.samples  # The client lacks the end of these, and any output of those.
+        for index in range(info.samples):
+            rid_edits, rids = samples.own_rids(info)
+            edits = request.dialect.sample_edits(request.body.fields, index) + rid_edits
+            self.samples.append(Sample(self, dispatcher, sent_aborts, request, demand, index, edits, rids))
 
     def start(self) -> None:
-        for call in self.calls:
-            if self.calls:  # an earlier sample may have ended it
-                call.start()
-
-    def send(self, leg: Leg, tail: bytes, fresh: bool) -> None:
-        worker, prefix = leg.seat.worker, self._prefix
-        length = len(prefix) + len(tail)
-        if length < COPY_LIMIT:
-            form = b"%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b%b"
-            leg.message = form % (self.entry.upstream_head, worker.host_line, self.id, length, prefix, tail)
-        else:
-            form = b"%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n"
-            leg.message = (form % (self.entry.upstream_head, worker.host_line, self.id, length), prefix, tail)
-        if fresh:
-            worker.pool.send_fresh(leg)
-        else:
-            worker.pool.send(leg)
+        for sample in self.samples:
+            sample.start()
 
     # Output
 
-    def answered(self, call: Call, headers: bytes, body: bytes) -> None:
-        if self.relay.checks_ranks and (mismatch := self._rank_mismatch(call, body)):
-            self._end(Reply.of({"error": mismatch}, 500), "rejected", "decode")
-            return
+    def on_answer(self, sample: Sample, headers: bytes, body: bytes) -> None:
         if self._join is not None:
-            self._weights = self.relay.fleet.weights
-            self._answers[call.sample] = body
-            self._open.remove(call.sample)
-            if self._open:
+            self._answers[sample.index] = body
+            self._unfinished -= 1
+            if self._unfinished:
                 return
             try:
                 body = self._join.whole(self._answers)
             except MISSHAPEN:
                 self.end_with_error(502, _MISSHAPEN, "worker_failed")
                 return
-        elif self.job.dialect == "responses":
-            self._remember_response(call, body)
-        self.client.respond(200, headers + self.entry.headers_for(self.id), body)
-        self._exit(200, self.cause, self.phase)
+        self._pin(sample, body)
+        self._client.respond(200, headers + self._handler.headers_for(self.request.id), body)
+        self._finish()
 
-    def streamed(self, call: Call, headers: bytes, events: bytes, last: bool) -> None:
-        client, head = self.client, b""
-        if not (events or last):
-            return
-        if (join := self._join) is not None:
-            self._weights = self.relay.fleet.weights
+    def on_events(self, sample: Sample, headers: bytes, events: bytes, last: bool) -> None:
+        client, join = self._client, self._join
+        if events or last:
+            self._unfinished -= last
+            if join is not None:
+                try:
+                    events = join.events(sample.index, events)
+                    last = join.failed or not self._unfinished
+                    events += join.ending() if last else b""
+                except MISSHAPEN:
+                    self.end_with_error(502, _MISSHAPEN, "worker_failed")
+                    return
+            head = b"" if self._is_streaming else self._begin_stream(sample, headers, events)
+            if self._silent and not last:
+                self._free_body_if_unneeded()
+            client.stream(head, events, last)
             if last:
-                self._open.remove(call.sample)
-            try:
-                events = join.events(call.sample, events)
-                if last := join.failed or not self._open:
-                    events += join.ending()
-            except MISSHAPEN:
-                self.end_with_error(502, _MISSHAPEN, "worker_failed")
+                self._finish()
+        sample.flow(self._pipe, client.full)
+
+    def _begin_stream(self, sample: Sample, headers: bytes, events: bytes) -> bytes:
+        client = self._client
+        self._is_streaming = True
+        self._handler.record_first_token(self.started)
+        if self._join is None and not client.head.http10:
+            self._pipe = client.transport.write
+        self._pin(sample, events)
+        return client.stream_head(headers + self._handler.headers_for(self.request.id))
+
+    def _free_body_if_unneeded(self) -> None:
+        """Samples start in order, so the search for one that may still be retried goes on where it stopped."""
+        while self._silent:
+            sample = self.samples[self._silent - 1]
+            if not (sample.has_output or sample.state == "ended"):
                 return
-        if not self._streaming:
-            head = self._begin_stream(call, headers, events)
-        if not call.written:
-            call.written = True
-            if all(each.written for each in reversed(self.calls)):  # no try is left that would need it
-                self._prefix = memoryview(b"")
-                self.job.forget_body()
-                client.release_body()
-        client.stream(head, events, last)
-        if last:
-            self._exit(200, self.cause, self.phase)
+            self._silent -= 1
+        self.request.body.free()
+        self._client.release_body()
 
-    def _begin_stream(self, call: Call, headers: bytes, events: bytes) -> bytes:
-        self._streaming = True
-        self.relay.counters.first_token.observe(monotonic() - self.started)
-        if self._join is None and not self.client.head.http10:
-            self.pipe = self.client.transport.write
-        if self.job.dialect == "responses":
-            self._remember_response(call, events)
-        return self.client.stream_head(headers + self.entry.headers_for(self.id))
-
-    def _remember_response(self, call: Call, answer: bytes) -> None:
-        if call.seat is not None and call.prefill_seat is None and (found := _RESPONSE_ID.search(answer)):
-            self.relay.fleet.settle(found[1].decode(errors="replace"), call.seat)
-
-    def _rank_mismatch(self, call: Call, body: bytes) -> str | None:
-        meta, wanted = Reply(body=body).fields().get("meta_info", {}), call.seat and call.seat.rank
-        if wanted is None or meta.get("dp_rank", wanted) == wanted:
-            return None
-        return f"DP rank mismatch: expected {wanted}, got {meta['dp_rank']}"
+    def _pin(self, sample: Sample, answer: bytes) -> None:
+        lease = sample.lease
+        if lease is not None and lease.prefill is None and (name := self.request.dialect.stored_id(answer)):
+            self._dispatcher.pin(name, lease)
 
     def client_pressure_changed(self) -> None:
-        for call in self.calls:
-            leg = call.attempt.decode if call.written and call.attempt else None
-            if leg is not None and leg.connection is not None:
-                leg.connection.pause(self.client.full)
+        for sample in self.samples:
+            if sample.has_output:
+                sample.flow(self._pipe, self._client.full)
 
     # Ending
 
     def client_left(self) -> None:
-        self._exit(200 if self._streaming else 499, "client_left", self._current_phase())
+        self._exit(200 if self._is_streaming else 499, "client_left", self._phase())
 
-    def abort(self, whole: bool = True) -> None:
-        """No more tries. What no worker has ends now; the caller tells the workers about the rest."""
-        self.aborted = True
-        if whole and self._timer is None:
-            self.cause, self.phase = "aborted", self._current_phase()
-            self._timer = self.relay.loop.call_later(_ABORT_SECS, self._abort_calls, True)
-        self._abort_calls(False)
+    def abort(self) -> None:
+        """What no worker has ends now. The caller tells the workers about the rest."""
+        if self._abort_timer is None:
+            self._aborted_in = self._phase()
+            self._abort_timer = asyncio.get_running_loop().call_later(_ABORT_SECS, self._abort_samples, True)
+        self._abort_samples(False)
 
-    def _abort_calls(self, running_too: bool) -> None:
-        for call in self.calls:
-            if self.calls and (self._join is None or call.sample in self._open) and (running_too or not call.legs):
-                call.abort()
+    def _abort_samples(self, at_once: bool) -> None:
+        for sample in self.samples:
+            sample.abort(at_once)
 
-    def failed(self, failure: Failure, phase: Phase) -> None:
-        if failure.reply is None or self._streaming:
-            self.end_with_error(failure.status, failure.message, failure.kind.cause, phase)
+    def on_failure(self, sample: Sample, failure: Failure) -> None:
+        info = self.request.info
+        if failure.kind is CANCELLED:
+            self._aborted_in = self._aborted_in or sample.phase
+            answer = None if sample.has_output else self.request.dialect.aborted(info, sample.rids)
+            if answer is None:
+                self.end_with_error(499, "The request was aborted.", "aborted", sample.phase)
+            elif info.stream:
+                self.on_events(sample, EVENT_STREAM, answer, True)
+            else:
+                self.on_answer(sample, JSON, answer)
+        elif failure.reply is None or self._is_streaming:
+            self.end_with_error(failure.status, failure.message, failure.kind.cause, sample.phase)
         else:
-            self._end(failure.reply, failure.kind.cause, phase)
+            self.end_with(failure.reply, failure.kind.cause, sample.phase)
 
     def end_with_error(self, status: int, message: str, cause: Cause, phase: Phase | None = None) -> None:
-        phase = phase or self._current_phase()
-        if self._streaming:  # only whole events are ever written, so one more can follow
-            self.client.stream(b"", error_event(self.job.dialect, status, message), last=False)
-            self.client.cut()
+        dialect, phase = self.request.dialect, phase or self._phase()
+        if self._is_streaming:
+            self._client.stream(b"", dialect.error_event(status, message), last=False)
+            self._client.cut()
             self._exit(200, cause, phase)
         else:
             headers = JSON + RETRY_AFTER if status in (429, 503) else JSON
-            self._end(Reply(status, error_body(self.job.dialect, status, message), headers), cause, phase)
+            self.end_with(Reply(status, dialect.error_body(status, message), headers), cause, phase)
 
-    def _end(self, reply: Reply, cause: Cause, phase: Phase) -> None:
-        self.client.respond(reply.status, reply.headers + self.entry.headers_for(self.id), reply.body)
+    def end_with(self, reply: Reply, cause: Cause, phase: Phase) -> None:
+        self._client.respond(reply.status, reply.headers + self._handler.headers_for(self.request.id), reply.body)
         self._exit(reply.status, cause, phase)
 
-    def _current_phase(self) -> Phase:
-        if self._streaming:
+    def _finish(self) -> None:
+        """The client has a whole answer, though that may hold a worker's error or tell of an abort."""
+        for sample in self.samples:
+            sample.close()
+            if sample.failure is not None and self._aborted_in is None:
+                self._exit(200, sample.failure.kind.cause, sample.phase)
+                return
+        self._exit(200, "aborted" if self._aborted_in else "completed", self._aborted_in or "done")
+
+    def _phase(self) -> Phase:
+        if self._is_streaming:
             return "stream"
-        return self.calls[min(self._open, default=0) if self._join else 0].phase
+        return next((sample for sample in self.samples if sample.state != "ended"), self.samples[0]).phase
 
     def _exit(self, status: int, cause: Cause, phase: Phase) -> None:
-        relay, calls = self.relay, self.calls
-        self.calls = []  # also frees everything by reference count: calls point back here
-        del relay.live[self]
-        if self._timer is not None:
-            self._timer.cancel()
-        if relay.admission is not None:
-            relay.admission.leave(self)
-        for call in calls:
-            call.close()
-        workers = _served_by(calls) if relay.access_log.enabled else ""
-        self.entry.record(self.id, status, self.started, cause, phase, workers)
+        closing, self.samples = self.samples, []
+        self._owner.ended(self)
+        if self._abort_timer is not None:
+            self._abort_timer.cancel()
+        for sample in closing:
+            sample.close()
+        self._dispatcher.leave(self._demand)
+        workers = _served_by(closing) if self._handler.is_logged else ""
+        self._handler.record(self.request.id, status, self.started, cause, phase, workers)
 
 
-def _served_by(calls: list[Call]) -> str:
-    if len(calls) == 1:
-        prefill, seat = calls[0].prefill_seat, calls[0].seat
-        return (prefill.logged if prefill else "") + (seat.logged if seat else "")
-    return "".join(dict.fromkeys(seat.logged for call in calls for seat in (call.prefill_seat, call.seat) if seat))
+class RankCheckingExchange(Exchange):
+    """For --test-external-dp-routing: an answer from another rank than was chosen is an error."""
+
+    def on_answer(self, sample: Sample, headers: bytes, body: bytes) -> None:
+        wanted = sample.lease.main.endpoint.rank if sample.lease is not None else None
+        got = Reply(body=body).fields().get("meta_info", {}).get("dp_rank", wanted)
+        if wanted is None or got == wanted:
+            super().on_answer(sample, headers, body)
+        else:
+            error = {"error": f"DP rank mismatch: expected {wanted}, got {got}"}
+            self.end_with(Reply.of(error, 500), "rejected", "decode")
+
+
+def _served_by(ended: list[Sample]) -> str:
+    if len(ended) == 1:
+        return "" if ended[0].lease is None else ended[0].lease.logged
+    claims = [claim for sample in ended if sample.lease is not None for claim in sample.lease.claims]
+    return "".join(dict.fromkeys([claim.endpoint.logged for claim in claims]))

@@ -1,118 +1,105 @@
 """All running exchanges."""
 
-import asyncio
-
 from ..args import RouterArgs
-from ..fleet.registry import Fleet, Group
-from ..fleet.worker import Worker
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.ticket import Demand
 from ..http.client import Body, ClientConnection
-from ..http.errors import RETRY_AFTER, HttpError
+from ..http.errors import RETRY_AFTER, HttpError, ShutdownError
 from ..protocol import samples
+from ..protocol.dialects import DIALECTS, read_request
 from ..protocol.fields import BadRequestError
-from ..protocol.job import Job
-from ..telemetry.access import AccessLog
-from ..telemetry.counters import Counters
-from .admission import Admission
-from .entry import Entry
-from .exchange import Exchange
-from .rooms import Rooms
+from .aborts import SendAbort, SentAborts
+from .entry import RouteHandler
+from .exchange import Exchange, RankCheckingExchange
+from .request import Request
 
-STOPPING = "The router is shutting down."
+STOPPING = ShutdownError().message
 
 
 class Relay:
-    def __init__(self, args: RouterArgs, fleet: Fleet, counters: Counters, access_log: AccessLog) -> None:
-        self.args, self.fleet, self.counters, self.access_log = args, fleet, counters, access_log
-        self.loop = asyncio.get_running_loop()
-        self.live: dict[Exchange, None] = {}  # oldest first
-        self.admission = Admission.if_limited(args, counters.queue_wait)
-        self.rooms = Rooms()
-        self.checks_ranks = args.test_external_dp_routing
-        self.stopping = False
+    """Starts an exchange for each generation request, and reaches the live ones for aborts, timeouts and shutdown."""
 
-    def serve(self, entry: Entry, client: ClientConnection, body: Body, id: bytes) -> None:
+    def __init__(self, args: RouterArgs, dispatcher: Dispatcher) -> None:
+        self.live: dict[Exchange, None] = {}  # The oldest comes first.
+        self.stopping = False
+        self._dispatcher = dispatcher
+        self._sent_aborts = SentAborts()
+        self._timeout = args.request_timeout_secs
+        self._checks_ranks = args.test_external_dp_routing
+
+    def serve(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes) -> None:
         try:
             if self.stopping:
                 raise HttpError(503, STOPPING, RETRY_AFTER)
-            job = Job(entry.route.dialect, body)
-            group = None
-            if job.plain or job.samples > 1 or entry.route.way != "pair":
-                group = self._group_for(entry, job)
-            exchange = Exchange(self, entry, client, id, job, group)
+            dialect, info, body = read_request(handler.dialect, data)
+            demand = self._dispatcher.demand(info, body, handler.served_by, handler.routing_key, handler.authorization)
+            if demand.split:
+                samples.check(info, body, dialect.max_samples)
         except BadRequestError as error:
-            entry.reject(client, id, HttpError(400, str(error)))
-            return
+            handler.reject(client, id, HttpError(400, str(error)))
         except HttpError as error:
-            entry.reject(client, id, error)
-            return
-        client.listener = exchange
-        self.live[exchange] = None
-        if self.admission is None:
-            exchange.start()
+            handler.reject(client, id, error)
         else:
-            self.admission.enter(exchange)
+            self._start(handler, client, Request(id, handler.upstream_head, dialect, info, body), demand)
 
-    def serve_named(self, entry: Entry, client: ClientConnection, body: Body, id: bytes, worker: Worker) -> None:
-        """An admin's request for one worker, untouched, and past all limits and fences."""
-        client.listener = exchange = Exchange(
-            self, entry, client, id, Job("opaque", body), self.fleet.groups[worker.role]
-        )
+    def serve_named(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes, url: str) -> None:
+        """Relay an admin's request to one worker, untouched."""
+        dialect, info, body = read_request(DIALECTS["opaque"], data)
+        demand = self._dispatcher.demand_of(url, info, body)
+        self._start(handler, client, Request(id, handler.upstream_head, dialect, info, body), demand)
+
+    def _start(self, handler: RouteHandler, client: ClientConnection, request: Request, demand: Demand) -> None:
+        dispatcher, aborts = self._dispatcher, self._sent_aborts
+        if self._checks_ranks:
+            exchange: Exchange = RankCheckingExchange(self, dispatcher, aborts, handler, client, request, demand)
+        else:
+            exchange = Exchange(self, dispatcher, aborts, handler, client, request, demand)
+        client.attach(exchange)
         self.live[exchange] = None
-        exchange.named = worker.seats[0]
         exchange.start()
 
-    def _group_for(self, entry: Entry, job: Job) -> Group | None:
-        """The group of which one worker serves the job alone, or None for a pair."""
-        fleet, plain = self.fleet, self.fleet.regular
-        if not self.args.pd_disaggregation:
-            return plain
-        if job.plain == "needed" or entry.route.way != "pair":
-            if plain.workers:
-                return plain
-            if entry.route.way == "scorer" and any(worker.card.answers_alone for worker in fleet.prefill.workers):
-                return fleet.prefill
-            raise needs_plain_worker(job.plain_reason or "This request")
-        if plain.seats and (
-            not fleet.paired
-            or job.plain == "better"
-            or (job.plain == "to store" and plain.seats[0].worker.card.stores_responses)
-        ):
-            return plain
-        if job.samples > 1:
-            samples.check(job)
-        return None
+    def ended(self, exchange: Exchange) -> None:
+        del self.live[exchange]
 
-    def abort(self, rid: str) -> list[tuple[Worker, str]] | None:
-        """Abort the requests named `rid`. Returns the aborts that workers must get, or None if none has that name."""
-        found = [exchange for exchange in self.live if rid in exchange.job.rids]
-        aborts = []
+    def abort(self, rid: str, send: SendAbort) -> None:
+        """Abort the requests, or the prompts of a batch, that have this rid. Only legs that still run are told."""
+
+        def tell(url: str, name: str) -> None:
+            self._sent_aborts.note(url, name)
+            send(url, name)
+
+        found = [exchange for exchange in self.live if rid in exchange.request.info.rids]
         for exchange in found:
-            items = exchange.job.engine_rids
-            chosen = slice(items.index(rid), items.index(rid) + 1) if rid in items else slice(None)
-            # Only to legs that still run: an engine keeps an unknown rid, and aborts the next request that has it.
-            aborts += [
-                (leg.seat.worker, name) for call in exchange.calls for leg in call.legs for name in call.rids[chosen]
-            ]
-            exchange.abort(whole=len(items[chosen]) == len(items))
-        return aborts if found else None
+            items = exchange.request.info.engine_rids
+            for sample in exchange.samples:
+                if rid in items and len(items) > 1:
+                    sample.abort_item(sample.rids[items.index(rid)], tell)
+                else:
+                    for url in sample.running_urls:
+                        for name in sample.rids:
+                            tell(url, name)
+            if rid not in items or len(items) == 1:
+                exchange.abort()
+        if not found:  # An engine makes up a rid for a request that has none, and the client may have seen that.
+            unnamed = [sample for each in self.live if not each.request.info.rids for sample in each.samples]
+            for url in dict.fromkeys([url for sample in unnamed for url in sample.running_urls]):
+                tell(url, rid)
 
-    def abort_all(self, waiting_too: bool) -> None:
-        """The caller tells the workers."""
+    def abort_all(self, waiting_too: bool, on: str | None = None) -> None:
+        """Abort all requests, or those that run `on` the worker at this URL. The caller tells the workers."""
         for exchange in list(self.live):
-            if exchange.calls and (waiting_too or any(call.legs for call in exchange.calls)):
+            urls = [url for sample in exchange.samples for url in sample.running_urls]
+            if exchange.samples and (waiting_too or (urls if on is None else on in urls)):
                 exchange.abort()
 
     def sweep(self, now: float) -> None:
-        while self.live and now - (oldest := next(iter(self.live))).started > self.args.request_timeout_secs:
+        while self.live and now - (oldest := next(iter(self.live))).started > self._timeout:
             oldest.end_with_error(504, "The request took longer than --request-timeout-secs.", "timeout")
+
+    def stop(self) -> None:
+        """Refuse new generation from now on."""
+        self.stopping = True
 
     def close(self) -> None:
         for exchange in list(self.live):
             exchange.end_with_error(503, STOPPING, "shutdown")
-
-
-def needs_plain_worker(what: str) -> HttpError:
-    return HttpError(
-        400,
-        f"{what} needs a plain worker, which a prefill/decode pair cannot stand in for: add one with --worker-urls.",
-    )

@@ -41,16 +41,28 @@ class RouteCounters:
         self.requests = 0
         self.duration = Histogram(bounds)
 
+    def count(self) -> None:
+        self.requests += 1
+
 
 class Counters:
     def __init__(self, buckets: Sequence[float] | None) -> None:
         self._bounds = sorted({float(bound) for bound in buckets or BUCKETS} - {float("inf")})
         self.routes: dict[tuple[str, str], RouteCounters] = {}
-        self.completed = 0  # with a 200; every other ending is in `endings`
+        self.completed = 0  # These ended with a 200. Every other ending is in `endings`.
         self.endings: Counter[tuple[int, Cause, Phase]] = Counter()
         self.retries: Counter[str] = Counter()
         self.first_token = Histogram(self._bounds)
         self.queue_wait = Histogram(self._bounds)
+
+    def count_ending(self, status: int, cause: Cause, phase: Phase) -> None:
+        if phase == "done" and status == 200:
+            self.completed += 1
+        else:
+            self.endings[status, cause, phase] += 1
+
+    def count_retry(self, cause: str) -> None:
+        self.retries[cause] += 1
 
     def route(self, method: str, path: str) -> RouteCounters:
         """Both must come from the route table: a client's text would make labels without bound."""

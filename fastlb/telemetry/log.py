@@ -15,7 +15,9 @@ class _Formatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = super().formatMessage(record)
-        return line if line.isprintable() else line.encode("unicode_escape").decode()  # a worker's words stay one line
+        return (
+            line if line.isprintable() else line.encode("unicode_escape").decode()
+        )  # A worker's words stay on one line.
 
 
 @contextmanager

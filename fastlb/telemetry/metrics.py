@@ -8,13 +8,17 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from ..dispatch.dispatcher import Dispatcher
 from ..fleet.registry import Fleet
+from ..fleet.state import SUSPECTED, Reason
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import TEXT
 from .counters import Counters, Histogram
 
 EXPOSITION = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
+_UNWELL = {Reason.DOWN, Reason.UNFIT, Reason.NOT_READY, Reason.RECHECKING} | (SUSPECTED - {Reason.FAILING})
+Gauges = Mapping[str, tuple[str, Callable[[], float]]]
 Rows = Iterable[tuple[Sequence[object], float]]
 
 
@@ -45,13 +49,13 @@ def _histogram(name: str, help: str, by: str, rows: Iterable[tuple[Sequence[str]
 
 
 class Metrics(Collector):
-    """Also the handler of the metrics port."""
+    """Reads the counters and the fleet whenever it is scraped. It is also the handler of the metrics port."""
 
     denial: HttpError | None = None
     needs_body = False
 
-    def __init__(self, counters: Counters, fleet: Fleet, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> None:
-        self._counters, self._fleet, self._gauges = counters, fleet, gauges
+    def __init__(self, counters: Counters, fleet: Fleet, dispatcher: Dispatcher, gauges: Gauges) -> None:
+        self._counters, self._fleet, self._dispatcher, self._gauges = counters, fleet, dispatcher, gauges
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -89,14 +93,15 @@ class Metrics(Collector):
 
     def _workers(self) -> Iterator[Metric]:
         workers = [((url,), worker) for url, worker in self._fleet.workers.items()]
-        health = [(url, worker.healthy and not (worker.absent or worker.doubted)) for url, worker in workers]
+        health = [(url, _UNWELL.isdisjoint(self._fleet.standing(worker).reasons)) for url, worker in workers]
         yield _gauge("smg_worker_health", "1 if the worker is up and passes its health checks", "worker", health)
         yield _gauge("smg_worker_requests_active", "Requests in flight", "worker", [(u, w.load) for u, w in workers])
-        breakers = [(url, worker.breaker.state) for url, worker in workers]
+        breakers = [(url, worker.breaker.circuit_state) for url, worker in workers]
         yield _gauge("smg_worker_cb_state", "Circuit breaker: 0 closed, 1 open, 2 half open", "worker", breakers)
-        fenced = [(url, worker.fence is not None) for url, worker in workers]
+        fenced = [(url, self._fleet.standing(worker).is_fenced) for url, worker in workers]
         yield _gauge("fastlb_worker_fenced", "1 if the worker's weights may not serve", "worker", fenced)
-        groups = self._fleet.groups.values()
-        yield _gauge("smg_worker_pool_size", "Workers", "worker_type", [((g.role,), len(g.workers)) for g in groups])
-        choices = [((group.role, group.policy_name), group.choices) for group in groups]
+        choosers = self._dispatcher.choosers
+        sizes = [((role,), len(self._fleet.lineup.workers(role))) for role in choosers]
+        yield _gauge("smg_worker_pool_size", "Workers", "worker_type", sizes)
+        choices = [((role, chooser.name), chooser.choices) for role, chooser in choosers.items()]
         yield _counter("smg_worker_selection", "Choices of a worker", "worker_type policy", choices)

@@ -13,7 +13,9 @@ from .trainer import failed
 @pytest.fixture
 async def frozen(train, monkeypatch):
     """A fleet whose first decode has just frozen."""
-    monkeypatch.setattr("fastlb.control.fanout._PING_SECS", 0.5)
+    monkeypatch.setattr("fastlb.control.fanout._PING_SECS", 0.25)
+    monkeypatch.setattr("fastlb.fleet.worker.ASK_SECS", 0.5)
+    monkeypatch.setattr("fastlb.fleet.monitor.DEAD_SECS", 1)
     checks = {"health_check_interval_secs": 0.05, "health_check_timeout_secs": 0.2, "health_failure_threshold": 2}
     fleet, trainer = await train(1, 2, **checks)
     fleet.decode.inject(Stall(), "*", times=None)
@@ -31,7 +33,8 @@ async def test_request_that_is_stuck_on_it_does_not_stall_the_drain(frozen):
     stuck = [fleet.generate() for _ in range(2)]
     await until(lambda: fleet.decode.generations)
     assert failed(await trainer.from_disk(), fleet.decode.url)
-    assert all(is_whole(reply) or is_whole(reply, weights="/new") for reply in await asyncio.gather(*stuck))
+    served, moved = sorted(await asyncio.gather(*stuck), key=is_whole, reverse=True)
+    assert is_whole(served) and is_whole(moved, weights="/new")
 
 
 async def test_reads_that_went_to_it_move_on(frozen, monkeypatch):

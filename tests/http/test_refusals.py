@@ -233,11 +233,26 @@ async def test_waiting_for_a_slow_worker_is_no_stall(deploy):
     assert is_whole(await answer)
 
 
-async def test_client_that_stops_reading_is_dropped_with_its_legs(deploy):
-    pair = await deploy(client_timeout_secs=0.25)
-    pair.decode.inject(Flood())
+async def test_client_that_stops_reading_for_a_while_keeps_its_stream(deploy):
+    pair = await deploy(client_timeout_secs=0.1)
+    flood = pair.decode.inject(Flood())
+    connection = await pair.send("/generate", STREAMED)
+    sent = await flood.stalls_at()
+    await asyncio.sleep(0.4)
+    while flood.call.sent == sent:
+        assert await connection.receive()
+
+
+@pytest.mark.parametrize("why", ["request timeout", "memory", "drain"])
+async def test_client_that_stops_reading_is_dropped_with_its_legs(deploy, why):
+    limits = {"request timeout": {"request_timeout_secs": 0.6}, "memory": {"max_buffered_bytes": 1000}, "drain": {}}
+    pair = await deploy(client_timeout_secs=0.25, **limits[why])
+    flood = pair.decode.inject(Flood())
     await pair.send("/generate", STREAMED)
-    await until(lambda: pair.decode.generations and pair.decode.generations[0].closed)
+    await flood.hit.wait()
+    if why == "drain":
+        assert (await pair.post("/update_weights_from_disk", {"model_path": "/new"})).status == 200
+    await until(lambda: pair.decode.generations[0].closed)
 
 
 @pytest.mark.parametrize(

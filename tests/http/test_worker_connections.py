@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from fastlb.http.upstream import Pool, Transfer
-from tests.standin import Fault, Hold, Raw
+from tests.standin import Fault, Hold, Raw, Reset
 from tests.support import STREAMED, Deployment, is_whole, until
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n"
@@ -25,8 +25,9 @@ async def test_connections_are_reused(pair):
 
 @pytest.mark.parametrize("leg", ["prefill", "decode"])
 @pytest.mark.parametrize("stream", [False, True])
-async def test_stale_sockets_are_invisible_even_with_retries_off(deploy, leg, stream):
-    pair = await deploy(disable_retries=True, cb_failure_threshold=1, health_failure_threshold=1)
+@pytest.mark.parametrize("tries", [1, 2])
+async def test_stale_sockets_are_invisible(deploy, leg, stream, tries):
+    pair = await deploy(retry_max_retries=tries, cb_failure_threshold=1, health_failure_threshold=1)
     engine, hold = getattr(pair, leg), pair.prefill.inject(Hold(), times=8)
     warm_up = [pair.generate() for _ in range(8)]
     await until(lambda: len(engine.generations) == 8)
@@ -38,6 +39,15 @@ async def test_stale_sockets_are_invisible_even_with_retries_off(deploy, leg, st
     assert (await pair.worker(engine))["is_healthy"]
 
 
+async def test_with_retries_off_no_request_is_sent_twice(deploy):
+    """A worker that takes a request and closes without a word looks like one that had closed before."""
+    router = await deploy(0, 0, 1, disable_retries=True)
+    await router.generate()
+    router.plain.inject(Reset())
+    assert (await router.generate()).status == 502
+    assert len(router.plain.generations) == 2
+
+
 @pytest.mark.parametrize("path", ["/model_info", "/flush_cache"])
 async def test_stale_sockets_are_invisible_on_other_routes(pair, path):
     await pair.get(path)
@@ -47,14 +57,14 @@ async def test_stale_sockets_are_invisible_on_other_routes(pair, path):
 
 
 async def test_worker_that_closes_idle_connections_at_once(deploy):
-    pair = await deploy(disable_retries=True, engine={"keep_alive": 0.001})
+    pair = await deploy(retry_max_retries=2, engine={"keep_alive": 0.001})
     for i in range(30):
         assert is_whole(await pair.generate())
         await asyncio.sleep(i % 3 / 1000)
 
 
 async def test_idle_connection_with_stray_bytes_is_not_reused(deploy):
-    router = await deploy(0, 0, 1, disable_retries=True)
+    router = await deploy(0, 0, 1)
     await router.generate()
     (connection,) = connections_used(router.plain)
     connection.send_raw(OK + b"content-length: 2\r\n\r\n{}")
@@ -67,16 +77,17 @@ async def test_a_connection_that_comes_too_late_for_its_request_is_kept_for_the_
     accepted = asyncio.Queue()
     async with await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0) as server:
         loop, address = asyncio.get_running_loop(), server.sockets[0].getsockname()
-        pool, transfer = Pool(lambda protocol: loop.create_connection(protocol, *address)), Transfer()
-        transfer.message = b"too late"
+        pool, transfer = Pool(lambda protocol: loop.create_connection(protocol, *address)), Transfer(b"too late", False)
         pool.send(transfer)
         connecting = transfer.connecting
         await asyncio.sleep(0)
         transfer.cancel(drain=True)
-        pool.epoch += then == "restart"
-        pool.reusing = then != "close"
+        if then == "restart":
+            pool.distrust_new_connections()
+        elif then == "close":
+            pool.close(ConnectionAbortedError())
         await connecting
-        assert len(pool.idle) == (then == "nothing")
+        assert sum(not each.transport.is_closing() for each in pool.connections) == (then == "nothing")
         pool.sweep(pool.now + 60)
         reader, writer = await accepted.get()
         assert await reader.read() == b""

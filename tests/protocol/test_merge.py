@@ -8,13 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastlb.protocol import events
-from fastlb.protocol.errors import ABORTED, fault_in
-from fastlb.protocol.job import Job
-from fastlb.protocol.merge import merge_for
+from fastlb.protocol.dialects import DIALECTS, read_request
+from fastlb.protocol.faults import ABORTED, fault_in
 
 from .documents import seeded, spelled, texts
 
 entries = st.tuples(st.floats(-20, 0), st.integers(0, 9), st.none() | texts).map(list)
+
+
+def read(dialect, data):
+    return read_request(DIALECTS[dialect], data)
+
+
+def merge_for(request, *prefill):
+    dialect, info, _ = request
+    return dialect.merge(info, *prefill)
 
 
 @st.composite
@@ -38,7 +46,7 @@ def stream_of(documents):
 @given(st.data(), answers())
 def test_one_answer(data, three):
     prefill, decode, plain = three
-    merge = merge_for(Job("generate", b'{"text":"a"}'), data.draw(spelled(prefill)), False, False)
+    merge = merge_for(read("generate", b'{"text":"a"}'), data.draw(spelled(prefill)), False, False)
     assert json.loads(merge.whole(data.draw(spelled(decode)))) == plain
 
 
@@ -46,14 +54,14 @@ def test_one_answer(data, three):
 @given(st.lists(answers(), min_size=1, max_size=3))
 def test_a_batch_by_position_and_its_stream_by_index(batch):
     prefill, decode, plain = zip(*batch, strict=True)
-    job = Job("generate", json.dumps({"text": ["a"] * len(batch)}).encode())
-    merge = merge_for(job, json.dumps(prefill).encode(), False, False)
+    request = read("generate", json.dumps({"text": ["a"] * len(batch)}).encode())
+    merge = merge_for(request, json.dumps(prefill).encode(), False, False)
     assert json.loads(merge.whole(json.dumps(decode).encode())) == list(plain)
 
     prefill, decode, plain = (
         [each | {"index": at} for at, each in enumerate(side)] for side in (prefill, decode, plain)
     )
-    merged = merge_for(job, stream_of(prefill[::-1]), True, False).events(stream_of(decode))
+    merged = merge_for(request, stream_of(prefill[::-1]), True, False).events(stream_of(decode))
     *documents, last = (data for _, data in events.split(merged))
     assert ([json.loads(document) for document in documents], last) == (plain, events.DONE)
 
@@ -67,7 +75,7 @@ def test_routed_experts_are_joined_as_bytes(decode_rows, repeats, rows):
         experts = {"routed_experts": base64.b64encode(rows).decode()} if rows else {}
         return {"meta_info": {"finish_reason": {"type": "length"}, **experts}}
 
-    merge = merge_for(Job("generate", b"{}"), json.dumps(answer(b"PPPP")).encode(), False, repeats)
+    merge = merge_for(read("generate", b"{}"), json.dumps(answer(b"PPPP")).encode(), False, repeats)
     assert json.loads(merge.whole(json.dumps(answer(decode_rows)).encode())) == answer(rows)
 
 

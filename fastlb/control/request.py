@@ -10,8 +10,11 @@ from ..fleet.worker import Worker
 from ..http.client import Body
 from ..http.errors import HttpError
 from ..http.fetch import JSON, Reply
+from ..http.tasks import RequestTask
+from ..protocol.bodies import read_body
+from ..protocol.fields import BadRequestError
 from ..protocol.routes import Access
-from ..relay.entry import Entry
+from ..relay.entry import RouteHandler
 
 T = TypeVar("T")
 
@@ -21,27 +24,26 @@ class _AnyObject(msgspec.Struct):
 
 
 @dataclass
-class Ask:
-    entry: Entry
+class AdminRequest:
+    handler: RouteHandler
     id: bytes
     body: Body
-    workers: dict[str, None] = field(default_factory=dict)  # that were called for it
-    left: bool = False  # its client
+    task: RequestTask
+    workers: dict[str, None] = field(default_factory=dict)  # These workers were called, for the access log.
 
     @property
     def query(self) -> dict[str, str]:
-        return dict(parse_qsl(self.entry.head.query.decode("latin-1")))
+        return dict(parse_qsl(self.handler.head.query.decode("latin-1")))
 
     @property
     def params(self) -> dict[str, str]:
-        return self.entry.params
+        return self.handler.params
 
     def read(self, shape: type[T]) -> T:
-        """The body's fields, as leniently as the engine reads them."""
         try:
-            return msgspec.json.decode(self.body.strip() or b"{}", type=shape, strict=False)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise HttpError(400, f"Bad request body: {error}") from None
+            return read_body(self.body, shape)
+        except BadRequestError as error:
+            raise HttpError(400, str(error)) from None
 
     def document(self) -> msgspec.Raw:
         """The body as it is, but {} for none: SGLang 1.0.1 wants one where earlier versions did not."""
@@ -58,15 +60,15 @@ class Ask:
         access: Access | None = None,
         timeout: float | None = None,
     ) -> Reply:
-        """Send this request to `worker`, but for what is given. Raises OSError."""
-        entry = self.entry
+        """Send this request to `worker`, changed by whatever else is given. Raises OSError."""
+        handler = self.handler
         self.workers[worker.url] = None
         return await worker.call(
-            method or ("GET" if entry.head.method == "HEAD" else entry.head.method),
-            target or entry.target,
+            method or ("GET" if handler.head.method == "HEAD" else handler.head.method),
+            target or handler.target,
             self.body if document is None else msgspec.json.encode(document),
-            access=access or entry.route.access,
-            headers=(entry.forwarded if document is None else JSON) + b"x-request-id: %b\r\n" % self.id,
-            authorization=entry.authorization,
+            access=access or handler.route.access,
+            headers=(handler.forwarded if document is None else JSON) + b"x-request-id: %b\r\n" % self.id,
+            authorization=handler.authorization,
             timeout=timeout,
         )

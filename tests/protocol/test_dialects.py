@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastlb.protocol import samples
+from fastlb.protocol.dialects import DIALECTS, read_request
 from fastlb.protocol.fields import ROUTER_OWNED, BadRequestError
-from fastlb.protocol.job import Job
 
 from .documents import seeded, spelled, texts, values
 
@@ -17,12 +17,16 @@ EDITS, ROOM = b',"bootstrap_room":7', {"bootstrap_room": 7}
 extras = st.dictionaries(texts | st.sampled_from(ROUTER_OWNED), values, max_size=4)
 
 
-def job_of(dialect, **document):
-    return Job(dialect, json.dumps(document).encode())
+def read(dialect, data):
+    return read_request(DIALECTS[dialect], data)[1:]
 
 
-def sent(job, edits):
-    return json.loads(job.body[: job.end] + job.tail(edits))
+def info_of(dialect, **document):
+    return read(dialect, json.dumps(document).encode())[0]
+
+
+def sent(body, edits):
+    return json.loads(bytes(body.prefix) + body.tail(edits))
 
 
 def neutralised(document):
@@ -33,17 +37,17 @@ def neutralised(document):
 @given(st.data(), st.sampled_from(["generate", "chat", "completions", "responses", "messages"]), extras)
 def test_splicing_equals_parse_edit_print(data, dialect, document):
     document |= data.draw(st.sampled_from([{}, {"text": "a"}, {"input_ids": MANY}, {"prompt": [MANY, MANY]}]))
-    job = Job(dialect, data.draw(spelled(document)))
-    assert sent(job, EDITS) == neutralised(document) | ROOM
-    assert sent(job, b"") == neutralised(document)
+    _, body = read(dialect, data.draw(spelled(document)))
+    assert sent(body, EDITS) == neutralised(document) | ROOM
+    assert sent(body, b"") == neutralised(document)
 
 
 @seeded
 @given(st.data(), extras | st.none(), st.sampled_from([{}, {"instances": [{"text": "a"}]}]))
 def test_vertex_gets_the_fields_inside_its_parameters(data, parameters, document):
     document = document if parameters is None else document | {"parameters": parameters}
-    job = Job("vertex", data.draw(spelled(document)))
-    assert sent(job, EDITS) == document | {"parameters": neutralised(parameters or {}) | ROOM}
+    _, body = read("vertex", data.draw(spelled(document)))
+    assert sent(body, EDITS) == document | {"parameters": neutralised(parameters or {}) | ROOM}
 
 
 @seeded
@@ -51,14 +55,14 @@ def test_vertex_gets_the_fields_inside_its_parameters(data, parameters, document
 def test_token_ids_are_found_among_decoys(data, ids, text):
     document = {"a": {"input_ids": [MANY] * 5}, "b": [text, MANY], "input_ids": ids}
     kept = data.draw(st.sets(st.sampled_from("ab")))
-    job = Job("generate", data.draw(spelled({key: document[key] for key in (*sorted(kept), "input_ids")})))
+    info, body = read("generate", data.draw(spelled({key: document[key] for key in (*sorted(kept), "input_ids")})))
     batch = isinstance(ids[0], list)
-    assert (json.loads(bytes(job.content)), job.batch, job.size) == (ids, batch, len(ids) if batch else 1)
+    assert (json.loads(bytes(body.prompt)), info.batch, info.size) == (ids, batch, len(ids) if batch else 1)
 
 
 def test_the_last_duplicate_decides_the_shape():
-    job = Job("generate", b'{"input_ids": %b, "input_\\u0069ds": [1]}' % json.dumps([MANY, MANY]).encode())
-    assert not job.room_list
+    info, _ = read("generate", b'{"input_ids": %b, "input_\\u0069ds": [1]}' % json.dumps([MANY, MANY]).encode())
+    assert not info.room_list
 
 
 @pytest.mark.parametrize(
@@ -78,12 +82,12 @@ def test_the_last_duplicate_decides_the_shape():
     ],
 )
 def test_rooms_are_listed_only_for_what_is_surely_a_batch(dialect, document, room_list):
-    assert job_of(dialect, **document).room_list == room_list
+    assert info_of(dialect, **document).room_list == room_list
 
 
 @pytest.mark.parametrize(("n", "count"), [(2, 2), ("2", 2), (" 2 ", 2), (2.0, 2), (2.5, 1), (True, 1), (None, 1)])
 def test_n_is_read_as_the_engine_reads_it(n, count):
-    assert job_of("chat", n=n).samples == count
+    assert info_of("chat", n=n).samples == count
 
 
 @pytest.mark.parametrize(
@@ -102,15 +106,18 @@ def test_n_is_read_as_the_engine_reads_it(n, count):
     ],
 )
 def test_only_what_needs_a_merge_gets_one(dialect, document, merges):
-    assert job_of(dialect, **document).merges == merges
+    assert info_of(dialect, **document).merges == merges
 
 
 def test_samples_get_the_engines_seeds_and_rids_of_their_own():
-    job = job_of("generate", text="a", rid="r", sampling_params={"n": 3, "sampling_seed": 1, "top_k": 5})
-    copies = [sent(job, samples.edits(job, index)[0]) for index in range(3)]
+    document = {"text": "a", "rid": "r", "sampling_params": {"n": 3, "sampling_seed": 1, "top_k": 5}}
+    info, body = read("generate", json.dumps(document).encode())
+    edits = [DIALECTS["generate"].sample_edits(body.fields, index) + samples.own_rids(info)[0] for index in range(3)]
+    copies = [sent(body, each) for each in edits]
     seeds = [1, -7046029254386353130, 4354685564936845355]
     assert [copy["sampling_params"] for copy in copies] == [{"n": 1, "sampling_seed": s, "top_k": 5} for s in seeds]
     assert len({copy["rid"] for copy in copies}) == 3
+    assert all(copy["rid"].startswith("r") for copy in copies)  # Trainers abort at the engines by this prefix.
 
 
 @pytest.mark.parametrize(
@@ -118,4 +125,4 @@ def test_samples_get_the_engines_seeds_and_rids_of_their_own():
 )
 def test_what_is_no_json_object_is_refused(body):
     with pytest.raises(BadRequestError):
-        Job("generate", body)
+        read("generate", body)

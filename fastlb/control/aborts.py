@@ -1,0 +1,88 @@
+"""Ending running requests, or waiting for them to end."""
+
+import asyncio
+
+from ..dispatch.dispatcher import Dispatcher
+from ..fleet.gate import PAUSE
+from ..fleet.registry import Fleet
+from ..fleet.state import Reason
+from ..fleet.worker import Worker
+from ..http.errors import HttpError
+from ..http.fetch import Reply
+from ..http.tasks import TaskSet
+from ..protocol.bodies import AbortBody
+from ..relay.relay import Relay
+from .fanout import QUICK_SECS, Outcome, failure_of, fan_out, outcome_of
+from .request import AdminRequest
+
+
+class Aborts:
+    """Each `named` is the one worker that a call is for, or None for the fleet."""
+
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay, tasks: TaskSet) -> None:
+        self._fleet, self._dispatcher, self._relay, self._tasks = fleet, dispatcher, relay, tasks
+
+    async def abort(self, request: AdminRequest) -> Reply:
+        asked, outcomes = request.read(AbortBody), list[Outcome]()
+        await self.check_caller(request)
+        if asked.abort_all:
+            self._relay.abort_all(waiting_too=True)
+            outcomes = await self.tell_all(request, self._fleet.running)
+        elif asked.rid:
+            calls: list[asyncio.Task[None]] = []
+
+            async def tell(url: str, rid: str) -> None:
+                workers = [worker for worker in self._fleet.running if worker.url == url and worker.load]
+                outcomes.extend(await fan_out(workers, lambda worker: _abort(request, worker, {"rid": rid})))
+
+            # The abort of one prompt of a batch may be sent later, after this call has been answered.
+            self._relay.abort(asked.rid, lambda url, rid: calls.append(self._tasks.spawn(tell(url, rid))))
+            await asyncio.gather(*calls)
+        return failure_of([outcome for outcome in outcomes if not outcome.unsent]) or Reply()  # The dead run nothing.
+
+    async def check_caller(self, request: AdminRequest) -> None:
+        """Where only the workers have keys, ask one of them before the router ends anything itself."""
+        args = self._fleet.args
+        keyed = [worker for worker in self._fleet.known if (worker.needs_auth or worker.info.keyed) and worker.is_up]
+        if keyed and not (args.admin_api_key or args.worker_admin_api_key):
+            outcome = await outcome_of(keyed[0], _abort(request, keyed[0], {"rid": ""}))
+            if outcome.reply.status in (401, 403):
+                raise HttpError(outcome.reply.status, f"{keyed[0].url}: {outcome.why}")
+
+    async def tell_all(self, request: AdminRequest, workers: list[Worker]) -> list[Outcome]:
+        return await fan_out(workers, lambda worker: _abort(request, worker, {"abort_all": True}))
+
+    async def abort_running(self, request: AdminRequest, named: Worker | None) -> None:
+        await self.check_caller(request)
+        self._relay.abort_all(waiting_too=False, on=named.url if named else None)
+        await self.tell_all(request, [named] if named else self._fleet.running)
+
+    def is_paused(self, worker: Worker) -> bool:
+        return PAUSE in self._fleet.gate.suspended | worker.suspended or Reason.PAUSED in worker.reasons
+
+    async def drain(self, named: Worker | None) -> None:
+        """With new requests held: wait until nothing runs, except what is paused and so would never end."""
+        fleet, limit = self._fleet, self._fleet.args.hold_timeout_secs
+
+        def busy() -> list[Worker]:
+            workers = [named] if named else fleet.running
+            return [each for each in workers if each.load and not self.is_paused(each)]
+
+        def is_settled() -> bool:
+            return not busy() and not any(Reason.RECHECKING in each.reasons for each in fleet.workers.values())
+
+        try:
+            with fleet.gate.step(draining=True):
+                async with asyncio.timeout(limit):
+                    await self._dispatcher.changes.until(is_settled)
+        except TimeoutError:
+            if workers := busy():
+                raise HttpError(
+                    503,
+                    f"Nothing was changed: requests still ran on {', '.join(each.url for each in workers)} after"
+                    f" --hold-timeout-secs ({limit:g} s). Abort them or pause generation first, or try again later.",
+                ) from None
+
+
+async def _abort(request: AdminRequest, worker: Worker, document: object) -> Reply:
+    return await request.forward(worker, b"/abort_request", document, method="POST", timeout=QUICK_SECS)

@@ -1,0 +1,147 @@
+"""Stopping generation and starting it again: pauses, and the release of memory."""
+
+import asyncio
+from time import monotonic
+
+import msgspec
+
+from ..fleet.gate import MEMORY_TAGS, PAUSE, Gate
+from ..fleet.registry import Fleet
+from ..fleet.state import Reason
+from ..fleet.worker import Worker
+from ..http.errors import HttpError
+from ..http.fetch import Reply
+from ..relay.relay import Relay
+from .aborts import Aborts
+from .fanout import Outcome, as_one, fan_out, fan_out_together, members
+from .request import AdminRequest
+
+LAGGARD_SECS = 30.0  # Once one worker has obeyed, the others get this much longer.
+_IDLE_SECS = 6  # An engine notices within 4 s that the client of an unstreamed request has gone.
+_PAUSE = frozenset((PAUSE,))
+
+
+class _Pause(msgspec.Struct):
+    mode: str = "abort"
+
+
+class _Memory(msgspec.Struct):
+    tags: list[str] | None = None
+
+
+class Suspensions:
+    """Pauses and releases, of the fleet or of the one worker that is `named`.
+
+    The scope stops taking requests before any worker is called, and takes them again once every suspended part is back.
+    A worker that refuses or hangs while others obey stays out by itself, so that it cannot hold the rest.
+    """
+
+    def __init__(self, fleet: Fleet, aborts: Aborts, relay: Relay) -> None:
+        self._fleet, self._aborts, self._relay = fleet, aborts, relay
+        self._in_order = asyncio.Lock()
+
+    async def pause(self, request: AdminRequest, named: Worker | None = None) -> Reply:
+        mode = request.read(_Pause).mode
+        async with self._in_order:
+            outcomes = await self._suspend(request, named, _PAUSE)
+            if mode == "abort" and _any_may_have(outcomes):  # What reached a worker after the pause would stay there.
+                self._relay.abort_all(waiting_too=False, on=named.url if named else None)
+            return as_one(outcomes)
+
+    async def unpause(self, request: AdminRequest, named: Worker | None = None) -> Reply:
+        async with self._in_order:
+            workers = [named] if named else self._fleet.running
+            if any(each.load and each.process and self._fleet.ledger.is_changing(each.process) for each in workers):
+                raise HttpError(409, "Paused requests would go on with half-updated weights: finish the update first.")
+            outcomes = await self._resume(request, named, workers, _PAUSE)
+            return as_one(outcomes) if outcomes else Reply.of({"message": "No worker is up.", "status": "ok"})
+
+    async def release_memory(self, request: AdminRequest, named: Worker | None = None) -> Reply:
+        tags, scope = frozenset(request.read(_Memory).tags or MEMORY_TAGS), self._scope(named)
+        draining = frozenset((f"drain {id(request)}",))
+        scope.suspend(draining)
+        try:
+            await self._aborts.drain(named)  # This must not hold the lock, since a pause may be what ends the wait.
+            async with self._in_order:
+                await self._wait_until_idle(request, [named] if named else members(self._fleet))
+                outcomes = await self._suspend(request, named, tags)
+        finally:
+            scope.resume(draining)
+        for outcome in outcomes:
+            if outcome.ok:
+                outcome.worker.lose_cache()
+        return as_one(outcomes)
+
+    async def resume_memory(self, request: AdminRequest, named: Worker | None = None) -> Reply:
+        tags = frozenset(request.read(_Memory).tags or MEMORY_TAGS)
+        async with self._in_order:
+            return as_one(await self._resume(request, named, [named] if named else members(self._fleet), tags))
+
+    def _scope(self, named: Worker | None) -> Worker | Gate:
+        return named or self._fleet.gate
+
+    async def _suspend(self, request: AdminRequest, named: Worker | None, parts: frozenset[str]) -> list[Outcome]:
+        scope, workers = self._scope(named), [named] if named else members(self._fleet)
+        document, new = request.document(), parts - scope.suspended
+        scope.suspend(parts)
+        outcomes = await self._call(request, workers, document)
+        if _any_may_have(outcomes):
+            self._take_out([each for each in outcomes if not (each.ok or each.unsent)], parts, request)
+        else:
+            scope.resume(new)
+        return outcomes
+
+    async def _resume(
+        self, request: AdminRequest, named: Worker | None, workers: list[Worker], parts: frozenset[str]
+    ) -> list[Outcome]:
+        outcomes = await self._call(request, workers, request.document())
+        if outcomes and all(400 <= outcome.reply.status < 500 for outcome in outcomes):
+            return outcomes  # The call itself is at fault, and nothing has changed.
+        scope = self._scope(named)
+        self._take_out([outcome for outcome in outcomes if not outcome.ok], parts & scope.suspended, request)
+        for outcome in outcomes:
+            if outcome.ok:
+                outcome.worker.resume(parts)
+                outcome.worker.wanted.set()
+        if named is None:
+            scope.resume(parts)
+        return outcomes
+
+    async def _call(self, request: AdminRequest, workers: list[Worker], document: object) -> list[Outcome]:
+        limit = max(self._fleet.args.hold_timeout_secs, 1)
+        with self._fleet.gate.step():
+            return await fan_out_together(
+                workers,
+                lambda worker: request.forward(worker, document=document, timeout=limit),
+                lambda outcome, took: LAGGARD_SECS + took if outcome.ok else None,
+            )
+
+    def _take_out(self, failed: list[Outcome], parts: frozenset[str], request: AdminRequest) -> None:
+        """Nobody knows how far these workers got, so each stays out until it obeys the call that undoes `parts`."""
+        call = request.handler.target.decode("latin-1").partition("?")[0]
+        for outcome in failed if parts else ():
+            outcome.worker.suspend(parts)
+            outcome.worker.mark(Reason.REFUSED_CALL, f"it failed {call} ({outcome.why})")
+
+    async def _wait_until_idle(self, request: AdminRequest, workers: list[Worker]) -> None:
+        """An engine may still run a request whose client has left. Some versions crash if memory is released then."""
+
+        async def flush(worker: Worker) -> Reply:
+            # A flush succeeds only on an idle engine. Before 0.5.10 it does not wait, so it is asked again.
+            target, deadline = b"/flush_cache?timeout=%d" % _IDLE_SECS, monotonic() + _IDLE_SECS
+            while True:
+                reply = await request.forward(worker, target, {}, method="POST", timeout=2 * _IDLE_SECS)
+                if reply.status != 400 or monotonic() > deadline:
+                    return reply
+                await asyncio.sleep(0.25)
+
+        running = [worker for worker in workers if worker.is_up and not self._aborts.is_paused(worker)]
+        released = self._fleet.gate.suspended
+        running = [worker for worker in running if MEMORY_TAGS.isdisjoint(released | worker.suspended)]
+        with self._fleet.gate.step():
+            await self._aborts.tell_all(request, running)
+            await fan_out(running, flush)
+
+
+def _any_may_have(outcomes: list[Outcome]) -> bool:
+    return any(not (outcome.unsent or 400 <= outcome.reply.status < 500) for outcome in outcomes)

@@ -1,0 +1,373 @@
+"""Turning tickets into leases."""
+
+import asyncio
+import logging
+from time import monotonic
+from typing import Final
+
+from ..fleet.breaker import SHAKY
+from ..fleet.lineup import Candidate, Lineup, Standing, Targets
+from ..fleet.registry import Fleet
+from ..fleet.state import LASTING, PASSING, Reason
+from ..fleet.worker import Endpoint, Worker
+from ..policies import Prompt, Role
+from ..protocol.request import NO_NEEDS, Body, RequestInfo
+from ..telemetry.counters import Counters
+from .admission import Admission
+from .failures import ERROR, EVICTED, EXPIRED, LOST, NO_WORKER, REJECTED, STALE, Failure
+from .labels import LabelCheck
+from .lease import Chooser, Claim, Lease
+from .placement import capable, role_for
+from .queue import Queue
+from .rooms import Rooms, rank_edits
+from .signal import Signal
+from .silence import Silence
+from .ticket import Demand, Ticket, Wait
+
+log: Final = logging.getLogger("fastlb.dispatch")
+
+_MAX_DEATHS: Final = 2
+
+
+class Dispatcher:
+    """Decides which workers a ticket gets, and when. It is all that the relay sees of the fleet.
+
+    `submit` grants a lease in the same call when it can, so an idle router pays nothing. Otherwise the ticket waits in
+    the one queue, and is submitted again when its reason may have passed. A ticket is in the queue, or holds one lease,
+    or neither. Every lease in `leases` comes back through `release`.
+    """
+
+    def __init__(self, fleet: Fleet, counters: Counters) -> None:
+        args = fleet.args
+        self.leases: dict[Lease, Ticket] = {}  # The oldest comes first.
+        self.queue = Queue(self._expire)
+        self.changes = Signal()  # This fires when the fleet changes or a claim is released.
+        self.labels = LabelCheck(fleet)
+        is_limited = args.max_concurrent_requests > 0 or args.rate_limit_tokens_per_second
+        self.admission = Admission(args, counters.queue_wait) if is_limited else None
+        self._prefill = Chooser("prefill", args.prefill_policy or args.policy, args)
+        self._decode = Chooser("decode", args.decode_policy or args.policy, args)
+        self.choosers: dict[Role, Chooser] = {
+            "prefill": self._prefill,
+            "decode": self._decode,
+            "regular": Chooser("regular", args.policy, args),
+        }
+        self._fleet, self._args, self._counters = fleet, args, counters
+        self._disaggregated = args.pd_disaggregation
+        self._rooms = Rooms()
+        self._silence = Silence(fleet, self.leases)
+        self._open_lineup: Lineup | None = None  # This is set only while the gate is open and nothing has changed.
+        self._turns: dict[Worker, int] = {}  # Each shaky worker was last chosen at this count of choices.
+        self._wake: asyncio.Handle | None = None
+        self._token_timer: asyncio.Handle | None = None
+        self._now = monotonic()
+        fleet.watch(self)
+
+    # A request's arrival and end
+
+    def demand(
+        self, info: RequestInfo, body: Body, handler: str, routing_key: bytes | None, authorization: bytes
+    ) -> Demand:
+        """Raises HttpError if this fleet has no kind of worker for the request."""
+        role: Role | None = None if self._disaggregated else "regular"
+        if self._disaggregated and (info.needs is not NO_NEEDS or info.samples > 1 or handler != "pair"):
+            role = role_for(self._fleet.lineup, info.needs, handler)
+        split = info.samples > 1 and (role is None or (self._has_grpc(role) and not info.needs.plain_only))
+        return Demand(info, body, role, split, routing_key, authorization)
+
+    def demand_of(self, url: str, info: RequestInfo, body: Body) -> Demand:
+        """An admin's request for one member, which passes all limits, holds and fences."""
+        worker = self._fleet.workers[url]
+        return Demand(info, body, worker.role, False, None, b"", worker.endpoints[0])
+
+    def _has_grpc(self, role: Role) -> bool:
+        """The gRPC bridge takes one sample at a time, as a pair does."""
+        return any(worker.address.scheme == "grpc" for worker in self._fleet.lineup.workers(role))
+
+    def leave(self, demand: Demand) -> None:
+        if self.admission is not None:
+            self.admission.leave(demand)
+            if self.admission.queued:
+                self._wake_soon()
+
+    def pin(self, name: str, lease: Lease) -> None:
+        """Later requests that name this stored answer go to the worker that made it."""
+        self._fleet.pin(name, lease.main.endpoint)
+
+    # From a ticket to a lease
+
+    def submit(self, ticket: Ticket) -> None:
+        demand = ticket.demand
+        if demand.named is not None:
+            self._grant_to(ticket, demand.named)
+            return
+        if self.admission is not None and not self._admit(ticket, self.admission):
+            return
+        lineup = self._open_lineup
+        if lineup is None:
+            if self._fleet.gate.reasons:
+                self._hold(ticket)
+                return
+            lineup = self._open_lineup = self._fleet.lineup
+        if lineup.needs_auth and self._fleet.probe_with_client_key(demand.authorization):
+            self._hold(ticket)
+        elif len(demand.lost_on) >= _MAX_DEATHS and not self._may_go_on(ticket):
+            return
+        elif demand.info.needs.affinity and (endpoint := self._fleet.pinned(demand.info.needs.affinity)):
+            self._grant_pinned(ticket, endpoint)
+        else:
+            self._choose(ticket, self._usable(lineup, demand) if demand.info.needs is not NO_NEEDS else lineup)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        self.queue.remove(ticket)
+
+    def _admit(self, ticket: Ticket, admission: Admission) -> bool:
+        if admission.admit(ticket.demand):
+            return True
+        if admission.enqueue(ticket.demand):
+            self.queue.put(ticket, "queue", self._args.queue_timeout_secs)
+            if self._token_timer is None and (secs := admission.secs_until_token()) is not None:
+                self._token_timer = asyncio.get_running_loop().call_later(secs, self._token_is_due)
+        else:
+            self._deny(ticket, Failure(REJECTED, 429, "The router is at its limit, and its queue is full."))
+        return False
+
+    def _may_go_on(self, ticket: Ticket) -> bool:
+        """A request may be what kills its workers. Whether they died is known once they have been read again."""
+        lost_on = ticket.demand.lost_on
+        deaths = sum([worker.process is not process or not worker.is_up for worker, process in lost_on])
+        if deaths >= _MAX_DEATHS:
+            message = "Two workers died while they had this request, so it is not sent to another."
+            self._deny(ticket, Failure(REJECTED, 502, message))
+        elif any(Reason.RECHECKING in worker.reasons and worker.url in self._fleet.workers for worker, _ in lost_on):
+            self._hold(ticket)
+        else:
+            return True
+        return False
+
+    def _usable(self, lineup: Lineup, demand: Demand) -> Lineup:
+        able = capable(lineup, demand.info.needs)
+        # If no worker of the role has the adapter, one of them says so in its own words.
+        return lineup if demand.role is not None and not able.workers(demand.role) else able
+
+    def _choose(self, ticket: Ticket, lineup: Lineup) -> None:
+        demand = ticket.demand
+        role, everyone = demand.role, lineup
+        if demand.weights is not None:
+            lineup = lineup.only(demand.weights, lambda standing: self._weights_of(standing) == demand.weights)
+        paired = role is None and lineup.paired
+        targets = lineup.prefill if paired else lineup.alone[role or "regular"]
+        if not targets:
+            self._lack(ticket, lineup, everyone)
+            return
+        prompt = demand.prompt()
+        first: Claim | None = None
+        try:
+            if paired:
+                candidate = self._pick(self._prefill, targets, prompt, ticket, lineup)
+                first = Claim(candidate, self._prefill, prompt, self.changes)
+                chooser, targets = self._decode, candidate.partners
+            else:
+                chooser = self.choosers[role or "regular"]
+            main = Claim(self._pick(chooser, targets, prompt, ticket, lineup), chooser, prompt, self.changes)
+        except Exception:
+            log.exception("The policy could not choose a worker")
+            if first is not None:
+                first.release(served=False)
+            self._deny(ticket, Failure(REJECTED, 500, "The router could not choose a worker; its log says why."))
+            return
+        self._grant(ticket, first, main)
+
+    def _pick(self, chooser: Chooser, targets: Targets, prompt: Prompt, ticket: Ticket, lineup: Lineup) -> Candidate:
+        if ticket.retries is not None:
+            targets = ticket.retries.candidates(targets, lineup)
+        elif lineup.shaky:
+            return self._pick_within_shares(chooser, targets, prompt, lineup)
+        return lineup.candidates[chooser.choose(targets, prompt)]
+
+    def _pick_within_shares(self, chooser: Chooser, targets: Targets, prompt: Prompt, lineup: Lineup) -> Candidate:
+        """A worker that fails fast is always the emptiest, so a shaky one gets only one of each round of choices."""
+        self._turns = turns = {worker: self._turns.get(worker, -len(targets)) for worker in lineup.shaky}
+        if lineup.without(targets, tuple(lineup.shaky)):
+            early = [worker for worker, turn in turns.items() if chooser.choices - turn < len(targets) - 1]
+            targets = lineup.without(targets, tuple(early))
+        candidate = lineup.candidates[chooser.choose(targets, prompt)]
+        if candidate.endpoint.worker in turns:
+            turns[candidate.endpoint.worker] = chooser.choices
+        return candidate
+
+    def _grant_pinned(self, ticket: Ticket, endpoint: Endpoint) -> None:
+        standing = self._fleet.standing(endpoint.worker)
+        if not LASTING.isdisjoint(standing.reasons):
+            endpoint.worker.wanted.set()
+            self.retry(ticket, None, Failure(NO_WORKER, 503, f"The worker that holds it cannot serve: {standing.why}."))
+        elif not PASSING.isdisjoint(standing.reasons):
+            self._hold(ticket)
+        else:
+            self._grant_to(ticket, endpoint)
+
+    def _grant_to(self, ticket: Ticket, endpoint: Endpoint) -> None:
+        candidate = Candidate(endpoint, self._fleet.standing(endpoint.worker), ())
+        self._grant(ticket, None, Claim(candidate, None, ticket.demand.prompt(), self.changes))
+
+    def _grant(self, ticket: Ticket, prefill: Claim | None, main: Claim) -> None:
+        demand = ticket.demand
+        if prefill is None:
+            lease = Lease(None, main, b"", rank_edits(main.endpoint), self._now)
+        else:
+            to_prefill, to_decode = self._rooms.edits(demand.info, prefill.endpoint, main.endpoint)
+            lease = Lease(prefill, main, to_prefill, to_decode, self._now)
+        if demand.split:
+            demand.use_weights(self._weights_of(main.standing))
+        self.queue.remove(ticket)
+        self.leases[lease] = ticket
+        ticket.on_granted(lease)
+
+    def _weights_of(self, standing: Standing) -> object:
+        """The count tells updates apart that kept the label."""
+        return standing.weights, self._fleet.ledger.updates
+
+    def _lack(self, ticket: Ticket, lineup: Lineup, everyone: Lineup) -> None:
+        demand = ticket.demand
+        for standing in everyone.needed(demand.role):  # What is known of them may be seconds old.
+            if ticket not in self.queue.lines["hold"] and standing.reasons:
+                standing.worker.wanted.set()
+        weights_are_gone = lineup is not everyone and not lineup.expects(demand.role)
+        if weights_are_gone and demand.has_output:
+            self._deny(ticket, Failure(REJECTED, 503, "The weights changed before a failed sample could be retried."))
+        elif weights_are_gone or lineup.expects(demand.role):
+            self._hold(ticket)
+        else:
+            self.retry(ticket, None, Failure(NO_WORKER, 503, lineup.shortage(demand.role)))
+
+    def _hold(self, ticket: Ticket) -> None:
+        self.queue.put(ticket, "hold", self._args.hold_timeout_secs)
+
+    def _deny(self, ticket: Ticket, failure: Failure) -> None:
+        self.queue.remove(ticket)
+        if ticket.retries is not None:
+            ticket.retries.conclude(served=False)
+        ticket.on_denied(failure)
+
+    # A lease's end
+
+    def accept(self, ticket: Ticket, served: bool) -> None:
+        """The ticket's output goes to the client, so it will not be tried again. It may be a refusal."""
+        if ticket.retries is not None and served:
+            ticket.retries.conclude(served=True)
+        if ticket.demand.split:
+            ticket.demand.keep_weights()
+
+    def release(self, lease: Lease, served: bool) -> None:
+        demand = self.leases.pop(lease).demand
+        if lease.prefill is not None:
+            lease.prefill.release(served)
+        lease.main.release(served)
+        if demand.split:
+            if not (served and demand.has_output):
+                demand.give_up_weights()
+            if self.queue.waits:  # Another sample may wait to learn which weights it needs.
+                self._wake_soon()
+
+    def retry(self, ticket: Ticket, lease: Lease | None, failure: Failure) -> None:
+        """Submit a ticket again after its back-off, or deny it with this failure."""
+        culprit_is_new = lease is not None and self._note(ticket, lease, failure)
+        wait = ticket.history(self._fleet).next_wait(failure.kind, culprit_is_new)
+        if wait is None:
+            self._deny(ticket, failure)
+        else:
+            log.debug("Retrying in %.3f s after: %r", wait, failure.message)
+            self._counters.count_retry(failure.kind.name)
+            self.queue.put(ticket, "backoff", wait)
+
+    def blame(self, ticket: Ticket, lease: Lease, failure: Failure) -> None:
+        """Judge a failure that leads to no retry."""
+        self._note(ticket, lease, failure)
+        ticket.history(self._fleet).conclude(served=False)
+
+    def _note(self, ticket: Ticket, lease: Lease, failure: Failure) -> bool:
+        culprit, partner = lease.sides(failure.role)
+        demand = ticket.demand
+        if failure.kind in (LOST, STALE, ERROR):
+            demand.note_loss(culprit.worker, culprit.process)
+            if len(demand.lost_on) >= _MAX_DEATHS and failure.kind is not ERROR:
+                culprit.worker.recheck()
+        return ticket.history(self._fleet).note(failure, culprit.worker, partner.worker if partner else None)
+
+    def contests(self, ticket: Ticket, claim: Claim) -> bool:
+        """Whether a refusal should be put to another worker, because this one has served nothing lately."""
+        demand = ticket.demand
+        if demand.named is not None or demand.info.needs.affinity or not self._args.retries_enabled:
+            return False
+        if claim.worker.record.setbacks + 1 < SHAKY or (ticket.retries is not None and ticket.retries.contested):
+            return False
+        return bool(self._usable(self._fleet.lineup, demand).peers(claim.worker))
+
+    # Waking tickets
+
+    def fleet_changed(self) -> None:
+        self._open_lineup = None
+        self.changes.fire()
+        self._wake_soon()
+
+    def cache_lost(self, worker: Worker) -> None:
+        for endpoint in worker.endpoints:
+            self.choosers[worker.role].forget(endpoint.target)
+
+    def _wake_soon(self) -> None:
+        if self._wake is None:
+            self._wake = asyncio.get_running_loop().call_soon(self._serve_queue)
+
+    def _token_is_due(self) -> None:
+        self._token_timer = None
+        self._wake_soon()
+
+    def _serve_queue(self) -> None:
+        self._wake = None
+        if self._open_lineup is None:
+            self._evict_from_fenced_workers()
+        held, queued = self.queue.lines["hold"], self.queue.lines["queue"]
+        if not self._fleet.gate.reasons:
+            for ticket in list(held):
+                if ticket in held:  # The end of one sample ends the others.
+                    self.submit(ticket)
+        while queued:
+            first = next(iter(queued))
+            self.submit(first)
+            if first in queued:
+                break
+
+    def _evict_from_fenced_workers(self) -> None:
+        """A paused stream would otherwise go on with the wrong weights."""
+        fleet = self._fleet
+        for worker in [each for each in fleet.running if fleet.standing(each).is_fenced and each.load]:
+            message = f"The worker was fenced: {fleet.standing(worker).why}."
+            for lease in [each for each in self.leases if each.holds(worker)]:
+                ticket = self.leases.get(lease)
+                if ticket is not None and ticket.demand.named is None:
+                    ticket.on_evicted(Failure(EVICTED, 503, message, None, worker.role))
+
+    def _expire(self, ticket: Ticket, wait: Wait) -> None:
+        if wait == "backoff":
+            self.queue.remove(ticket)
+            self.submit(ticket)
+        elif wait == "queue":
+            self._deny(ticket, Failure(EXPIRED, 429, "The request waited in the queue for --queue-timeout-secs."))
+        else:
+            self._expire_hold(ticket)
+
+    def _expire_hold(self, ticket: Ticket) -> None:
+        """A pause that the router did not relay may last as long as it would on one server."""
+        gate, lineup, role = self._fleet.gate, self._fleet.lineup, ticket.demand.role
+        left = self._args.hold_timeout_secs - gate.stalled_secs
+        if not gate.reasons and any(Reason.PAUSED in each.reasons for each in lineup.needed(role)):
+            left = self._args.hold_timeout_secs
+        if left > 0.001:
+            self.queue.extend(ticket, left)
+        else:
+            why = f", and {gate.why}." if gate.reasons else f". {lineup.shortage(role)}"
+            self._deny(ticket, Failure(EXPIRED, 503, f"The request was held for --hold-timeout-secs{why}"))
+
+    def sweep(self, now: float) -> None:
+        self._now = now
+        self._silence.sweep(now)

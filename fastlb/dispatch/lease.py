@@ -1,0 +1,157 @@
+"""The right of one attempt to use its workers."""
+
+import logging
+from dataclasses import fields
+from typing import Final
+
+from ..args import RouterArgs
+from ..fleet.breaker import HALF_OPEN
+from ..fleet.lineup import Candidate, Targets
+from ..fleet.worker import Worker
+from ..http.upstream import Transfer
+from ..policies import Policy, PolicyOptions, Prompt, Role, Target, make_policy
+from .signal import Signal
+
+log: Final = logging.getLogger("fastlb.dispatch")
+
+
+class Chooser:
+    """The policy of one role. A user's policy may raise in any hook, and the load must still be released."""
+
+    def __init__(self, role: Role, policy: str | Policy, args: RouterArgs) -> None:
+        options = PolicyOptions(**{each.name: getattr(args, each.name) for each in fields(PolicyOptions)})
+        self.role = role
+        self.name = policy if isinstance(policy, str) else type(policy).__name__
+        self.choices = 0
+        self._policy = make_policy(policy, role, options) if isinstance(policy, str) else policy
+
+    def choose(self, targets: Targets, prompt: Prompt) -> Target:
+        self.choices += 1
+        return self._policy.choose(targets, prompt)
+
+    def prefilled(self, target: Target, prompt: Prompt) -> None:
+        try:
+            self._policy.prefilled(target, prompt)
+        except Exception:
+            log.exception("The policy failed in prefilled()")
+
+    def finished(self, target: Target, prompt: Prompt) -> None:
+        try:
+            self._policy.finished(target, prompt)
+        except Exception:
+            log.exception("The policy failed in finished()")
+
+    def forget(self, target: Target) -> None:
+        try:
+            self._policy.forget(target)
+        except Exception:
+            log.exception("The policy failed in forget()")
+
+
+class Claim:
+    """One worker's share of a lease. It counts as load from its making until `release`, which acts only once.
+
+    If a policy chose the worker, the policy hears `prefilled` and then `finished`, each once.
+    """
+
+    def __init__(self, candidate: Candidate, chooser: Chooser | None, prompt: Prompt, released: Signal) -> None:
+        self.endpoint = endpoint = candidate.endpoint
+        self.worker = worker = endpoint.worker
+        self.role = worker.role
+        self.process = worker.process
+        self.standing = candidate.standing
+        self.active = True
+        self.has_output = False
+        self._chooser = chooser
+        self._prompt = prompt
+        self._queued = True
+        self._on_trial = worker.breaker.state == HALF_OPEN
+        self._released = released
+        endpoint.count(1)
+        if self._on_trial:
+            worker.breaker.count_trial(1)
+
+    @property
+    def url(self) -> str:
+        return self.worker.url
+
+    @property
+    def host_line(self) -> bytes:
+        return self.worker.host_line
+
+    @property
+    def repeats_prompt_rows(self) -> bool:
+        """Before SGLang 1.0, decode's routed experts start with rows for the prompt, which hold nothing."""
+        return self.worker.info.older_than(1)
+
+    def send(self, transfer: Transfer, fresh: bool) -> None:
+        if fresh:
+            self.worker.pool.send_fresh(transfer)
+        else:
+            self.worker.pool.send(transfer)
+
+    def hear(self) -> None:
+        self.has_output = True
+        self.worker.pool.hear()
+
+    def begin_stream(self) -> None:
+        """The prompt is no longer needed, and a plain worker has shown that its prefill is over."""
+        self._prompt.release_content()
+        if self._chooser is not None and self.role == "regular":
+            self._queued = False
+            self._chooser.prefilled(self.endpoint.target, self._prompt)
+
+    def release(self, served: bool) -> None:
+        if not self.active:
+            return
+        self.active = False
+        chooser, target = self._chooser, self.endpoint.target
+        self.endpoint.count(-1)
+        if served:
+            self.worker.served(last_resort=bool(self.standing.reasons))
+        if self._on_trial:
+            self.worker.breaker.count_trial(-1)
+        if chooser is not None:
+            if self._queued:
+                chooser.prefilled(target, self._prompt)
+            chooser.finished(target, self._prompt)
+        self._released.fire()
+
+
+class Lease:
+    """Names the workers of one attempt and their room. Its claims are the only thing that counts load.
+
+    The main claim is on the worker that gives the answer: a decode worker, or one that serves alone.
+    """
+
+    def __init__(
+        self, prefill: Claim | None, main: Claim, prefill_edits: bytes, main_edits: bytes, since: float
+    ) -> None:
+        self.prefill = prefill
+        self.main = main
+        self.prefill_edits = prefill_edits
+        self.main_edits = main_edits
+        self.since = since
+
+    @property
+    def label(self) -> bytes | None:
+        """The `weight_version` that the answers of both legs should carry, if the workers have one."""
+        return self.main.standing.carried
+
+    @property
+    def claims(self) -> list[Claim]:
+        return [self.main] if self.prefill is None else [self.prefill, self.main]
+
+    def sides(self, role: Role | None) -> tuple[Claim, Claim | None]:
+        """The claim on the worker of this role, and the other one."""
+        if self.prefill is not None and role == "prefill":
+            return self.prefill, self.main
+        return self.main, self.prefill
+
+    def holds(self, worker: Worker) -> bool:
+        return any(claim.active and claim.worker is worker for claim in self.claims)
+
+    @property
+    def logged(self) -> str:
+        main = self.main.endpoint.logged
+        return main if self.prefill is None else self.prefill.endpoint.logged + main

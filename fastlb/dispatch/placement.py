@@ -1,0 +1,53 @@
+"""Which kind of worker can give a request its whole answer."""
+
+from ..fleet.lineup import Lineup, Standing
+from ..http.errors import HttpError
+from ..policies import Role
+from ..protocol.request import Needs
+
+
+def capable(lineup: Lineup, needs: Needs) -> Lineup:
+    """The workers that have what a request needs. An adapter that no worker has is left for a worker to refuse."""
+    adapters = needs.adapters & lineup.adapters
+    too_low = max((limit for limit in lineup.top_logprob_limits if limit < needs.top_logprobs), default=0)
+
+    def keeps(standing: Standing) -> bool:
+        worker = standing.worker
+        in_pairs = worker.info.max_top_logprobs > too_low and not worker.info.older_than(*needs.pairs_since)
+        return adapters <= worker.adapters and (in_pairs or worker.role == "regular")
+
+    return lineup.only((adapters, too_low, needs.pairs_since), keeps)
+
+
+def role_for(lineup: Lineup, needs: Needs, handler: str) -> Role | None:
+    """In a fleet with pairs: the role of which one worker serves alone, or None for a pair. Raises HttpError."""
+    able = capable(lineup, needs)
+    lacking = needs.plain_only or ("This request" if handler != "pair" else _what_pairs_lack(lineup, able, needs))
+    if lacking:
+        if lineup.workers("regular"):
+            return "regular"
+        if handler == "scorer" and any(worker.info.answers_alone for worker in lineup.workers("prefill")):
+            return "prefill"
+        raise needs_plain_worker(lacking)
+    plain = able.alone["regular"]
+    stores = needs.stores and plain and able.candidates[plain[0]].endpoint.worker.info.stores_responses
+    return "regular" if plain and (not able.paired or needs.prefers_plain or stores) else None
+
+
+def _what_pairs_lack(lineup: Lineup, able: Lineup, needs: Needs) -> str:
+    roles: tuple[Role, Role] = ("prefill", "decode")
+    for role in roles:
+        if (workers := lineup.workers(role)) and not able.workers(role):
+            if (limit := max(worker.info.max_top_logprobs for worker in workers)) < needs.top_logprobs:
+                return f"A request for more than {limit} top logprobs"
+            if all(worker.info.older_than(*needs.pairs_since) for worker in workers):
+                return f"Before SGLang {'.'.join(map(str, needs.pairs_since))}, {needs.feature}"
+            return f"A LoRA adapter that no {role} worker has"
+    return ""
+
+
+def needs_plain_worker(what: str) -> HttpError:
+    return HttpError(
+        400,
+        f"{what} needs a plain worker, which a prefill/decode pair cannot stand in for: add one with --worker-urls.",
+    )

@@ -1,0 +1,410 @@
+"""Which weights each engine process holds, and so which processes are fenced. This module does no I/O."""
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+DEFAULT = "default"  # An engine has this label until someone gives it another.
+_OURS = "fastlb-"  # The router's own labels start with this.
+PARTIAL = _OURS + "partial"  # The router puts this label on a worker whose weights must not serve.
+_MAX_DEPARTED = 4096
+
+
+class Label(NamedTuple):
+    """An engine's `weight_version` and `model_path`, or what an update says of them."""
+
+    version: str | None
+    path: str | None
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Label":
+        version, path = fields.get("weight_version"), fields.get("model_path")
+        return cls(version if isinstance(version, str) else None, path if isinstance(path, str) else None)
+
+    @property
+    def is_named(self) -> bool:
+        """Whether a person or a trainer chose the version, which then identifies the weights wherever they lie."""
+        return self.version is not None and self.version != DEFAULT and not self.version.startswith(_OURS)
+
+
+class Process(NamedTuple):
+    """One run of an engine. A restart makes a new process at the same URL."""
+
+    url: str
+    serial: object
+    launch: Label
+    started: float
+
+
+class Fence(NamedTuple):
+    why: str
+    relayed: bool  # An update through the router is the cause. Otherwise the labels alone are.
+    in_labels: bool = False  # A new router would find this fence from the labels as they are.
+
+
+Result = Literal["took", "refused", "unsure"]  # A worker that "refused" a batch has not changed.
+
+_MISSED = Fence("it missed a weight update that other workers took", relayed=True)
+_PARTIAL = Fence("it took only part of a weight update", relayed=True)
+_MARKED = Fence(f"its label is {PARTIAL}: it missed a weight update, or took only part of one", relayed=True)
+_UNKNOWN = Fence(
+    "its last weight update is not known to be the one that the other workers took; give both one weight_version",
+    relayed=True,
+)
+
+
+@dataclass(eq=False)
+class _Holding:
+    """The ledger's record of one process."""
+
+    process: Process
+    reported: Label  # The engine says this of itself.
+    label: Label  # The engine should say this, unless it is fenced.
+    # Processes may be paired only if this is equal. It has a path only if an update changed that and not the version.
+    weights: Label
+    fault: Fence | None = None
+    lag: int | None = 0  # It lacks this many tensor syncs of workers that are updated one by one; None if unknown.
+    staged: Label | None = None  # It took this update while it was fenced, and the others may take the same.
+    relayed: bool = False  # It has taken an update through the router.
+    member: bool = True
+    changed_at: int = 0
+
+    @property
+    def updated(self) -> bool:
+        return self.relayed or self.label != self.process.launch
+
+
+@dataclass(eq=False)
+class Sync:
+    """One update through the router, from its first call to its last. Only the ledger changes this record."""
+
+    named: Process | None  # The update is for this process alone, or else for the fleet.
+    label: Label = Label(None, None)  # noqa: RUF009
+    tensors: set[str] = field(default_factory=set)
+    touched: set[Process] = field(default_factory=set)  # The weights of these may have changed.
+    whole: set[Process] | None = None  # These took every batch so far. It is None until a batch has been taken.
+    own_version: str = field(default_factory=lambda: _OURS + secrets.token_hex(6))
+
+
+class Ledger:
+    """Records what the workers report and what the router relays, and derives the fences from that.
+
+    The invariant is that two processes which are not fenced, and whose `weights` are equal, hold the same weights.
+    Labels carry it across a restart of the router: each relayed update leaves a label on the workers that took all of
+    it, and PARTIAL on those that did not. A direct update is believed as soon as its label is seen.
+    """
+
+    def __init__(self, changed: Callable[[], None] = lambda: None) -> None:
+        self.updates = 0  # The fleet has taken this many updates through the router.
+        self.clock = 0  # This advances with each change that the router makes, so that older readings can be dropped.
+        self._holdings: dict[str, _Holding] = {}  # Each URL has the record of its latest process.
+        self._syncs: set[Sync] = set()
+        self._trained: set[str] = set()  # These tensors were sent since the last load from disk.
+        self._latest: _Holding | None = None  # This process took the last update that the router relayed.
+        self._changed = changed
+
+    # Questions
+
+    def fence(self, process: Process) -> Fence | None:
+        return self._holdings[process.url].fault
+
+    def weights(self, process: Process) -> Label:
+        return self._holdings[process.url].weights
+
+    def label(self, process: Process) -> Label:
+        """The label of the weights that the process is known to hold."""
+        return self._holdings[process.url].label
+
+    def reported(self, process: Process) -> Label:
+        return self._holdings[process.url].reported
+
+    def owed_version(self, process: Process) -> str | None:
+        """The `weight_version` that the engine must be given, if it has another."""
+        holding = self._find(process)
+        if holding is None or holding.reported.version is None or self._in_sync(process):
+            return None
+        if holding.fault is None:
+            wanted = holding.label.version
+        elif holding.fault.in_labels:
+            return None
+        else:
+            wanted = PARTIAL
+        return None if wanted == holding.reported.version else wanted
+
+    def is_changing(self, process: Process) -> bool:
+        """Whether the process holds part of an update that has not ended."""
+        return any(process in sync.touched for sync in self._syncs)
+
+    def unproven(self) -> Iterator[tuple[Process, list[Process]]]:
+        """Each fenced process that loaded the same path as serving ones. The files may have changed in between."""
+        for holding in self._members():
+            if (staged := holding.staged) and staged.path:
+                peers = [
+                    peer.process
+                    for peer in self._serving()
+                    if peer.label.path == staged.path and not (staged.is_named and peer.label.is_named)
+                ]
+                if peers:
+                    yield holding.process, peers
+
+    # What workers report
+
+    def join(self, process: Process, label: Label) -> None:
+        """A worker was added, or has restarted."""
+        earlier = self._holdings.get(process.url)
+        if earlier is not None and earlier.process.serial == process.serial:
+            earlier.member, earlier.process = True, process
+            self.observe(process, label, self.clock)
+        else:
+            moved = label.path != process.launch.path and label.version in (None, DEFAULT)
+            weights = Label(label.version, label.path if moved else None)
+            self._holdings[process.url] = new = _Holding(process, label, label, weights, changed_at=self.clock)
+            if label.version == PARTIAL:
+                self._fault(new, _MARKED)
+            else:
+                self._compare(new, earlier)
+            for other in self._members():
+                if other.fault is None and _is_behind(other, new):
+                    self._fault(other, _behind(new))
+        self._changed()
+
+    def _compare(self, new: _Holding, earlier: _Holding | None) -> None:
+        """Fence a new process if others show that it has missed updates."""
+        twin = next((peer for peer in self._serving() if peer is not new and peer.label == new.label), None)
+        if twin is not None and not (
+            twin.relayed and new.label.version in (None, DEFAULT, twin.process.launch.version)
+        ):
+            new.weights = twin.weights
+            return
+        predecessor = earlier if earlier and earlier.member and earlier.updated else None
+        witnesses = filter(None, (self._latest, predecessor, *self._members()))
+        if ahead := next((each for each in witnesses if _is_behind(new, each)), None):
+            self._fault(new, _behind(ahead))
+
+    def leave(self, process: Process) -> None:
+        """A worker was removed. Its record stays, so that leaving and joining again lifts no fence."""
+        if holding := self._find(process):
+            holding.member = False
+            departed = [url for url, each in self._holdings.items() if not each.member]
+            for url in departed[:-_MAX_DEPARTED]:
+                del self._holdings[url]
+
+    def observe(self, process: Process, label: Label, asked_at: int) -> bool:
+        """Take a label that was asked for when `clock` was `asked_at`. Returns whether it shows a direct update."""
+        holding = self._find(process)
+        if holding is None or label == holding.reported or asked_at < holding.changed_at or self._in_sync(process):
+            return False
+        before, holding.reported = holding.reported, label
+        if label.version == PARTIAL:
+            self._fault(holding, holding.fault or _MARKED)
+        else:
+            weights = Label(label.version, label.path if label.version == before.version else None)
+            twin = next((peer for peer in self._serving() if peer is not holding and peer.label == label), None)
+            self._clear(holding, label, twin.weights if twin else weights)
+            self._admit_staged()
+        self._changed()
+        return True
+
+    # What the router does
+
+    def relabelled(self, process: Process, version: str) -> None:
+        if holding := self._find(process):
+            self._report(holding, holding.reported._replace(version=version))
+            self._changed()
+
+    def rename(self, processes: list[Process], version: str) -> None:
+        """These processes took a new label, and kept their weights."""
+        for holding in self._find_all(processes):
+            if holding.reported.version is not None:
+                self._report(holding, holding.reported._replace(version=version))
+                self._clear(holding, holding.reported, Label(version, None))
+        self._changed()
+
+    def readmit(self, process: Process, like: Process | None = None) -> None:
+        """Someone vouches that a fenced process holds the weights of `like`, or else those of most workers."""
+        holding, peers = self._find(process), list(self._serving())
+        if holding is None or holding.fault is None or self.is_changing(process):
+            return
+        most = max(peers, key=lambda peer: sum(peer.weights == other.weights for other in peers), default=None)
+        if model := (self._find(like) if like else most):
+            self._follow(holding, model)
+        else:
+            version = holding.label.version
+            version = Sync(None).own_version if version == PARTIAL else version
+            self._clear(holding, holding.reported._replace(version=version), Label(version, None))
+        self._changed()
+
+    def begin(self, named: Process | None) -> Sync:
+        sync = Sync(named)
+        self._syncs.add(sync)
+        return sync
+
+    def name(self, sync: Sync, version: str) -> None:
+        sync.label = sync.label._replace(version=version)
+
+    def version_for(self, sync: Sync, process: Process, tensors: list[str], label: Label, last: bool) -> str | None:
+        """The `weight_version` to send with a batch: the real one only if the process then holds a whole update."""
+        holding = self._find(process)
+        if holding is None or holding.reported.version is None:
+            return None
+        if last and (sync.whole is None or process in sync.whole):
+            label = _combined(sync.label, label)
+            if self._leads(sync, label):
+                if self._can_lead(holding, sync.tensors.union(tensors), label):
+                    return self._final_version(sync, label)
+            elif any(label.is_named and label.version == peer.label.version for peer in self._serving()):
+                return label.version
+        return PARTIAL
+
+    def record(
+        self, sync: Sync, results: dict[Process, tuple[Result, str | None]], tensors: list[str], label: Label
+    ) -> None:
+        """Take each process's result for one batch, with the version that it was sent."""
+        took = {process for process, (result, _) in results.items() if result == "took"}
+        for process, (result, version) in results.items():
+            if result != "refused":
+                sync.touched.add(process)
+                self._trained.update(tensors)
+            if result == "took" and (holding := self._find(process)):
+                self._report(holding, _combined(holding.reported, Label(version, label.path)))
+        if took:  # Otherwise the trainer may send the batch again.
+            sync.whole = took if sync.whole is None else sync.whole & took
+            sync.tensors.update(tensors)
+            sync.label = _combined(sync.label, label)
+
+    def finish(self, sync: Sync, complete: bool, spoiled: Iterable[Process] = ()) -> None:
+        """End a sync after its last batch. It is `complete` if no batch was lost, and `spoiled` ones failed its end."""
+        whole = self._find_all((sync.whole or set()).difference(spoiled)) if complete else []
+        if not self._leads(sync, sync.label):
+            for holding in whole:
+                self._catch_up(holding, sync.label)
+        elif whole := [each for each in whole if self._can_lead(each, sync.tensors, sync.label)]:
+            self._lead(sync, whole)
+        self._close(sync, whole)
+
+    def abandon(self, sync: Sync) -> None:
+        self._close(sync, [])
+
+    def _close(self, sync: Sync, whole: list[_Holding]) -> None:
+        self._syncs.discard(sync)
+        for holding in self._find_all(sync.touched):
+            self._report(holding, holding.reported)
+            if holding not in whole:
+                self._fault(holding, _PARTIAL)
+        self._admit_staged()
+        self._changed()
+
+    def _leads(self, sync: Sync, label: Label) -> bool:
+        """Whether a sync sets the fleet's weights. Otherwise it is a fenced worker that tries to catch up."""
+        if sync.named is None:
+            return True
+        named = self._find(sync.named)
+        return named is not None and (named.fault is None or (label.path is not None and not any(self._serving())))
+
+    def _can_lead(self, holding: _Holding, tensors: set[str], label: Label) -> bool:
+        """A fenced process still lacks every tensor that it missed and that this sync does not send again."""
+        return holding.fault is None or label.path is not None or tensors >= self._trained
+
+    def _final_version(self, sync: Sync, label: Label) -> str:
+        """An update with no version keeps the trainer's last one, as on one server, or else gets the router's own."""
+        peers = self._find_all([sync.named]) if sync.named else self._serving()
+        # The label of the launch cannot be kept, because a restart would bring it back with the old weights.
+        labels = (peer.label for peer in peers if peer.label.version != peer.process.launch.version)
+        kept = next((each.version for each in labels if each.is_named), None)
+        return label.version or kept or sync.own_version
+
+    def _lead(self, sync: Sync, whole: list[_Holding]) -> None:
+        version, before = self._final_version(sync, sync.label), whole[0].weights
+        self.updates += 1
+        self._latest = whole[0]
+        if sync.label.path is not None:
+            self._trained.clear()
+        one_by_one = sync.named is not None and sync.label.path is None
+        for holding in self._holdings.values():
+            if holding in whole:
+                label = holding.reported._replace(version=holding.reported.version and version)
+                self._clear(holding, label, Label(label.version, None))
+                holding.relayed = True
+            else:
+                in_step = one_by_one and (holding.fault is not None or holding.weights == before)
+                holding.lag = holding.lag + 1 if in_step and holding.lag is not None else None
+                holding.fault = holding.fault._replace(relayed=True) if holding.fault else _MISSED
+
+    def _catch_up(self, holding: _Holding, label: Label) -> None:
+        """Workers that are updated one by one get the same calls, so as many tensor syncs give the same weights."""
+        lag, latest = holding.lag, self._latest
+        holding.relayed = True
+        if label.path is None and lag is not None and lag > 1:
+            holding.lag = lag - 1
+        elif label.path is None and lag == 1 and latest and latest.fault is None and _agrees(label, latest.label):
+            self._follow(holding, latest)
+        else:
+            self._fault(holding, _UNKNOWN)
+            holding.staged = label
+
+    def _admit_staged(self) -> None:
+        for holding in self._members():
+            if (staged := holding.staged) and staged.is_named and not self._in_sync(holding.process):
+                twin = next((peer for peer in self._serving() if peer.label.version == staged.version), None)
+                if twin is not None:
+                    self._follow(holding, twin)
+
+    # Records
+
+    def _follow(self, holding: _Holding, model: _Holding) -> None:
+        self._clear(holding, Label(holding.reported.version and model.label.version, model.label.path), model.weights)
+        holding.relayed = model.relayed
+
+    def _clear(self, holding: _Holding, label: Label, weights: Label) -> None:
+        holding.label, holding.weights, holding.fault, holding.lag, holding.staged = label, weights, None, 0, None
+
+    def _fault(self, holding: _Holding, fence: Fence) -> None:
+        holding.fault, holding.lag, holding.staged = fence, None, None
+
+    def _report(self, holding: _Holding, label: Label) -> None:
+        self.clock += 1
+        holding.reported, holding.changed_at = label, self.clock
+
+    def _in_sync(self, process: Process) -> bool:
+        return any(sync.named in (None, process) for sync in self._syncs)
+
+    def _find(self, process: Process) -> _Holding | None:
+        holding = self._holdings.get(process.url)
+        return holding if holding is not None and holding.process.serial == process.serial else None
+
+    def _find_all(self, processes: Iterable[Process]) -> list[_Holding]:
+        return [holding for process in processes if (holding := self._find(process))]
+
+    def _members(self) -> Iterator[_Holding]:
+        return (holding for holding in self._holdings.values() if holding.member)
+
+    def _serving(self) -> Iterator[_Holding]:
+        return (holding for holding in self._members() if holding.fault is None)
+
+
+def _is_behind(holding: _Holding, other: _Holding) -> bool:
+    """Whether `holding` still has its launch weights, and `other` shows that those were replaced."""
+    label, theirs = holding.label, other.process
+    if other is holding or holding.updated or (label == other.label and not other.relayed):
+        return False
+    if other.updated and theirs.launch == label:
+        return True
+    # A worker that was launched later with a label of its own starts a new cohort, and says nothing of older ones.
+    is_new_cohort = not other.updated and theirs.started > holding.process.started
+    same_checkpoint = label.path in (theirs.launch.path, other.label.path)
+    labelled = other.label.version not in (None, DEFAULT)
+    return label.version == DEFAULT and labelled and same_checkpoint and not is_new_cohort
+
+
+def _behind(ahead: _Holding) -> Fence:
+    theirs = ahead.label.version if ahead.label.version not in (None, DEFAULT) else ahead.label.path
+    return Fence(f"it has its launch weights, while the fleet's are {theirs}", relayed=ahead.relayed, in_labels=True)
+
+
+def _combined(earlier: Label, later: Label) -> Label:
+    return Label(later.version or earlier.version, later.path or earlier.path)
+
+
+def _agrees(update: Label, held: Label) -> bool:
+    return update.version in (None, held.version)

@@ -1,0 +1,375 @@
+"""All that differs between the routes' JSON: one class for each shape of request, answer and error."""
+
+import re
+from typing import Final
+
+import msgspec
+import orjson
+from msgspec import Raw
+
+from . import events, samples
+from .faults import detail, type_of
+from .fields import ABSENT, BadRequestError, Fields, Sampling, batch_items, integer, is_true, read_fields, read_sampling
+from .join import GenerateJoin, Join, OpenAIJoin
+from .merge import GenerateMerge, Merge, OpenAIMerge
+from .needs import rids_of, scope_of, wants_routed_experts, with_adapters, with_affinity, with_extras, with_top_logprobs
+from .request import NO_NEEDS, Body, Needs, OpaqueBody, RequestInfo, VertexBody
+from .routes import DialectName
+from .splice import GAP, cut_numbers, encode, extended, first_byte, is_set, items
+
+Data = bytes | bytearray
+
+# In the background an engine does not notice a closed connection, so the router could not end the other leg.
+_FOREGROUND: Final = b',"background":false'
+_NO_START: Final = Raw(b"-1")
+_ZERO: Final = Raw(b"0")
+_NO_SAMPLING: Final = Sampling()
+_LIST_OF_LISTS: Final = re.compile(rb"\[\s*\[")
+_LIST_OF_MATRICES: Final = re.compile(rb"\[\s*\[\s*\[")
+_LIST_OF_PROMPTS: Final = re.compile(rb'\[\s*["\[]')
+_TOKEN_IDS: Final = re.compile(rb"[\[\s]+\d")
+_RESPONSE_ID: Final = re.compile(rb'"id": ?"([^"\\]{1,256})"')
+_PLAIN_ONLY: Final = Needs(plain_only="This request")
+_RESPONSES: Final = Needs(pairs_since=(0, 5, 20), feature="/v1/responses")
+_MESSAGES: Final = Needs(pairs_since=(0, 5, 22), feature="/v1/messages")
+
+
+class Dialect:
+    """One shape of requests, answers and errors. A dialect has no state, so one object serves all requests.
+
+    This base class is that of OpenAI's routes without generation, such as embeddings. Each subclass says how it
+    differs, so no other module needs to ask which dialect it has.
+    """
+
+    max_samples = samples.MAX_OPENAI_SAMPLES
+    last_event = events.DONE_EVENT  # A whole stream ends with this.
+    carries_label = False  # The answers of both legs name their `weight_version`.
+
+    def peek(self, data: Data) -> Fields:
+        return read_fields(data)
+
+    def meant(self, fields: Fields) -> "Dialect":
+        """The dialect of this very request, where a route takes several."""
+        return self
+
+    def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+        prompt = memoryview(fields.input or fields.text or fields.input_ids or fields.messages or fields.prompt)
+        info = _info(fields, fields.rid, _PLAIN_ONLY, token_ids=bool(_TOKEN_IDS.match(prompt)))
+        return info, Body(data, fields, prompt, b"")
+
+    def sample_edits(self, fields: Fields, index: int) -> bytes:
+        """The edits that turn a request with n > 1 into one of its samples."""
+        return samples.one_sample("seed", fields.seed, index)
+
+    def merge(self, info: RequestInfo, prefill: bytes, streamed: bool, decode_repeats_prompt_rows: bool) -> Merge:
+        return OpenAIMerge(info, prefill, streamed, decode_repeats_prompt_rows)
+
+    def join(self, info: RequestInfo) -> Join:
+        return OpenAIJoin(info)
+
+    def stored_id(self, answer: bytes) -> str | None:
+        """The name under which a plain worker keeps this answer, if it does."""
+        return None
+
+    def aborted(self, info: RequestInfo, rids: tuple[str, ...]) -> bytes | None:
+        """What a plain server answers after an abort that came before the first token; None if that is an error."""
+        return None
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return orjson.dumps({"object": "error", **detail(status, message)})
+
+    def error_event(self, status: int, message: str) -> bytes:
+        return events.event(b"", _nested_error(status, message))
+
+
+class SGLang(Dialect):
+    """SGLang's own routes without generation, the admin routes among them."""
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return orjson.dumps({"success": False, "message": message, "error": detail(status, message)})
+
+    def error_event(self, status: int, message: str) -> bytes:
+        return _nested_error(status, message) + b"\n"  # The only streams here are Ollama's, with one object a line.
+
+
+class Opaque(Dialect):
+    """Uploads, and requests for a named worker. The router reads nothing in them."""
+
+    def peek(self, data: Data) -> Fields:
+        return Fields()
+
+    def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+        return RequestInfo(), OpaqueBody(data)
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return _nested_error(status, message)
+
+
+class Generate(Dialect):
+    max_samples = samples.MAX_SAMPLES
+    carries_label = True
+    wrapper = ""  # If set, the list of a batch's answers stands under this key.
+
+    def peek(self, data: Data) -> Fields:
+        return _peek_past_numbers(data, "input_ids", b'"input_ids"')
+
+    def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+        token_ids = False
+        if is_set(fields.text):
+            prompt, batch = fields.text, first_byte(fields.text) == b"["
+        elif is_set(fields.input_ids):
+            prompt, batch, token_ids = fields.input_ids, bool(_LIST_OF_LISTS.match(fields.input_ids)), True
+        else:
+            prompt, batch = fields.input_embeds, bool(_LIST_OF_MATRICES.match(fields.input_embeds))
+        size = len(batch_items(prompt)) if batch else 0
+        info = self._describe(fields, token_ids, size, room_list=size > 0)
+        return info, Body(data, fields, memoryview(prompt), _FOREGROUND if fields.background else b"")
+
+    def _describe(self, fields: Fields, token_ids: bool, batch_size: int, room_list: bool) -> RequestInfo:
+        each = _sampling_of(fields.sampling_params)
+        needs, merges, n = NO_NEEDS, wants_routed_experts(fields), each[0].n
+        if fields.return_logprob and is_true(fields.return_logprob):
+            from_start = is_set(fields.logprob_start_len) and fields.logprob_start_len != _NO_START
+            no_output = any(one.max_new_tokens == _ZERO for one in each)
+            merges = merges or from_start or no_output or is_set(fields.token_ids_logprob)
+            needs = with_top_logprobs(needs, fields.top_logprobs_num)
+        for one in each:
+            needs = with_extras(needs, fields, one.max_new_tokens)
+            if one.beam_width and (integer(one.beam_width) or 1) > 1:
+                needs = needs._replace(plain_only="Beam search")
+            if one.n != n:
+                n = ABSENT
+        if fields.token_ids_logprob_rows and is_set(fields.token_ids_logprob_rows):
+            needs = needs._replace(plain_only="token_ids_logprob_rows")
+        count = integer(n) or 1 if n and bytes(n).isdigit() else 1
+        return _info(fields, fields.rid, needs, token_ids, batch_size, room_list, count, merges)
+
+    def sample_edits(self, fields: Fields, index: int) -> bytes:
+        given = fields.sampling_params
+        listed = first_byte(given) == b"["
+        copies = [
+            Raw(extended(one, samples.one_sample("sampling_seed", read_sampling(one).sampling_seed, index)))
+            for one in (items(given) if listed else [given])
+        ]
+        return b',"sampling_params":' + encode(copies if listed else copies[0])
+
+    def merge(self, info: RequestInfo, prefill: bytes, streamed: bool, decode_repeats_prompt_rows: bool) -> Merge:
+        return GenerateMerge(info, prefill, streamed, decode_repeats_prompt_rows, self.wrapper)
+
+    def join(self, info: RequestInfo) -> Join:
+        return GenerateJoin(info, self.wrapper)
+
+    def aborted(self, info: RequestInfo, rids: tuple[str, ...]) -> bytes | None:
+        reason = {"type": "abort", "message": "Aborted before the first token"}
+        counts = {"prompt_tokens": 0, "completion_tokens": 0, "output_token_logprobs": []}
+        answers = [
+            {"text": "", "output_ids": [], "meta_info": {"id": rid, "finish_reason": reason, **counts}}
+            for rid in (rids + ("",) * info.size)[: info.size]
+        ]
+        if info.stream:
+            indexed = [answer | {"index": index} for index, answer in enumerate(answers)] if info.batch else answers
+            return b"".join([events.event(b"", orjson.dumps(answer)) for answer in indexed]) + events.DONE_EVENT
+        return orjson.dumps({self.wrapper: answers} if self.wrapper else answers if info.batch else answers[0])
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return _nested_error(status, message)
+
+
+class Vertex(Generate):
+    """/generate in Vertex's wrapping: the prompts are `instances`, and all other fields are `parameters`."""
+
+    wrapper = "predictions"
+
+    def peek(self, data: Data) -> Fields:
+        return read_fields(data)
+
+    def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+        parameters = fields.parameters if is_set(fields.parameters) else ABSENT
+        if parameters and first_byte(parameters) != b"{":
+            raise BadRequestError("parameters must be a JSON object.")
+        inner = read_fields(parameters or b"{}")
+        size = max(len(batch_items(fields.instances)), 1) if first_byte(fields.instances) == b"[" else 0
+        info = self._describe(inner, False, size, room_list=False)
+        pair_edits = _FOREGROUND if inner.background else b""
+        return info, VertexBody(data, inner, memoryview(fields.instances), pair_edits, parameters)
+
+
+class Chat(Dialect):
+    carries_label = True
+
+    def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+        token_ids = bool(fields.input_ids) and is_set(fields.input_ids)
+        prompt: bytes | memoryview
+        if token_ids:
+            prompt = memoryview(fields.input_ids)
+        else:
+            prompt = b"".join((fields.tools, fields.messages)) if fields.tools else memoryview(fields.messages)
+        limit = fields.max_completion_tokens if is_set(fields.max_completion_tokens) else fields.max_tokens
+        needs, no_output = with_extras(NO_NEEDS, fields, limit), False
+        if fields.logprobs and is_true(fields.logprobs):
+            needs, no_output = with_top_logprobs(needs, fields.top_logprobs), integer(limit) == 0
+        merges = no_output or wants_routed_experts(fields)
+        info = _info(fields, fields.rid, needs, token_ids, samples=_n(fields), merges=merges, no_output=no_output)
+        return info, Body(data, fields, prompt, b"")
+
+
+class Completions(Dialect):
+    carries_label = True
+
+    def peek(self, data: Data) -> Fields:
+        return _peek_past_numbers(data, "prompt", b'"prompt"')
+
+    def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+        needs = with_top_logprobs(with_extras(NO_NEEDS, fields, fields.max_tokens), fields.logprobs)
+        size, room_list, experts = 0, False, wants_routed_experts(fields)
+        if _LIST_OF_PROMPTS.match(fields.prompt):
+            prompts = batch_items(fields.prompt)
+            size = len(prompts)
+            room_list = len({first_byte(prompt) for prompt in prompts}) == 1 and not is_set(fields.suffix)
+            if size > 1 and experts and is_true(fields.stream):
+                # Each worker would report the rows of whichever prompt it began first.
+                needs = needs._replace(plain_only="return_routed_experts on a streamed batch of completions")
+        echoes = bool(fields.echo and is_true(fields.echo) and integer(fields.logprobs))
+        token_ids = bool(_TOKEN_IDS.match(fields.prompt))
+        info = _info(fields, fields.rid, needs, token_ids, size, room_list, _n(fields), echoes or experts, echoes)
+        return info, Body(data, fields, memoryview(fields.prompt), b"")
+
+
+class Responses(Dialect):
+    last_event = b""
+
+    def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+        background = is_true(fields.background)
+        needs = _RESPONSES._replace(stores=not fields.store or is_true(fields.store), prefers_plain=background)
+        needs = with_top_logprobs(needs, fields.top_logprobs)
+        needs = with_affinity(needs, fields.previous_response_id, "previous_response_id")
+        prompt = b"".join((fields.tools, fields.instructions, fields.input))
+        return _info(fields, fields.request_id, needs), Body(data, fields, prompt, _FOREGROUND if background else b"")
+
+    def stored_id(self, answer: bytes) -> str | None:
+        found = _RESPONSE_ID.search(answer)
+        return found[1].decode(errors="replace") if found else None
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return _nested_error(status, message)
+
+    def error_event(self, status: int, message: str) -> bytes:
+        error = detail(status, message)
+        flat = {"type": "error", "code": error["type"], "message": message, "param": None, "error": error}
+        return events.event(b"event: error\n", orjson.dumps(flat))
+
+
+class Messages(Dialect):
+    """Anthropic's route."""
+
+    last_event = b""
+
+    def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+        prompt = b"".join((fields.tools, fields.system, fields.messages))
+        return _info(fields, fields.rid, _MESSAGES), Body(data, fields, prompt, b"")
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return orjson.dumps({"type": "error", "error": {"type": type_of(status), "message": message}})
+
+    def error_event(self, status: int, message: str) -> bytes:
+        return events.event(b"event: error\n", self.error_body(status, message))
+
+
+class Invocations(Dialect):
+    """SageMaker's route, on which the body's fields tell a chat from a completion or an embedding."""
+
+    def meant(self, fields: Fields) -> Dialect:
+        if not fields.messages and (fields.prompt or fields.input):
+            return DIALECTS["completions" if fields.prompt else "openai"]
+        return DIALECTS["chat"]
+
+
+DIALECTS: Final[dict[DialectName, Dialect]] = {
+    "generate": Generate(),
+    "vertex": Vertex(),
+    "chat": Chat(),
+    "completions": Completions(),
+    "responses": Responses(),
+    "messages": Messages(),
+    "invocations": Invocations(),
+    "openai": Dialect(),
+    "sglang": SGLang(),
+    "opaque": Opaque(),
+}
+
+
+def read_request(dialect: Dialect, data: Data) -> tuple[Dialect, RequestInfo, Body]:
+    """Read a body without parsing its prompt. Raises BadRequestError."""
+    try:
+        fields = dialect.peek(data)
+        dialect = dialect.meant(fields)
+        info, body = dialect.read(data, fields)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadRequestError(f"The request body is not a valid JSON object: {error}") from None
+    except RecursionError:
+        raise BadRequestError("The request body is nested too deeply.") from None
+    return dialect, info, body
+
+
+def _info(
+    fields: Fields,
+    rid: Raw,
+    needs: Needs,
+    token_ids: bool = False,
+    batch_size: int = 0,
+    room_list: bool = False,
+    samples: int = 1,
+    merges: bool = False,
+    echoes: bool = False,
+    no_output: bool = False,
+) -> RequestInfo:
+    """Add what every dialect reads alike. A `batch_size` of 0 stands for a single prompt."""
+    scope = scope_of(fields)
+    return RequestInfo(
+        stream=is_true(fields.stream),
+        token_ids=token_ids,
+        scope=scope,
+        size=batch_size or 1,
+        batch=batch_size > 0,
+        room_list=room_list,
+        samples=samples,
+        merges=merges,
+        echoes=echoes,
+        no_output=no_output,
+        rids=rids_of(rid, batch_size or 1, batch_size > 0),
+        needs=with_adapters(needs, fields) if scope else needs,
+    )
+
+
+def _n(fields: Fields) -> int:
+    return max(integer(fields.n) or 1, 1) if fields.n else 1
+
+
+def _sampling_of(given: Raw) -> list[Sampling]:
+    """The sampling parameters of each prompt, or one set for all of them."""
+    if not given:
+        return [_NO_SAMPLING]
+    try:
+        if first_byte(given) != b"[":
+            return [read_sampling(given)]
+        return list(map(read_sampling, batch_items(given))) or [_NO_SAMPLING]
+    except msgspec.ValidationError:  # The engine will refuse these in its own words.
+        return [_NO_SAMPLING]
+
+
+def _peek_past_numbers(data: Data, name: str, key: bytes) -> Fields:
+    """Read the fields, and cross the token ids under `key` without looking at each."""
+    if cut := cut_numbers(data, key):
+        try:
+            fields = read_fields(cut[0])
+        except msgspec.DecodeError:
+            pass  # The reading below says what is wrong with the body as it was sent.
+        else:
+            if getattr(fields, name) == GAP:
+                setattr(fields, name, cut[1])
+                return fields
+    return read_fields(data)
+
+
+def _nested_error(status: int, message: str) -> bytes:
+    return orjson.dumps({"error": detail(status, message)})

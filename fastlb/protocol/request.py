@@ -1,0 +1,130 @@
+"""A request in two parts: the few facts that routing needs, and the bytes that workers get."""
+
+from typing import Final, NamedTuple
+
+from msgspec import Raw
+
+from .fields import ABSENT, Fields
+from .splice import EMPTY_OBJECT, extended
+
+_NO_FIELDS: Final = Fields()
+_NO_BYTES: Final = memoryview(b"")
+
+
+class Needs(NamedTuple):
+    """What a request asks of its workers beyond ordinary generation."""
+
+    plain_only: str = ""  # If set, this feature makes a pair's answer wrong or partial.
+    prefers_plain: bool = False  # A pair may serve the request, but a plain worker is sure to.
+    stores: bool = False  # The client wants its response kept, which only a plain worker does.
+    affinity: str = ""  # The request continues the session or the stored response of this name.
+    top_logprobs: int = 0  # A pair can pass only so many from prefill to decode.
+    pairs_since: tuple[int, ...] = ()  # Pairs of an older SGLang lack `feature`.
+    feature: str = ""
+    adapters: frozenset[str] = frozenset()  # These may be the names of LoRA adapters.
+
+
+NO_NEEDS: Final = Needs()
+
+
+class RequestInfo:
+    """What the router knows of a request. It never changes, and it holds none of the prompt's bytes."""
+
+    def __init__(
+        self,
+        *,
+        stream: bool = False,
+        token_ids: bool = False,
+        scope: bytes = b"",
+        size: int = 1,
+        batch: bool = False,
+        room_list: bool = False,
+        samples: int = 1,
+        merges: bool = False,
+        echoes: bool = False,
+        no_output: bool = False,
+        rids: tuple[str, ...] = (),
+        needs: Needs = NO_NEEDS,
+    ) -> None:
+        self.stream: Final = stream
+        self.token_ids: Final = token_ids  # The prompt is a list of token ids, not text.
+        self.scope: Final = scope  # Requests of different scopes share no cache.
+        self.size: Final = size  # This is the number of prompts.
+        self.batch: Final = batch  # The prompts come in a list, which may hold just one.
+        self.room_list: Final = room_list  # The engine is sure to see a batch. A list of rooms for one prompt ends it.
+        self.samples: Final = samples  # This is n, the number of answers to each prompt.
+        self.merges: Final = merges  # Prefill's answer holds part of the client's.
+        self.echoes: Final = echoes  # A completion's logprobs start with those of its prompt.
+        self.no_output: Final = no_output  # A chat asks for logprobs, but for no token.
+        self.rids: Final = rids  # The client's names for the request come first, then the engine's for each item.
+        self.needs: Final = needs
+
+    @property
+    def engine_rids(self) -> tuple[str, ...]:
+        return self.rids[-self.size :]
+
+
+class Body:
+    """The client's bytes. A worker gets `prefix` and then `tail(edits)`, so all legs share one copy of the prompt."""
+
+    def __init__(self, data: bytes | bytearray, fields: Fields, prompt: bytes | memoryview, pair_edits: bytes) -> None:
+        self.prefix = memoryview(data)[: self._end(data)]
+        self.fields = fields
+        self.prompt = prompt
+        self.pair_edits = pair_edits  # A pair needs these edits, and a plain worker must not get them.
+        self._edits = fields.neutralised()
+        self._empty = not (prompt or self._edits) and EMPTY_OBJECT.match(data) is not None
+
+    def _end(self, data: bytes | bytearray) -> int:
+        return data.rindex(b"}")
+
+    @property
+    def copied(self) -> int:
+        """How many bytes each sample of the request needs a copy of."""
+        return len(self.fields.sampling_params)
+
+    def tail(self, edits: bytes) -> bytes:
+        """The router's fields, each with a comma before it, and the closing brace."""
+        tail = self._closing(self._edits + edits)
+        return tail.removeprefix(b",") if self._empty else tail
+
+    def _closing(self, edits: bytes) -> bytes:
+        return edits + b"}"
+
+    def free(self) -> None:
+        """Drop every reference to the client's bytes, once no attempt can need them."""
+        self.prefix, self.prompt, self.fields = _NO_BYTES, b"", _NO_FIELDS
+
+
+class VertexBody(Body):
+    """Vertex takes the router's fields inside `parameters`, so the tail repeats that object."""
+
+    def __init__(
+        self, data: bytes | bytearray, fields: Fields, prompt: memoryview, pair_edits: bytes, parameters: Raw
+    ) -> None:
+        super().__init__(data, fields, prompt, pair_edits)
+        self._parameters = parameters
+
+    @property
+    def copied(self) -> int:
+        return len(self.fields.sampling_params) + len(self._parameters)
+
+    def _closing(self, edits: bytes) -> bytes:
+        return b',"parameters":%b}' % extended(self._parameters or b"{}", edits) if edits else b"}"
+
+    def free(self) -> None:
+        super().free()
+        self._parameters = ABSENT
+
+
+class OpaqueBody(Body):
+    """These bytes need not be JSON, so a worker gets them unchanged."""
+
+    def __init__(self, data: bytes | bytearray) -> None:
+        super().__init__(data, _NO_FIELDS, b"", b"")
+
+    def _end(self, data: bytes | bytearray) -> int:
+        return len(data)
+
+    def _closing(self, edits: bytes) -> bytes:
+        return b""

@@ -1,0 +1,34 @@
+"""The aborts that the router has sent to workers."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from time import monotonic
+
+SendAbort = Callable[[str, str], None]  # It takes a worker's URL and a rid.
+
+_REMEMBERED_SECS = 30
+
+
+class SentAborts:
+    """An engine keeps an abort for a rid that it does not run for 30 s, and ends the next request with that rid.
+
+    Any abort can arrive just after its request has ended. So the router remembers them too, and can tell such an ending
+    from one that somebody wants.
+    """
+
+    def __init__(self) -> None:
+        self._sent: OrderedDict[tuple[str, str], float] = OrderedDict()
+
+    def note(self, url: str, rid: str) -> None:
+        now = monotonic()
+        self._sent.pop((url, rid), None)
+        self._sent[url, rid] = now
+        while now - next(iter(self._sent.values())) > _REMEMBERED_SECS:
+            self._sent.popitem(last=False)
+
+    def take(self, urls: list[str], rids: tuple[str, ...]) -> bool:
+        """Whether an abort may be lying in wait at one of these workers. A request that goes there uses it up."""
+        if not self._sent:
+            return False
+        times = [self._sent.pop((url, rid), None) for url in urls for rid in rids]
+        return any(time is not None and monotonic() - time <= _REMEMBERED_SECS for time in times)

@@ -1,0 +1,194 @@
+"""One sample of a request: its attempts, one after another, until one of them answers."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ..dispatch import failures
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.failures import Failure
+from ..dispatch.lease import Claim, Lease
+from ..dispatch.ticket import Demand, Ticket, Wait
+from ..http.fetch import Reply
+from ..telemetry.counters import Phase
+from .aborts import SendAbort, SentAborts
+from .attempt import Attempt
+from .request import Request
+from .state import STEPS, Event, State
+
+
+class Listener(Protocol):
+    """The exchange that a sample belongs to."""
+
+    def on_answer(self, sample: "Sample", headers: bytes, body: bytes) -> None: ...
+    def on_events(self, sample: "Sample", headers: bytes, events: bytes, last: bool) -> None: ...
+    def on_failure(self, sample: "Sample", failure: Failure) -> None: ...
+
+
+class Sample(Ticket):
+    """Runs the table in state.py for one answer. A request has one sample, or n of them if its n > 1 is split.
+
+    Only `on_event` changes `state`. The sample has an attempt exactly while it holds a lease, which is in every state
+    but "waiting" and "ended". Unless it is closed first, it ends with one last output or with one failure.
+    """
+
+    def __init__(
+        self,
+        listener: Listener,
+        dispatcher: Dispatcher,
+        sent_aborts: SentAborts,
+        request: Request,
+        demand: Demand,
+        index: int,
+        edits: bytes,
+        rids: tuple[str, ...],
+    ) -> None:
+        super().__init__(demand)
+        self.index = index
+        self.rids = rids  # The workers know this sample's prompts by these names.
+        self.state: State = "waiting"
+        self.phase: Phase = "queue"
+        self.lease: Lease | None = None  # This is the latest lease, which may have been released.
+        self.failure: Failure | None = None  # The answer held this error, which the client got as it was.
+        self._listener = listener
+        self._dispatcher = dispatcher
+        self._sent_aborts = sent_aborts
+        self._request = request
+        self._edits = edits
+        self._attempt: Attempt | None = None
+        self._is_aborting = False
+        self._late_abort_waits = False
+        self._item_aborts: dict[str, SendAbort] | None = None
+
+    # The table
+
+    def on_event(self, event: Event, failure: Failure | None) -> None:
+        step = STEPS[self.state][event]
+        self.state = step.state
+        if step.phase is not None:
+            self.phase = step.phase
+        action, attempt = step.action, self._attempt
+        if action == "fail":
+            assert failure is not None
+            failure = failures.ABORT if self._is_aborting else failure
+            self._give_up(failure)
+            self._listener.on_failure(self, failure)
+        elif action == "close":
+            self._give_up(None)
+        elif attempt is None:
+            raise AssertionError(f"{action} needs an attempt")
+        elif action == "send":
+            attempt.send(self._edits, self.retries is not None and self.retries.fresh)
+        elif action == "finish_prefill" or action == "drop_prefill":
+            self._release_prefill(attempt, action == "finish_prefill", failure)
+        elif action == "commit":
+            attempt.commit()
+            self._dispatcher.accept(self, served=attempt.failure is None)
+        elif action == "finish":
+            self._dispatcher.accept(self, served=attempt.failure is None)
+            self._release(attempt, attempt.failure, answered=True)
+        elif action == "retry":
+            assert failure is not None
+            self._release(attempt, None, answered=False)
+            self._dispatcher.retry(self, attempt.lease, failures.ABORT if self._is_aborting else failure)
+        if self._item_aborts and action in ("send", "finish_prefill"):
+            self._send_item_aborts(self._item_aborts)
+
+    def _release_prefill(self, attempt: Attempt, served: bool, failure: Failure | None) -> None:
+        lease = attempt.lease
+        attempt.close_prefill()
+        if lease.prefill is not None:
+            lease.prefill.release(served)
+        if failure is not None:
+            self._dispatcher.blame(self, lease, failure)
+
+    def _give_up(self, failure: Failure | None) -> None:
+        attempt = self._attempt
+        if attempt is None:
+            self._dispatcher.withdraw(self)
+        else:
+            self._release(attempt, attempt.failure or failure, answered=False)
+
+    def _release(self, attempt: Attempt, failure: Failure | None, answered: bool) -> None:
+        """This is where each leg is judged, once and at its end."""
+        self._attempt, self.failure = None, attempt.failure
+        attempt.close(drain=answered)
+        if failure is not None:
+            self._dispatcher.blame(self, attempt.lease, failure)
+        self._dispatcher.release(attempt.lease, served=answered and failure is None)
+
+    # From the dispatcher
+
+    def on_wait(self, wait: Wait) -> None:
+        self.phase = wait
+
+    def on_granted(self, lease: Lease) -> None:
+        self.lease, self._attempt = lease, Attempt(self, self._request, lease, self._dispatcher.labels)
+        if self.rids:
+            self._late_abort_waits = self._sent_aborts.take([claim.url for claim in lease.claims], self.rids)
+        self.on_event("alone" if lease.prefill is None else "pair", None)
+
+    def on_denied(self, failure: Failure) -> None:
+        self.on_event("denied", failure)
+
+    def on_evicted(self, failure: Failure) -> None:
+        self.on_event("failed", failure)
+
+    # From the attempt
+
+    def on_answer(self, headers: bytes, body: bytes) -> None:
+        self._listener.on_answer(self, headers, body)
+
+    def on_events(self, headers: bytes, events: bytes, last: bool) -> None:
+        self._listener.on_events(self, headers, events, last)
+
+    def judge(self, status: int, message: str, reply: Reply | None, claim: Claim) -> Failure:
+        """Name what a worker said, in the light of this sample's past."""
+        failure = failures.of_answer(status, message, reply, claim.role, retrying=self.retries is not None)
+        if failure.kind is failures.CANCELLED and self.expects_late_abort():
+            return failure._replace(kind=failures.LATE_ABORT, status=499, reply=None)
+        if failure.kind is failures.REFUSED and reply is not None and self._dispatcher.contests(self, claim):
+            return failure._replace(kind=failures.CONTESTED)
+        return failure
+
+    def expects_late_abort(self) -> bool:
+        return self._late_abort_waits and not (self._is_aborting or self._item_aborts or self.has_output)
+
+    # From the exchange
+
+    @property
+    def has_output(self) -> bool:
+        return self.phase == "stream"
+
+    @property
+    def running_urls(self) -> list[str]:
+        """The workers that still have a leg of this sample."""
+        return [claim.url for claim in self._attempt.lease.claims if claim.active] if self._attempt is not None else []
+
+    def start(self) -> None:
+        if self.state == "waiting":  # An earlier sample may have ended the request.
+            self._dispatcher.submit(self)
+
+    def flow(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
+        if self._attempt is not None:
+            self._attempt.flow(pipe, paused)
+
+    def abort(self, at_once: bool) -> None:
+        """Make no more attempts. A running one is left to its workers, who have its output, unless `at_once`."""
+        self._is_aborting = True
+        if self.state == "waiting" or (at_once and self.state != "ended"):
+            self.on_event("aborted", failures.ABORT)
+
+    def abort_item(self, rid: str, send: SendAbort) -> None:
+        """Abort one prompt of a batch, in this attempt and in any later one."""
+        self._item_aborts = {**(self._item_aborts or {}), rid: send}
+        self._send_item_aborts({rid: send})
+
+    def _send_item_aborts(self, aborts: dict[str, SendAbort]) -> None:
+        """An abort before the transfer would fail the whole batch, so it waits until only the main leg runs."""
+        if self._attempt is not None and self.state in ("decoding", "streaming"):
+            for rid, send in aborts.items():
+                send(self._attempt.lease.main.url, rid)
+
+    def close(self) -> None:
+        if self.state != "ended":
+            self.on_event("closed", None)
