@@ -26,14 +26,24 @@ async def cluster():
 
 
 @pytest.fixture
-async def deploy(cluster, caplog):
+async def deploy(cluster, caplog, monkeypatch):
     """Starts engines with a router in front: see `Deployment.start`. The test fails if a router leaks or crashes."""
+    monkeypatch.setattr("fastlb.fleet.restarts.FORGETTING_SECS", 0.05)  # No stand-in remembers a prefill engine.
     uncaught = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: uncaught.append(context))
     async with AsyncExitStack() as stack:
         yield lambda *counts, **options: stack.enter_async_context(Deployment.start(cluster, *counts, **options))
     assert not uncaught
     assert not [record for record in caplog.get_records("call") if record.exc_info and record.levelno >= logging.ERROR]
+
+
+@pytest.fixture
+def brisk(monkeypatch):
+    """Shorten the router's fixed times: polls come every 50 ms, and a worker is silent after half a second."""
+    monkeypatch.setattr("fastlb.fleet.monitor.POLL_SECS", 0.05)
+    monkeypatch.setattr("fastlb.fleet.monitor._EAGER_POLL_SECS", 0.05)
+    monkeypatch.setattr("fastlb.dispatch.silence.SILENT_SECS", 0.5)
+    monkeypatch.setattr("fastlb.router._SWEEP_SECS", 0.05)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import random
 from collections import Counter
 
 from tests.control.trainer import BASE, DESTROY, Trainer
-from tests.standin import Cut, FailInside, Refuse, Reset, Stall
+from tests.standin import Cut, FailInside, Hold, Refuse, Reset, Stall
 from tests.support import Deployment, expected_text, is_whole, request_bytes, sampling, until
 
 SEED, REQUESTS, CLIENTS = 1, 2000, 16
@@ -94,6 +94,60 @@ async def test_every_request_is_answered_exactly_once_and_nothing_leaks(cluster,
         assert all(map(is_whole, afterwards))
     assert outcomes.total() == REQUESTS and outcomes["whole"] > REQUESTS * 0.7 and outcomes["failed"], outcomes
     await until(lambda: descriptors() <= at_the_start)
+
+
+async def test_sick_workers_of_every_kind_hang_no_request_and_leak_no_load(cluster, deploy, brisk, monkeypatch):
+    """One prefill and one decode worker stay well. The others fall ill and recover at random."""
+    monkeypatch.setattr("fastlb.fleet.worker.ASK_SECS", 0.4)
+    monkeypatch.setattr("fastlb.fleet.monitor.DEAD_SECS", 0.8)
+    fleet = await deploy(3, 3, cb_timeout_duration_secs=0.2, request_timeout_secs=4, prometheus_port=0)
+    rng, outcomes, stalls = random.Random(SEED), Counter(), []
+
+    def silence(engine, fault, path):
+        stalls.append(engine.inject(fault, path, times=None))
+
+    ailments = [
+        lambda engine: engine.inject(FailInside(after=3), times=None),
+        lambda engine: engine.inject(Cut(1), times=None),
+        lambda engine: engine.inject(Refuse(400), times=None),
+        lambda engine: engine.inject(Refuse(404), "*", times=None),
+        lambda engine: setattr(engine, "bootstrap_blocked", True),
+        lambda engine: setattr(engine, "status", "draining"),
+        lambda engine: silence(engine, Hold(), None),
+        lambda engine: silence(engine, Stall(), "*"),
+        lambda engine: engine.restart(),
+        lambda engine: engine.restart(version=rng.choice(["1.0.1", "1.0.2"])),
+    ]
+
+    async def client(user):
+        for turn in itertools.takewhile(lambda _: ailments, itertools.count()):
+            body = {"text": f"{user} {turn}", "stream": rng.random() < 0.7, **rng.choice(SHAPES)}
+            reply = await fleet.post("/generate", body)
+            outcomes["refused" if reply.status in (400, 404) else outcome(reply, body)] += 1
+
+    def cure(engine):
+        engine.heal()
+        engine.bootstrap_blocked, engine.status = False, "up"
+
+    rng.shuffle(ailments)
+    async with asyncio.TaskGroup() as group:
+        for user in range(8):
+            group.create_task(client(user))
+        while ailments:
+            cure(engine := rng.choice(fleet.prefills[1:] + fleet.decodes[1:]))
+            if asyncio.iscoroutine(falling_ill := ailments.pop()(engine)):
+                await falling_ill
+            await asyncio.sleep(0.4)
+        for engine in fleet.engines:
+            cure(engine)
+        for stall in stalls:
+            stall.release()
+    await fleet.settled()
+    assert outcomes["whole"] > 0.6 * outcomes.total() > 0, outcomes
+    assert await fleet.metric("fastlb_endings_total") - await fleet.metric("fastlb_endings_total", phase="control") == (
+        outcomes.total()
+    )
+    assert [await fleet.metric(f"fastlb_requests_{name}") for name in ("active", "held")] == [0, 0]
 
 
 async def test_no_answer_mixes_weights_whatever_the_operators_do(deploy):

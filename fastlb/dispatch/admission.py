@@ -14,7 +14,7 @@ class Admission:
 
     def __init__(self, args: RouterArgs, waits: Histogram) -> None:
         self.queued: OrderedDict[Demand, float] = OrderedDict()  # Each has the time of its arrival.
-        self._running: set[Demand] = set()
+        self.running: set[Demand] = set()
         self._waits = waits
         self._size = args.queue_size
         self._cap = args.max_concurrent_requests if args.max_concurrent_requests > 0 else math.inf
@@ -23,12 +23,12 @@ class Admission:
         self._filled = monotonic()
 
     def admit(self, demand: Demand) -> bool:
-        if demand in self._running:
+        if demand in self.running:
             return True
-        if next(iter(self.queued), demand) is not demand or len(self._running) >= self._cap or not self._take_token():
+        if next(iter(self.queued), demand) is not demand or len(self.running) >= self._cap or not self._take_token():
             return False
         self.leave(demand)
-        self._running.add(demand)
+        self.running.add(demand)
         return True
 
     def enqueue(self, demand: Demand) -> bool:
@@ -38,13 +38,13 @@ class Admission:
         return demand in self.queued
 
     def leave(self, demand: Demand) -> None:
-        self._running.discard(demand)
+        self.running.discard(demand)
         if demand in self.queued:
             self._waits.observe(monotonic() - self.queued.pop(demand))
 
     def secs_until_token(self) -> float | None:
         """None if the first in line waits for a slot, and not for time to pass."""
-        if not self._rate or len(self._running) >= self._cap:
+        if not self._rate or len(self.running) >= self._cap:
             return None
         return max((1 - self._tokens) / self._rate, 0.001)
 

@@ -246,15 +246,15 @@ class Dispatcher:
     def _deny(self, ticket: Ticket, failure: Failure) -> None:
         self.queue.remove(ticket)
         if ticket.retries is not None:
-            ticket.retries.conclude(served=False)
+            ticket.retries.conclude([])
         ticket.on_denied(failure)
 
     # A lease's end
 
-    def accept(self, ticket: Ticket, served: bool) -> None:
+    def accept(self, ticket: Ticket, lease: Lease, served: bool) -> None:
         """The ticket's output goes to the client, so it will not be tried again. It may be a refusal."""
         if ticket.retries is not None and served:
-            ticket.retries.conclude(served=True)
+            ticket.retries.conclude([claim.worker for claim in lease.claims])
         if ticket.demand.split:
             ticket.demand.keep_weights()
 
@@ -283,7 +283,7 @@ class Dispatcher:
     def blame(self, ticket: Ticket, lease: Lease, failure: Failure) -> None:
         """Judge a failure that leads to no retry."""
         self._note(ticket, lease, failure)
-        ticket.history(self._fleet).conclude(served=False)
+        ticket.history(self._fleet).conclude([])
 
     def _note(self, ticket: Ticket, lease: Lease, failure: Failure) -> bool:
         culprit, partner = lease.sides(failure.role)

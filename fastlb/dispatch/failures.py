@@ -15,6 +15,7 @@ Blame = Literal[
     "always",
     "unless repeated",  # An error that follows the request to other workers is the request's own.
     "if accepted",  # The worker is at fault only if another one then serves the request.
+    "if common",  # Of the two workers, the one that such failures have in common is at fault.
 ]
 
 
@@ -34,7 +35,7 @@ CANCELLED  = Kind("aborted",    False, "never",           "aborted")        # /a
 LATE_ABORT = Kind("late_abort", True,  "never",           "aborted")        # An abort for an earlier request hit it.
 STALE      = Kind("stale",      True,  "never",           "worker_failed")  # A pooled connection was closed.
 UNREACHED  = Kind("unreached",  True,  "always",          "worker_failed")  # No connection was made, so nothing went.
-HANDSHAKE  = Kind("handshake",  True,  "always",          "worker_failed")  # Decode could not reach prefill.
+HANDSHAKE  = Kind("handshake",  True,  "if common",       "worker_failed")  # Decode could not reach prefill.
 ERROR      = Kind("error",      True,  "unless repeated", "worker_failed")  # The worker gave any other 5xx.
 LOST       = Kind("lost",       True,  "always",          "worker_failed")  # It gave no whole answer.
 MIXED      = Kind("mixed",      True,  "never",           "worker_failed")  # The legs ran on different weights.

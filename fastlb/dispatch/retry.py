@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from time import monotonic
 
-from ..fleet.breaker import SHAKY
+from ..fleet.breaker import HALF_OPEN, SHAKY
 from ..fleet.lineup import Lineup, Targets
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
@@ -34,23 +34,23 @@ class Retries:
         self._last_failure = monotonic()
         self._strikes: Counter[Worker] = Counter()
         self._suspects: dict[Worker, Kind] = {}
+        self._unmet: list[tuple[Worker, Worker]] = []  # These pairs failed their handshakes.
 
     def note(self, failure: Failure, culprit: Worker, partner: Worker | None) -> bool:
         """Returns whether the culprit is new to this ticket."""
-        kind, threshold = failure.kind, self._args.cb_failure_threshold
+        kind = failure.kind
         if kind in _FREE_WAITS:
             return False
         if kind is HANDSHAKE and partner is not None:
-            culprit, partner = _common_to_failed_handshakes(prefill=partner, decode=culprit)
-            threshold = min(threshold, SHAKY)  # Each of these failures has cost a request 15 s.
+            culprit, partner = self._note_handshake(prefill=partner, decode=culprit)
         is_new = culprit not in self._strikes
         self._strikes[culprit] += _CULPRIT_STRIKES
         if partner is not None and kind in (ERROR, HANDSHAKE):
             self._strikes[partner] += _PARTNER_STRIKES
         if kind.blame != "never":
             culprit.record.set_back()
-        if kind.blame == "always":
-            self._blame(culprit, threshold)
+        if kind.blame == "always" or (kind.blame == "unless repeated" and culprit.breaker.state == HALF_OPEN):
+            self._blame(culprit)
         elif kind.blame in ("unless repeated", "if accepted"):
             self._suspects[culprit] = kind
             self.contested = self.contested or kind.blame == "if accepted"
@@ -60,6 +60,24 @@ class Retries:
         if kind is UNREACHED:
             culprit.wanted.set()
         return is_new
+
+    def _note_handshake(self, prefill: Worker, decode: Worker) -> tuple[Worker, Worker]:
+        prefill.record.fail_handshake()
+        decode.record.fail_handshake()
+        self._unmet.append((prefill, decode))
+        return self._judge_handshakes(prefill, decode)
+
+    def _judge_handshakes(self, prefill: Worker, decode: Worker) -> tuple[Worker, Worker]:
+        """Returns the likelier culprit and its partner. The innocent side meets other partners, which clears its count.
+
+        Each of these failures has cost a request 15 s, so a few are enough to take the culprit out.
+        """
+        culprit, partner = sorted((prefill, decode), key=lambda worker: -worker.record.failed_handshakes)
+        count = culprit.record.failed_handshakes
+        if count > partner.record.failed_handshakes and count >= min(self._args.cb_failure_threshold, SHAKY):
+            if any(not peer.record.failed_handshakes for peer in self._fleet.lineup.peers(culprit)):
+                culprit.eject(f"it failed {count} handshakes in a row with its partners")
+        return culprit, partner
 
     def next_wait(self, kind: Kind, culprit_is_new: bool) -> float | None:
         """The seconds until the next attempt, or None if there is none."""
@@ -86,21 +104,16 @@ class Retries:
         fewest = min(strikes)
         return tuple(target for target, count in zip(targets, strikes, strict=True) if count == fewest)
 
-    def conclude(self, served: bool) -> None:
+    def conclude(self, served_by: list[Worker]) -> None:
         """Blame the suspects if the request was served after all, or if it had its error on one worker alone."""
-        suspects, self._suspects = self._suspects, {}
+        suspects, self._suspects, unmet, self._unmet = self._suspects, {}, self._unmet, []
         for worker, kind in suspects.items():
-            if served or (len(suspects) == 1 and kind.blame == "unless repeated"):
-                self._blame(worker, self._args.cb_failure_threshold)
+            if served_by or (len(suspects) == 1 and kind.blame == "unless repeated"):
+                self._blame(worker)
+        for worker in served_by if unmet else ():
+            worker.record.meet()
+        for prefill, decode in unmet:
+            self._judge_handshakes(prefill, decode)
 
-    def _blame(self, worker: Worker, threshold: int) -> None:
-        worker.blame(self._fleet.lineup.peers(worker), threshold)
-
-
-def _common_to_failed_handshakes(prefill: Worker, decode: Worker) -> tuple[Worker, Worker]:
-    """The culprit and its partner. The innocent side serves with other partners in between, which clears its count."""
-    prefill.record.fail_handshake()
-    decode.record.fail_handshake()
-    return (
-        (decode, prefill) if decode.record.failed_handshakes > prefill.record.failed_handshakes else (prefill, decode)
-    )
+    def _blame(self, worker: Worker) -> None:
+        worker.blame(self._fleet.lineup.peers(worker))

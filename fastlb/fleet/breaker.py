@@ -33,7 +33,7 @@ class Record:
         self._served = 0
         self._failed = 0
         self._failures: deque[tuple[float, int]] = deque(maxlen=max(args.cb_failure_threshold, _SPAN))
-        self._window = args.cb_window_duration_secs
+        self._threshold, self._window = args.cb_failure_threshold, args.cb_window_duration_secs
         self._changed = changed
 
     def serve(self) -> None:
@@ -50,6 +50,9 @@ class Record:
     def fail_handshake(self) -> None:
         self.failed_handshakes += 1
 
+    def meet(self) -> None:
+        self.failed_handshakes = 0
+
     def excuse(self) -> None:
         was_shaky, self.setbacks = self.setbacks >= SHAKY, 0
         if was_shaky:
@@ -59,10 +62,9 @@ class Record:
         self._failed += 1
         self._failures.append((monotonic(), self._served))
 
-    def clear(self) -> None:
+    def forget_failures(self) -> None:
         self._served = self._failed = self.failed_handshakes = 0
         self._failures.clear()
-        self.excuse()
 
     def _recent(self) -> list[int]:
         """For each failure in the window, latest first: how many legs were served after it."""
@@ -76,9 +78,9 @@ class Record:
     def rate(self) -> float:
         return self._in_span() / max(min(self._served + self._failed, _SPAN), 1)
 
-    def verdict(self, threshold: int, peers: "list[Record]") -> str | None:
+    def verdict(self, peers: "list[Record]") -> str | None:
         """Why the worker should be taken out, if it fails often and one of `peers` does much better."""
-        in_a_row, count = self._recent().count(0), self._in_span()
+        threshold, in_a_row, count = self._threshold, self._recent().count(0), self._in_span()
         if in_a_row >= threshold:
             rate, why = 1.0, f"it failed {in_a_row} requests in a row"
         elif count >= max(threshold, _FEWEST_FOR_A_RATE):

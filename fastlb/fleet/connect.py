@@ -33,6 +33,11 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     return None
 
 
+async def look_up(host: str, port: int) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
 class Dialer:
     """Opens connections to one worker. This base class leaves the work to `connect`, as the gRPC bridge needs."""
 
@@ -67,13 +72,12 @@ class TcpDialer(Dialer):
         host = self._address.host
         try:
             async with asyncio.timeout(_LOOKUP_SECS if self.ip else None):
-                found = await asyncio.get_running_loop().getaddrinfo(host, self._address.port, type=socket.SOCK_STREAM)
+                return [host] if ip_of(host) else await look_up(host, self._address.port)
         except OSError as error:
             if not self.ip:
                 raise
             log.debug("%s does not resolve, so %s is used: %s", host, self.ip, error)
             return [self.ip]
-        return [host] if ip_of(host) else list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
     async def _settle_on(self, protocol: ProtocolFactory, ip: str) -> None:
         transport = await self._open(protocol, ip)

@@ -132,7 +132,8 @@ class Worker:
     def begin(self, process: Process) -> None:
         self.process, self.loaded, self.suspended = process, {}, set()
         self.lose_cache()
-        self.record.clear()
+        self.record.forget_failures()
+        self.record.excuse()
         self.breaker.close()
         for reason in (Reason.UNHEALTHY, Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL, Reason.SUSPENDED):
             self.mark(reason, None)
@@ -163,17 +164,19 @@ class Worker:
         if self.breaker.state != CLOSED:
             self.breaker.succeeded(last_resort)
 
-    def blame(self, peers: "list[Worker]", threshold: int) -> None:
+    def blame(self, peers: "list[Worker]") -> None:
         """Count a failure. `peers` are the other workers of its role that are in service."""
-        if self._args.disable_circuit_breaker or self.breaker.state == OPEN:
+        if self.breaker.state == OPEN:
             return
         self.record.fail()
         if self.breaker.state == HALF_OPEN:
-            why: str | None = "it failed again on trial"
-        else:
-            why = self.record.verdict(threshold, [peer.record for peer in peers])
-        if why is not None:
-            self.record.clear()
+            self.eject("it failed again on trial")
+        elif why := self.record.verdict([peer.record for peer in peers]):
+            self.eject(why)
+
+    def eject(self, why: str) -> None:
+        if not (self._args.disable_circuit_breaker or self.breaker.state == OPEN):
+            self.record.forget_failures()
             self.breaker.open(Reason.FAILING, f"its circuit breaker is open: {why}")
 
     def sweep(self, now: float) -> None:

@@ -82,9 +82,9 @@ class Sample(Ticket):
             self._release_prefill(attempt, action == "finish_prefill", failure)
         elif action == "commit":
             attempt.commit()
-            self._dispatcher.accept(self, served=attempt.failure is None)
+            self._dispatcher.accept(self, attempt.lease, served=attempt.failure is None)
         elif action == "finish":
-            self._dispatcher.accept(self, served=attempt.failure is None)
+            self._dispatcher.accept(self, attempt.lease, served=attempt.failure is None)
             self._release(attempt, attempt.failure, answered=True)
         elif action == "retry":
             assert failure is not None

@@ -19,7 +19,7 @@ ELSEWHERE = """set -e
 ip link add far type veth peer name near netns {pid}
 nsenter --net=/proc/{pid}/ns/net sh -c 'ip addr add 10.1.0.1/8 dev near && ip link set near up'
 ip addr add 10.2.0.1/8 dev far; ip addr add 10.3.0.1/8 dev far; ip link set far up
-"$0" -c "$1" 10.2.0.1; "$0" -c "$1" 10.3.0.1
+"$0" -c "$1" 10.2.0.1; "$0" -c "$1" 10.3.0.1; "$0" -c "$1" 10.3.0.1 >/dev/null
 nsenter --net=/proc/{pid}/ns/net "$0" -c "$1" 10.1.0.1
 """
 

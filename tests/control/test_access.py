@@ -1,15 +1,13 @@
 """Who may do what, and which key workers get."""
 
-import json
 import logging
-import subprocess
-import sys
 
 import pytest
 
 from tests.standin import Refuse
 from tests.standin.routes import ADMIN_FORCED, ADMIN_OPTIONAL
 from tests.support import BODIES, GENERATE, Client, bearer, error_message, is_whole, request_bytes
+from tests.support.process import in_own_network
 
 API_KEY, ADMIN_KEY, WORKER_KEY = "api-s3cret", "admin-s3cret", "worker-s3cret"
 MEMBERSHIP = ["/workers", "/add_worker", "/remove_worker", "/register", "/workers/x/readmit", "/workers/x/generate"]
@@ -161,14 +159,9 @@ async def test_caller_on_this_machine_is_trusted(deploy, listening, calling):
 
 def test_callers_from_other_networks():
     """Runs the router and its callers in two network namespaces of their own."""
-    unshare = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run(["sh", "-c", f"{' '.join(unshare)} ip link add type veth"], capture_output=True).returncode:
-        pytest.skip("needs unprivileged network namespaces and `ip`")
-    run = subprocess.run(
-        [*unshare, sys.executable, "-m", "tests.control.other_network"], capture_output=True, timeout=50
-    )
-    assert run.returncode == 0, run.stderr.decode()
-    assert json.loads(run.stdout) == {"this machine": 200, "allowed network": 200, "other network": 403}
+    statuses, log = in_own_network("tests.control.other_network")
+    assert statuses == {"this machine": 200, "allowed network": 200, "other network": 403}
+    assert log.count("--admin-allow 10.3.0.1") == 1
 
 
 async def test_keys_and_networks_from_the_environment(deploy, monkeypatch):

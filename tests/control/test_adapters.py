@@ -1,7 +1,9 @@
 """LoRA adapters across the fleet."""
 
+import pytest
+
 from tests.standin import Refuse
-from tests.support import until
+from tests.support import CHAT, GENERATE, error_message, until
 
 from .trainer import BASE
 
@@ -53,3 +55,59 @@ async def test_adapter_that_some_workers_refuse_is_kept_by_none_and_costs_no_wor
     assert (await trainer.call(LOAD, **ADAPTER)).status == 400
     assert not any(engine.adapters for engine in fleet.engines)
     assert await trainer.serving(BASE) == fleet.engines
+
+
+@pytest.mark.parametrize("then", ["loaded anew", "gone"])
+async def test_worker_that_was_away_does_not_keep_a_stale_adapter(train, then):
+    fleet, trainer = await train()
+    await trainer.must(LOAD, **ADAPTER)
+    await fleet.remove(fleet.decode)
+    await trainer.must(UNLOAD, lora_name="poet")
+    if then == "loaded anew":
+        await trainer.must(LOAD, lora_name="poet", lora_path="/adapters/newer")
+    await fleet.add(fleet.decode)
+    assert fleet.decode.adapters == fleet.prefill.adapters
+
+
+async def test_failed_unload_is_repeated(train):
+    fleet, trainer = await train()
+    await trainer.must(LOAD, **ADAPTER)
+    fleet.decode.inject(Refuse(500), UNLOAD)
+    assert (await trainer.call(UNLOAD, lora_name="poet")).status == 500
+    await until(lambda: not fleet.decode.adapters)
+
+
+async def test_load_with_a_worker_down_succeeds_and_that_worker_gets_it_later(train):
+    fleet, trainer = await train()
+    await fleet.decode.kill()
+    await trainer.must(LOAD, **ADAPTER)
+    await fleet.decode.start()
+    await until(lambda: fleet.decode.adapters)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/generate", GENERATE | {"lora_path": "poet"}),
+        ("/generate", {"text": ["a", "b"], "lora_path": [None, "poet"]}),
+        ("/v1/chat/completions", CHAT | {"model": "standin/model:poet"}),
+    ],
+)
+@pytest.mark.parametrize("roles", [("prefill", "decode"), ("plain",)], ids=["pairs", "plain"])
+async def test_request_goes_to_the_workers_that_were_launched_with_its_adapter(deploy, cluster, roles, path, body):
+    engines = {role: [await cluster.start(role, lora_paths=names) for names in ((), ("poet",))] for role in roles}
+    fleet = await deploy(**{"prefill": 0, "decode": 0} | engines, policy="round_robin")
+    for _ in range(4):
+        assert (await fleet.post(path, body)).status == 200
+    for _ in range(4):
+        await fleet.generate()
+    assert all(engine.generations for engine in fleet.engines)
+
+
+async def test_adapter_that_only_one_leg_has_goes_to_a_plain_worker_or_is_refused(deploy, cluster):
+    prefill = await cluster.start("prefill", lora_paths=("poet",))
+    pair = await deploy([prefill])
+    assert "no decode worker has" in error_message(await pair.generate(lora_path="poet"))
+    await pair.add(await cluster.start(lora_paths=("poet",)))
+    assert (await pair.generate(lora_path="poet")).status == 200
+    assert "never been loaded" in error_message(await pair.generate(lora_path="unknown"))

@@ -10,12 +10,6 @@ from .trainer import BASE, BEGIN, DESTROY, DISK, END, UPDATE, failed, succeeded
 CHECKED = {"health_check_interval_secs": 0.01}
 
 
-async def is_out(fleet, engine, why="weight"):
-    """Whether it does not serve, and /workers gives this reason."""
-    worker = await fleet.worker(engine)
-    return not worker["is_healthy"] and why in worker["reason"]
-
-
 @pytest.mark.parametrize("path", [DISK, UPDATE])
 async def test_worker_that_missed_an_update_is_fenced(train, path):
     fleet, trainer = await train(**CHECKED)
@@ -23,7 +17,7 @@ async def test_worker_that_missed_an_update_is_fenced(train, path):
     reply = await (trainer.from_disk() if path == DISK else trainer.batch("a"))
     assert failed(reply, fleet.decode.url, "out of memory")
     assert fleet.decode not in await trainer.serving(fleet.prefill.weights)
-    assert await is_out(fleet, fleet.decode)
+    assert await fleet.is_out(fleet.decode, "weight")
 
 
 async def test_worker_that_missed_one_batch_stays_fenced_after_the_last(train):
@@ -76,7 +70,7 @@ async def test_worker_that_restarts_after_an_update_is_fenced(train, route, opti
     await (trainer.from_disk() if route == "disk" else trainer.batch("a"))
     await fleet.decode.restart()
     assert fleet.decode not in await trainer.serving(fleet.prefill.weights)
-    await until(lambda: is_out(fleet, fleet.decode))
+    await until(lambda: fleet.is_out(fleet.decode, "weight"))
 
 
 async def test_worker_that_only_lost_its_connections_is_not_fenced(train):
@@ -96,7 +90,7 @@ async def test_worker_that_was_down_during_an_update_is_fenced(train):
     await fleet.decode.kill()
     await trainer.from_disk()
     await fleet.decode.start()
-    await until(lambda: is_out(fleet, fleet.decode))
+    await until(lambda: fleet.is_out(fleet.decode, "weight"))
     assert fleet.decode not in await trainer.serving("/new")
 
 
@@ -112,7 +106,7 @@ async def test_worker_that_joins_late_is_fenced_until_it_is_updated(train, clust
     await update
     await fleet.add(late)
     assert late not in await trainer.serving("/new")
-    assert await is_out(fleet, late)
+    assert await fleet.is_out(late, "weight")
     await trainer.from_disk("/newer")
     assert late in await trainer.serving("/newer")
 
@@ -156,8 +150,8 @@ async def test_refused_flush_means_that_the_weights_did_change(train):
         engine.inject(FailInside(400), DISK)
     assert not succeeded(await trainer.from_disk())
     for _ in range(4):
-        reply = await fleet.generate()
-        assert reply.status == 503 or is_whole(reply)
+        assert is_whole(await fleet.generate())
+    assert not fleet.decode.generations
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -181,7 +175,7 @@ async def test_worker_that_missed_some_tensors_stays_fenced_until_they_are_sent_
     fleet.decode.inject(FailInside(400), UPDATE)
     await trainer.batch("a")
     await trainer.batch("b")
-    assert await is_out(fleet, fleet.decode)
+    assert await fleet.is_out(fleet.decode, "weight")
     await trainer.batch("a", flush_cache=False)
     await trainer.batch("b")
     assert (await fleet.worker(fleet.decode))["is_healthy"]
@@ -193,7 +187,7 @@ async def test_restart_is_noticed_without_a_start_time_and_with_a_fixed_seed(tra
     await trainer.from_disk()
     seed = decode.random_seed
     await decode.kill()
-    await until(lambda: is_out(fleet, decode, "connect"))
+    await until(lambda: fleet.is_out(decode, "connect"))
     await decode.start()
     decode.random_seed = seed
     await until(lambda: trainer.is_fenced(decode))
@@ -240,3 +234,15 @@ async def test_restarted_worker_is_not_readmitted_by_a_sync_of_other_tensors(tra
     await trainer.call(DESTROY, group_name="g")
     assert succeeded(await trainer.init()) and succeeded(await trainer.batch("b"))
     assert fleet.decode not in await trainer.serving(f"{BASE}+a+b")
+
+
+async def test_worker_that_restarts_while_a_slower_one_still_loads_is_fenced(train):
+    fleet, trainer = await train(1, 2)
+    hold = fleet.prefill.inject(Hold(), DISK)
+    update = trainer.from_disk()
+    await until(lambda: fleet.decode.weights == "/new" and fleet.decode.calls_to(DISK)[0].answered)
+    await fleet.decode.restart()
+    await fleet.add(fleet.decode)
+    hold.release()
+    await update
+    assert fleet.decode not in await trainer.serving("/new")

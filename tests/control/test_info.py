@@ -35,7 +35,7 @@ async def test_each_failing_worker_is_named_with_its_reason(fleet, path):
     fleet.prefill.inject(Refuse(500, "scheduler is gone"), path, times=None)
     fleet.decode.inject(Refuse(500, "out of memory"), path, times=None)
     reply = await fleet.get(path)
-    assert reply.status >= 400 or path == "/server_info"
+    assert reply.status == (503 if path == "/health_generate" else 500)
     assert all(
         word in reply.text for word in (fleet.prefill.url, fleet.decode.url, "scheduler is gone", "out of memory")
     )

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from tests.standin import Hold, Refuse
-from tests.support import STREAMED, is_whole, stays_pending
+from tests.standin import FailInside, Hold, Refuse, Stall
+from tests.support import GENERATE, STREAMED, is_whole, stays_pending, until
 
-from .trainer import BASE, succeeded
+from .trainer import BASE, DISK, failed, succeeded
 
 PAUSE, CONTINUE = "/pause_generation", "/continue_generation"
 RELEASE, RESUME = "/release_memory_occupation", "/resume_memory_occupation"
@@ -147,8 +147,10 @@ async def test_worker_that_failed_to_resume_gets_no_traffic(train):
     await trainer.must(RELEASE)
     fleet.decode.inject(Refuse(400, {"error": {"message": "out of memory"}}), RESUME)
     assert fleet.decode.url in (await trainer.call(RESUME)).text
-    await stays_pending(*(fleet.generate() for _ in range(4)))
-    assert not fleet.decode.generations
+    assert fleet.decode not in await trainer.serving(BASE)
+    assert await fleet.is_out(fleet.decode, "out of memory")
+    await trainer.must(RESUME)
+    assert await trainer.serving(BASE) == fleet.engines
 
 
 async def test_worker_removed_during_a_pause_still_finishes_its_stream(train):
@@ -194,3 +196,90 @@ async def test_held_session_does_not_go_to_its_worker_once_that_is_removed(train
     await fleet.remove(home)
     await trainer.must(CONTINUE)
     assert (await held).status >= 400 and not home.generations
+
+
+@pytest.mark.parametrize("fault", [lambda: Refuse(500), Stall], ids=["refuses", "hangs"])
+@pytest.mark.parametrize(("stop", "go"), [(PAUSE, CONTINUE), (RELEASE, RESUME)])
+@pytest.mark.parametrize("which", ["stop", "go"])
+async def test_worker_that_fails_one_of_these_calls_is_out_and_the_rest_go_on(
+    train, monkeypatch, fault, stop, go, which
+):
+    monkeypatch.setattr("fastlb.control.suspension.LAGGARD_SECS", 0.2)
+    fleet, trainer = await train()
+    fleet.decode.inject(fault(), stop if which == "stop" else go)
+    assert ((await trainer.call(stop)).status == 200) is (which == "go")
+    held = fleet.generate()
+    if which == "stop":
+        assert await fleet.is_out(fleet.decode, stop)
+        fleet.decode.inject(fault(), go)
+    assert fleet.decode.url in (await trainer.call(go)).text
+    assert is_whole(await held)
+    assert fleet.decode not in await trainer.serving(BASE)
+    await trainer.must(go)
+    assert fleet.decode in await trainer.serving(BASE)
+
+
+@pytest.mark.parametrize("why", ["abandoned", "refused by decode"])
+async def test_paused_stream_ends_when_its_worker_is_fenced(train, why):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    running = await fleet.stream("/generate", STREAMED)
+    await trainer.must(PAUSE, mode="retract")
+    hold.release()
+    if why == "abandoned":
+        await trainer.batch("a", flush_cache=False)
+        await trainer.init(group_name="other")
+    else:
+        fleet.decode.inject(FailInside(400), DISK)
+        await trainer.from_disk()
+    await trainer.must(CONTINUE)
+    await running.read()
+    assert not running.complete and "fenced" in running.events[-1]["error"]["message"]
+
+
+async def test_paused_stream_goes_on_after_an_update_in_the_trainers_own_bracket(train):
+    fleet, trainer = await train(1, 1)
+    hold = fleet.decode.inject(Hold(after=3))
+    running = await fleet.stream("/generate", STREAMED)
+    await trainer.must(PAUSE, mode="retract")
+    hold.release()
+    await trainer.must("/begin_weight_update")
+    await trainer.batch("a", weight_version="v1")
+    await trainer.must("/end_weight_update")
+    await trainer.must(CONTINUE)
+    assert (await running.read()).complete and running.events[-2]["meta_info"]["weight_version"] == "v1"
+
+
+async def test_one_worker_serves_again_only_when_all_its_memory_is_back(train):
+    fleet, trainer = await train(1, 2)
+    stall = fleet.decode.inject(Stall(), RELEASE)
+    release = asyncio.create_task(trainer.to_one(fleet.decode, RELEASE))
+    await stall.hit.wait()
+    assert fleet.decode not in await trainer.serving(BASE)
+    stall.release()
+    await release
+    await trainer.to_one(fleet.decode, RESUME, tags=["weights"])
+    assert fleet.decode not in await trainer.serving(BASE)
+    await trainer.to_one(fleet.decode, RESUME, tags=["kv_cache", "cuda_graph"])
+    assert fleet.decode in await trainer.serving(BASE)
+
+
+async def test_memory_is_not_released_under_a_request_whose_client_has_just_left(train):
+    fleet, trainer = await train(1, 1, engine={"version": "0.5.23", "notice_secs": 4})
+    hold = fleet.decode.inject(Hold(after=3))
+    connection = await fleet.send("/generate", GENERATE)
+    await hold.hit.wait()
+    connection.close()
+    await until(lambda: fleet.decode.generations[0].closed)
+    await trainer.must(RELEASE)
+
+
+@pytest.mark.parametrize("path", [DISK, RELEASE, "/begin_weight_update"])
+async def test_drain_that_takes_too_long_fails_the_call_and_not_the_held_requests(train, path):
+    fleet, trainer = await train(1, 1, hold_timeout_secs=0.3)
+    hold = fleet.decode.inject(Hold(after=3))
+    running = await fleet.stream("/generate", STREAMED)
+    call, held = trainer.call(path, model_path="/new"), [fleet.generate() for _ in range(3)]
+    assert failed(await call, "--hold-timeout-secs", fleet.decode.url)
+    hold.release()
+    assert all(map(is_whole, [await running.read(), *await asyncio.gather(*held)]))

@@ -126,7 +126,7 @@ async def test_one_switch_at_a_time(fleet):
     await stays_pending(second)
     assert not fleet.prefill.calls_to(PATH)
     hold.release()
-    assert (await first).status == 200 and (await second).status in (200, 409)
+    assert (await first).status == 200 and (await second).status == 200
 
 
 async def test_switch_is_finished_even_if_its_caller_leaves(fleet):

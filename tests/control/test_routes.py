@@ -143,7 +143,7 @@ async def test_fan_out_failure_names_each_worker_that_failed_and_why(deploy):
 async def test_set_internal_state_reports_a_rank_that_refused(pair):
     pair.decode.inject(Refuse(200, [False]), "/set_internal_state")
     reply = await pair.post("/set_internal_state", {"server_args": {}})
-    assert reply.status >= 400 or not all(reply.json)
+    assert (reply.status, reply.json) == (200, [True, False])
 
 
 async def test_weights_checker_returns_each_workers_result(pair):

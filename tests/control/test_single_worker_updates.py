@@ -1,9 +1,11 @@
 """Updates and pauses of one worker, through /workers/{id}/..."""
 
+import asyncio
+
 import pytest
 
-from tests.standin import FailInside, Hold
-from tests.support import is_whole, until
+from tests.standin import FailInside, Hold, Refuse
+from tests.support import STREAMED, is_whole, until
 
 from .trainer import BASE, DISK, succeeded
 
@@ -61,3 +63,33 @@ async def test_worker_that_rests_alone_gets_no_traffic_meanwhile(train, stop, go
     assert fleet.decode not in await trainer.serving(BASE)
     await trainer.to_one(fleet.decode, go)
     assert fleet.decode in await trainer.serving(BASE)
+
+
+async def test_update_of_a_fenced_worker_neither_holds_nor_aborts_the_others(train):
+    fleet, trainer = await train(1, 2)
+    fleet.decode.inject(FailInside(400), DISK)
+    await trainer.from_disk(weight_version="v1")
+    stream_hold, update_hold = fleet.decodes[1].inject(Hold(after=3)), fleet.decode.inject(Hold(), DISK)
+    running = await fleet.stream("/generate", STREAMED)
+    body = {"model_path": "/new", "weight_version": "v1", "abort_all_requests": True}
+    update = asyncio.create_task(trainer.to_one(fleet.decode, DISK, **body))
+    await update_hold.hit.wait()
+    assert is_whole(await fleet.generate(), weights="/new")
+    update_hold.release()
+    stream_hold.release()
+    assert succeeded(await update) and is_whole(await running.read(), weights="/new")
+    assert await trainer.serving("/new") == fleet.engines
+
+
+@pytest.mark.parametrize("proof", ["other files", "no checksum"])
+async def test_the_same_path_alone_lifts_no_fence(train, cluster, proof):
+    fleet, trainer = await train(1, 2)
+    fleet.decode.inject(FailInside(400), DISK)
+    await trainer.from_disk()
+    if proof == "other files":
+        cluster.files["/new"] = "the next step"
+    else:
+        fleet.decode.inject(Refuse(404), "/weights_checker")
+    assert succeeded(await trainer.to_one(fleet.decode, DISK, model_path="/new"))
+    assert fleet.decode not in await trainer.serving("/new")
+    assert await fleet.is_out(fleet.decode, "weight_version")

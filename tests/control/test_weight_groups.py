@@ -121,3 +121,17 @@ async def test_broadcast_is_not_started_for_a_trainer_that_left_during_the_drain
     hold.release()
     assert await trainer.serving(BASE)
     assert not fleet.decode.calls_to(UPDATE)
+
+
+async def test_pipeline_stages_are_refused_before_their_ranks_can_collide(deploy, cluster):
+    pair = await deploy(1, [await cluster.start("decode", extra_info={"pp_size": 2})])
+    assert failed(await Trainer(pair).init(), pair.decode.url, "pipeline")
+
+
+async def test_several_tokenizer_processes_are_not_taken_for_restarts(train):
+    fleet, trainer = await train(engine={"extra_info": {"tokenizer_worker_num": 3}}, health_check_interval_secs=0.01)
+    for syncs in range(1, 5):
+        assert succeeded(await trainer.batch("a"))
+        assert await trainer.serving(BASE + "+a" * syncs) == fleet.engines
+    await fleet.decode.restart()
+    assert fleet.decode not in await trainer.serving(BASE + "+a" * 4)

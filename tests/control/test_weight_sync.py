@@ -114,15 +114,14 @@ async def test_running_requests_are_aborted_if_the_call_asks(train, route, leg, 
 
 
 async def test_request_that_backs_off_across_an_update_waits_for_it(train):
-    fleet, trainer = await train(1, 1, retry_initial_backoff_ms=60, retry_jitter_factor=0)
+    fleet, trainer = await train(1, 1, retry_initial_backoff_ms=300, retry_jitter_factor=0, prometheus_port=0)
     refusal = fleet.decode.inject(Refuse(503))
     answer = fleet.generate()
     await refusal.hit.wait()
     await trainer.batch("a", flush_cache=False)
-    await stays_pending(answer)
+    await until(lambda: fleet.metric("fastlb_requests_held"))
     await trainer.batch("b")
-    reply = await answer
-    assert is_whole(reply) or is_whole(reply, weights=f"{BASE}+a+b")
+    assert is_whole(await answer, weights=f"{BASE}+a+b")
 
 
 async def test_update_is_never_sent_twice(train):
@@ -195,9 +194,12 @@ async def test_disk_update_sums_the_paused_requests(pair):
 
 
 async def test_disk_update_without_a_flush_is_served_at_once(train):
+    """As on one server, the caller has chosen to keep the cache, so only new prompts show the new weights alone."""
     fleet, trainer = await train()
+    await trainer.serving(BASE)
     assert succeeded(await trainer.from_disk(flush_cache=False))
-    assert await trainer.serving("/new") == fleet.engines
+    assert all(engine.cache for engine in fleet.prefills)
+    assert is_whole(await fleet.generate(text="new"), "new", "/new")
 
 
 async def test_failed_batch_in_the_middle_is_never_served(train):
@@ -227,13 +229,13 @@ async def test_update_weight_version_reaches_the_fleet(train):
 
 
 async def test_samples_of_one_request_share_one_version(train):
-    fleet, trainer = await train(1, 1, retry_initial_backoff_ms=150)
+    fleet, trainer = await train(1, 1, retry_initial_backoff_ms=600)
     fleet.decode.inject(Refuse(503))
     answer = fleet.generate(**sampling(n=2))
     await until(lambda: sum(call.answered for call in fleet.decode.generations) >= 2)  # one done, one backing off
     await trainer.batch("a")
     reply = await answer
-    assert reply.status == 503 or len({sample["text"] for sample in reply.json}) == 1
+    assert reply.status == 503 and "weights changed" in error_message(reply)
 
 
 async def test_disk_update_inside_the_clients_own_bracket(train):

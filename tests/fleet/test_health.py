@@ -16,16 +16,8 @@ async def probed(engine, times, path="/health"):
     await until(lambda: len(engine.calls_to(path)) >= seen + times)
 
 
-async def share(fleet, engine, requests=8):
-    """How many of the next requests reach `engine`."""
-    seen = len(engine.generations)
-    for _ in range(requests):
-        await fleet.generate()
-    return len(engine.generations) - seen
-
-
 async def gets_traffic(fleet, engine):
-    await until(lambda: share(fleet, engine, 2))
+    await until(lambda: fleet.share(engine, 2))
 
 
 @pytest.mark.parametrize("fault", [lambda: Refuse(503), Reset, Stall], ids=["503", "reset", "silence"])
@@ -35,7 +27,7 @@ async def test_worker_that_fails_its_checks_is_ejected_and_comes_back(deploy, fa
     )
     fleet.decode.inject(fault(), "/health", times=None)
     await fleet.health_becomes(fleet.decode, False)
-    assert await share(fleet, fleet.decode) == 0
+    assert await fleet.share(fleet.decode) == 0
     assert (await fleet.get("/readiness")).json == {"status": "ready", "healthy_workers": 2, "total_workers": 3}
     fleet.decode.heal()
     await gets_traffic(fleet, fleet.decode)
@@ -127,7 +119,7 @@ async def test_breaker_opens_at_the_threshold_for_the_failing_worker_only(deploy
 async def test_bad_prompts_and_busy_replies_eject_nobody(deploy, fault):
     fleet = await deploy(1, 2, **BREAKER | {"disable_health_check": False})
     fleet.decode.inject(fault(), times=None)
-    assert await share(fleet, fleet.decode, 20) == 10
+    assert await fleet.share(fleet.decode, 20) == 10
 
 
 async def test_clients_that_leave_eject_nobody(deploy):
@@ -143,14 +135,14 @@ async def test_clients_that_leave_eject_nobody(deploy):
 async def test_breaker_can_be_off(deploy):
     fleet = await deploy(1, 2, disable_circuit_breaker=True, **BREAKER)
     fleet.decode.inject(Refuse(500), times=None)
-    assert await share(fleet, fleet.decode, 20) == 10
+    assert await fleet.share(fleet.decode, 20) == 10
 
 
 async def test_failures_outside_the_window_do_not_add_up(deploy):
     fleet = await deploy(1, 2, cb_window_duration_secs=0.02, **BREAKER)
     fleet.decode.inject(Refuse(500), times=None)
     for _ in range(5):
-        assert await share(fleet, fleet.decode, 2) == 1
+        assert await fleet.share(fleet.decode, 2) == 1
         await asyncio.sleep(0.03)
 
 
@@ -159,7 +151,7 @@ async def test_breaker_tries_again_after_its_timeout_and_closes_on_enough_succes
     fleet = await deploy(1, 2, cb_timeout_duration_secs=0.1, cb_success_threshold=2, prometheus_port=0, **BREAKER)
     fleet.decode.inject(Refuse(500), times=3)
     for _ in range(3 + successes):
-        await until(lambda: share(fleet, fleet.decode, 1))
+        await until(lambda: fleet.share(fleet.decode, 1))
     assert (await fleet.metric("smg_worker_cb_state", worker=fleet.decode.url) == 0) is closed
 
 
@@ -167,7 +159,7 @@ async def test_one_failed_trial_opens_the_breaker_again(deploy):
     fleet = await deploy(1, 2, cb_timeout_duration_secs=0.4, **BREAKER)
     fleet.decode.inject(Refuse(500), times=None)
     while len(fleet.decode.generations) < 5:
-        await until(lambda: share(fleet, fleet.decode, 1))
+        await until(lambda: fleet.share(fleet.decode, 1))
     third, fourth, fifth = (call.time for call in fleet.decode.generations[2:5])
     assert fourth - third > 0.35 and fifth - fourth > 0.35
 
@@ -175,7 +167,7 @@ async def test_one_failed_trial_opens_the_breaker_again(deploy):
 async def test_with_every_breaker_open_workers_are_still_tried(deploy):
     pair = await deploy(**BREAKER)
     pair.decode.inject(Refuse(500), times=3)
-    await share(pair, pair.decode, 3)
+    await pair.share(pair.decode, 3)
     assert is_whole(await pair.generate())
 
 

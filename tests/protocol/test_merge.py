@@ -98,3 +98,23 @@ def test_failures_inside_a_200_are_told_from_text(document, status, padding):
         document = [padding, document]
     for fault in (fault_in(json.dumps(document).encode(), False), fault_in(stream_of([document]), True)):
         assert (fault and fault.status) == status
+
+
+ABORTED_META = {"completion_tokens": 0, "finish_reason": {"type": "abort"}}
+ABORTED_CHOICE = {"choices": [{"index": 0, "finish_reason": "abort"}], "usage": {"completion_tokens": 0}}
+ROWS = {"routed_experts": "AAAA"}
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("dialect", "prefill", "decode"),
+    [
+        ("generate", {"meta_info": ROWS}, {"meta_info": ABORTED_META}),
+        ("chat", {"choices": [{"index": 0}], "sglext": ROWS}, ABORTED_CHOICE),
+    ],
+)
+def test_abort_with_no_output_carries_no_routed_experts(dialect, prefill, decode, streamed):
+    spell = (lambda document: stream_of([document])) if streamed else lambda document: json.dumps(document).encode()
+    merge = merge_for(read(dialect, b'{"text":"a"}'), spell(prefill), streamed, False)
+    merged = (merge.events if streamed else merge.whole)(spell(decode))
+    assert b"abort" in merged and b"routed_experts" not in merged

@@ -3,17 +3,22 @@
 import pytest
 
 from tests.standin import Hold, Refuse
-from tests.support import CHAT, STREAMED, is_whole, sampling, stays_pending, until
+from tests.support import CHAT, STREAMED, Client, is_whole, sampling, stays_pending, until
 
 
-def was_aborted(reply):
-    if reply.status != 200:
-        return "abort" in reply.text.lower()
-    results = reply.events[-2:-1] if reply.body.startswith(b"data:") else reply.json
-    results = results if isinstance(results, list) else [results]
-    return reply.complete and all(
-        "error" in result or result["meta_info"]["finish_reason"]["type"] == "abort" for result in results
-    )
+def endings(reply):
+    """The finish reason of each prompt or sample in an answer of /generate."""
+    assert reply.status == 200 and reply.complete, reply
+    if reply.body.startswith(b"data:"):
+        assert reply.events[-1] == "[DONE]"
+        results = list({event.get("index"): event for event in reply.events[:-1]}.values())
+    else:
+        results = reply.json if isinstance(reply.json, list) else [reply.json]
+    return [result["meta_info"]["finish_reason"]["type"] for result in results]
+
+
+def was_aborted(reply, n=1):
+    return endings(reply) == ["abort"] * n
 
 
 async def abort(router, **body):
@@ -31,7 +36,7 @@ async def test_running_request(pair, leg, after, n, stream, target):
     await until(lambda: sum(len(job.sequences) for job in getattr(pair, leg).jobs) == n)
     sent = len(pair.decode.generations)
     await abort(pair, **target)
-    assert was_aborted(await answer)
+    assert was_aborted(await answer, n)
     await pair.settled()
     assert len(pair.decode.generations) == sent
 
@@ -138,3 +143,62 @@ async def test_request_ends_even_if_its_workers_ignore_the_abort(pair, monkeypat
     reply = await pair.stream("/generate", {**STREAMED, "rid": "mine"})
     await abort(pair, rid="mine")
     assert "abort" in (await reply.read()).events[-1]["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("where", ["held", "prefill", "decode"])
+async def test_aborting_one_prompt_of_a_batch_leaves_the_others(deploy, where, stream):
+    pair = await deploy()
+    early, late = pair.prefill.inject(Hold(), times=int(where == "prefill")), pair.decode.inject(Hold(after=3))
+    if where == "held":
+        await pair.post("/pause_generation", {})
+    answer = pair.generate(text=["a", "b", "c"], rid="mine", stream=stream)
+    if where != "held":
+        await (early if where == "prefill" else late).hit.wait()
+    assert await stays_pending(answer)
+    await abort(pair, rid="mine_1")
+    early.release()
+    await pair.post("/continue_generation", {})
+    await until(lambda: any(call.answered for call in pair.decode.calls_to("/abort_request")))
+    late.release()
+    assert sorted(endings(await answer)) == ["abort", "length", "length"]
+    assert len(pair.decode.generations) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("counts", [(2, 2, 0), (0, 0, 2)], ids=["pairs", "plain"])
+@pytest.mark.parametrize("others", [0, 2], ids=["idle", "busy"])
+async def test_late_abort_never_kills_a_retry(deploy, counts, others, stream):
+    """A worker that runs a request with no rid of the client's must hear of an unknown rid, and remembers it."""
+    fleet = await deploy(*counts, policy="round_robin")
+    for engine in fleet.decodes + fleet.plains:
+        engine.inject(Hold(after=3), times=others // 2)
+    for _ in range(others):
+        await fleet.stream("/generate", STREAMED)
+    assert is_whole(await fleet.generate(rid="mine"))
+    await abort(fleet, rid="mine")
+    assert sum(bool(engine.pending_aborts) for engine in fleet.engines) == others
+    for _ in range(3):
+        assert is_whole(await fleet.generate(rid="mine", stream=stream))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("order", [["prefill", "decode"], ["decode", "prefill"], ["decode"]], ids="-".join)
+async def test_abort_at_the_engines_themselves_is_passed_on_and_blames_nobody(deploy, order, stream):
+    """Decode then says "handshake failed", as it does when it cannot reach prefill."""
+    pair = await deploy()
+    hold = pair.prefill.inject(Hold())
+    answer = pair.generate(stream=stream)
+    await hold.hit.wait()
+    for role in order:
+        async with Client(getattr(pair, role).url) as engine:
+            await abort(engine, abort_all=True)
+    assert was_aborted(await answer)
+    assert len(pair.decode.generations) == 1
+
+
+async def test_retry_waits_for_an_engine_that_still_holds_the_rid(deploy):
+    pair = await deploy(engine={"notice_secs": 0.4})
+    pair.prefill.inject(Refuse(503))
+    assert is_whole(await pair.generate(rid="mine"))
+    assert any(call.status == 400 for call in pair.decode.generations)

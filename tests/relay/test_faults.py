@@ -113,7 +113,7 @@ async def test_request_timeout_ends_a_running_stream(deploy):
 async def test_prefill_that_was_aborted_under_a_200_ends_decode(once):
     once.prefill.inject(Refuse(200, {"text": "", "meta_info": {"finish_reason": {"type": "abort", "message": "x"}}}))
     reply = await once.generate()
-    assert reply.status >= 500 or reply.json["meta_info"]["finish_reason"]["type"] == "abort"
+    assert (reply.status, reply.json["meta_info"]["finish_reason"]["type"]) == (200, "abort")
     await once.settled()
 
 
@@ -157,7 +157,7 @@ async def test_cut_stream_resets_an_http_1_0_client(pair):
 async def test_cut_body_never_looks_complete(once, kind):
     once.decode.inject(Cut(midway=True))
     reply = await once.generate(**KINDS[kind])
-    assert reply.status == 502 or not reply.complete
+    assert reply.status == 502
 
 
 @every_kind

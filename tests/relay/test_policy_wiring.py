@@ -237,3 +237,18 @@ async def test_policy_that_raises_costs_one_request_and_leaks_nothing(deploy, ca
     assert is_whole(await pair.generate())
     assert "no idea" in caplog.text
     caplog.clear()
+
+
+@pytest.mark.parametrize("hook", ["prefilled", "finished", "forget"])
+async def test_policy_that_raises_in_a_hook_costs_no_request_and_no_worker(deploy, caplog, hook):
+    def fail(*_):
+        raise LookupError("no idea")
+
+    pair = await deploy(policy=type("Moody", (Recorder,), {hook: fail})(), health_check_interval_secs=0.02)
+    assert is_whole(await pair.generate())
+    await pair.decode.restart()
+    assert is_whole(await pair.generate())
+    assert (await pair.post("/update_weights_from_disk", {"model_path": "/new"})).status == 200  # This waits for load.
+    assert "no idea" in caplog.text
+    await pair.settled()
+    caplog.clear()

@@ -160,7 +160,7 @@ async def test_client_that_leaves_during_backoff_is_not_retried(deploy):
 async def test_request_timeout_covers_the_backoff(deploy):
     pair = await deploy(retry_initial_backoff_ms=20_000, request_timeout_secs=0.3)
     pair.decode.inject(Refuse(503))
-    assert (await pair.generate()).status in (503, 504)
+    assert (await pair.generate()).status == 504
 
 
 async def test_nothing_is_written_before_the_first_whole_event(pair):

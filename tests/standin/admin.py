@@ -8,6 +8,7 @@ from .faults import Failure
 from .native import flat_error
 
 ROUTES = {}
+MEMORY_TAGS = ("kv_cache", "weights", "cuda_graph")
 
 
 def route(handler):
@@ -67,8 +68,10 @@ async def abort_request(engine, call, body):
         engine.abort_all()
     elif any(rid in job.rids for job in engine.jobs):
         for job in engine.jobs:
-            if any(other.startswith(rid) for other in job.rids):
+            if all(other.startswith(rid) for other in job.rids):
                 job.abort()
+            elif rid in job.rids:
+                job.abort_item(rid)
     elif rid:
         engine.pending_aborts.add(rid)
     return b""
@@ -93,14 +96,16 @@ async def continue_generation(engine, call, body):
 
 @route
 async def release_memory_occupation(engine, call, body):
-    if engine.jobs:
+    if engine.jobs and engine.pause_mode != "retract":
+        if not engine.is_at_least(1):
+            engine.cluster.violations.append("an engine before 1.0 ends if its memory is released while it is busy")
         raise Failure(400, "Memory was not released because requests are still running or queued.")
-    engine.memory_released = True
+    engine.memory_released.update(body.get("tags") or MEMORY_TAGS)
 
 
 @route
 async def resume_memory_occupation(engine, call, body):
-    engine.memory_released = False
+    engine.memory_released.difference_update(body.get("tags") or MEMORY_TAGS)
 
 
 @asynccontextmanager
@@ -129,7 +134,7 @@ async def update_weights_from_disk(engine, call, body):
     if path.startswith("/missing"):
         return {"success": False, "message": "Failed to get weights iterator.", "num_paused_requests": 0}
     async with exclusive(engine, body):
-        await load(engine, call, path)
+        await load(engine, call, engine.cluster.read_checkpoint(path))
     engine.model_path = path
     return done("Succeeded to update model weights.", num_paused_requests=len(engine.jobs))
 

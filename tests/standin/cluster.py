@@ -16,12 +16,14 @@ class Room:
         self.decode_arrived = asyncio.Event()
         self.transferred = asyncio.Event()
         self.kv = None
+        self.prefill_job = None
 
 
 class Cluster:
     def __init__(self):
         self.engines = []
         self.violations = []  # whatever would have crashed or hung a real engine
+        self.files = {}  # A checkpoint that is not listed here holds weights that are named after its path.
         self._rooms = defaultdict(Room)
         self._collectives = defaultdict(lambda: (set(), asyncio.Event()))
         self._bootstrap_ports = itertools.count(9100)
@@ -39,6 +41,12 @@ class Cluster:
         self.engines.append(engine)
         await engine.start()
         return engine
+
+    def read_checkpoint(self, path):
+        return self.files.get(path, path)
+
+    def is_blocked(self, port):
+        return any(each.bootstrap_blocked and each.bootstrap_port == port for each in self.engines)
 
     @contextmanager
     def room(self, host, port, number, role):

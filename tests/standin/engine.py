@@ -5,7 +5,7 @@ import itertools
 import math
 import socket
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ssl import SSLContext
 from typing import Any
 
@@ -24,11 +24,19 @@ class Engine:
     bootstrap_port: int
     host: str = "127.0.0.1"
     port: int = 0
-    model: str = "standin/model"  # also its first weights
-    version: str = "1.0.1"  # before 0.5.21 there is no begin/end bracket
+    model: str = "standin/model"  # The engine is launched from this checkpoint.
+    served_name: str | None = None
+    label: str = "default"  # --weight-version
+    lora_paths: tuple = ()
+    status: str = "up"  # An engine that is "starting" or "draining" fails its probes, but still generates.
+    bootstrap_blocked: bool = False  # No decode engine can reach this prefill engine, or this decode engine any.
+    notice_secs: float = 0  # A real engine takes up to 4 s to notice that an unstreamed request's client has gone.
+    counts_steps: bool = False  # /v1/loads shows its progress.
+    extra_info: dict = field(default_factory=dict)  # /server_info also says this.
+    version: str = "1.0.1"
     api_key: str | None = None
     admin_key: str | None = None
-    strict_admin: bool = False  # without an admin key, answer 403 on the routes that demand one, as 1.0.1 does
+    strict_admin: bool = False  # With no admin key, routes that demand one answer 403, as on 1.0.1.
     tp_size: int = 1
     dp_size: int = 1
     incremental: bool = False  # --incremental-streaming-output
@@ -39,8 +47,8 @@ class Engine:
 
     def __post_init__(self):
         self.launch_role = self.role
-        self.calls = []  # every request so far, across restarts
-        self.connections = set()
+        self.calls = []  # This list has every request so far, across restarts.
+        self.connections, self.lingering = set(), set()
         self.no_fault = Fault()
         self._faults = []
         self._server = self._placeholder = None
@@ -59,7 +67,10 @@ class Engine:
 
     @property
     def has_brackets(self):
-        return tuple(map(int, self.version.split("."))) >= (0, 5, 21)
+        return self.is_at_least(0, 5, 21)
+
+    def is_at_least(self, *version):
+        return tuple(map(int, self.version.split("."))) >= version
 
     @property
     def generations(self):
@@ -72,12 +83,13 @@ class Engine:
         """Start as a new process would, on the same port, with these settings changed."""
         vars(self).update({"role": self.launch_role, **settings})
         self.launch_role = self.role
-        self.weights = self.model_path = self.model
-        self.weight_version = "default"
+        self.model_path, self.weights = self.model, self.cluster.read_checkpoint(self.model)
+        self.weight_version, self.steps = self.label, 0
         self.start_time, self.random_seed = time.time(), next(_seeds)
         self.jobs, self.pending_aborts, self.sessions = set(), set(), set()
-        self.cache, self.adapters, self.groups, self.responses = {}, {}, {}, {}
-        self.in_bracket = self.memory_released = False
+        self.cache, self.groups, self.responses = {}, {}, {}
+        self.adapters = {name: f"/adapters/{name}" for name in self.lora_paths}
+        self.in_bracket, self.memory_released = False, set()
         self.pause_mode, self.unpaused, self.update_lock = None, asyncio.Event(), asyncio.Lock()
         self.unpaused.set()
         self.turns = itertools.count()
@@ -101,6 +113,8 @@ class Engine:
         self._placeholder = self._bind()
         for connection in list(self.connections):
             connection.reset()
+        for task in self.lingering:
+            task.cancel()
         while self.connections:
             await asyncio.sleep(0)
 

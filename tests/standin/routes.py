@@ -52,12 +52,14 @@ def refusal(engine, call):
 
 
 async def health(engine, call):
-    await engine.admit()  # the probe is a generation
+    if engine.status != "up":
+        return await call.reply(status=503)
+    await engine.admit()  # The probe is a generation.
     await call.reply()
 
 
 async def ready(engine, call):
-    await call.reply(status=503 if engine.pause_mode else 200)
+    await call.reply(status=503 if engine.pause_mode or engine.status != "up" else 200)
 
 
 async def ping(engine, call):
@@ -72,7 +74,9 @@ async def server_info(engine, call):
     """The top level keeps the launch values; only the internal states follow a role switch."""
     settings = {
         "model_path": engine.model,
-        "served_model_name": engine.model,
+        "served_model_name": engine.served_name or engine.model,
+        "tokenizer_path": engine.model,
+        "lora_paths": [f"{name}=/adapters/{name}" for name in engine.lora_paths],
         "host": engine.host,
         "port": engine.port,
         "api_key": engine.api_key,
@@ -85,14 +89,17 @@ async def server_info(engine, call):
         "enable_response_store": engine.role == "plain",
         "launch_command": f"sglang serve --api-key {engine.api_key} --admin-api-key={engine.admin_key}",
         "random_seed": engine.random_seed,
-        "weight_version": "default",
+        "weight_version": engine.label if engine.is_at_least(0, 5, 23) else engine.weight_version,
         "incremental_streaming_output": engine.incremental,
         "load_balance_method": "follow_bootstrap_room" if engine.launch_role == "prefill" else "round_robin",
         "disaggregation_mode": mode(engine.launch_role),
         "disaggregation_bootstrap_port": engine.bootstrap_port,
+        **engine.extra_info,
     }
     state = settings | {
         "disaggregation_mode": mode(engine.role),
+        "weight_version": engine.weight_version,
+        "model_path": engine.model_path,
         "last_gen_throughput": 12.5,
         "effective_max_running_requests_per_dp": 64,
         "decode_cuda_graph_memory_gb": 0.0,
@@ -111,16 +118,21 @@ async def models(engine, call):
     name = call.path.removeprefix("/v1/models").removeprefix("/")
     if name and name != engine.model_path:
         return await call.reply({"error": {"message": f"No model '{name}'", "code": "model_not_found"}}, 404)
-    await call.reply(card if name else {"object": "list", "data": [card]})
+    await call.reply(card if name else {"object": "list", "data": [card, *({"id": each} for each in engine.adapters)]})
 
 
 async def loads(engine, call):
     if call.query.get("format") == "prometheus":
         return await metrics(engine, call)
     load = {"num_running_reqs": len(engine.jobs), "num_waiting_reqs": 0, "num_used_tokens": 0, "num_total_tokens": 0}
+    load |= {"decode_moments": [engine.steps]} if engine.counts_steps else {}
     ranks = [{"dp_rank": rank, **load} for rank in range(engine.dp_size)]
     head = {"timestamp": "2026-01-01T00:00:00+00:00", "version": engine.version}
-    await call.reply(head | {"process_start_time": engine.start_time, "loads": ranks})
+    if engine.is_at_least(1):  # Each tokenizer process gives its own time.
+        head["process_start_time"] = engine.start_time + len(engine.calls) % engine.extra_info.get(
+            "tokenizer_worker_num", 1
+        )
+    await call.reply(head | {"loads": ranks})
 
 
 async def metrics(engine, call):
@@ -216,5 +228,7 @@ def find(engine, path):
     if path in ("/begin_weight_update", "/end_weight_update") and not engine.has_brackets:
         return None
     if path in ("/server_info", "/model_info", "/v1/loads") and engine.version == "0.5.0":
+        return None
+    if path == "/ready" and not engine.is_at_least(0, 5, 20):
         return None
     return ROUTES.get(path)

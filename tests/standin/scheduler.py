@@ -45,6 +45,7 @@ class Sequence:
         self.identity = model.digest(self.prompt, fields.get("lora_path"))
         self.limit = 8 if self.params.get("max_new_tokens") is None else self.params["max_new_tokens"]
         self.output = []
+        self.is_aborted = False
         self.rank = self.kv = self.finish_reason = None
 
     def next_token(self, kv_weights):
@@ -135,6 +136,8 @@ class Job:
             raise Invalid(f"Invalid request: session id {session} does not exist")
         if engine.role == "plain":
             return
+        if fields.get("return_logprob") and (fields.get("top_logprobs_num") or 0) > 128 and not engine.extra_info:
+            engine.cluster.violations.append("more than 128 top logprobs end a prefill engine before 1.0")
         host, port, room = (fields.get(f"bootstrap_{name}") for name in ("host", "port", "room"))
         if room is None:
             raise Invalid("Disaggregated request received without bootstrap room id")
@@ -146,9 +149,17 @@ class Job:
     def rids(self):
         return [sequence.rid for sequence in self.sequences]
 
-    def abort(self):
+    def abort(self, why="Aborted by AbortReq."):
         if not self._aborted.done():
-            self._aborted.set_result(None)
+            self._aborted.set_result(why)
+
+    def abort_item(self, rid):
+        """Before its transfer, one aborted prompt fails a whole batch."""
+        (sequence,) = (each for each in self.sequences if each.rid == rid)
+        if sequence.kv:
+            sequence.is_aborted = True
+        else:
+            self.abort()
 
     async def _wait(self, awaitable):
         """Wait, unless an abort comes first."""
@@ -165,6 +176,7 @@ class Job:
         if self.call.fault is not self.engine.no_fault:
             await self._wait(self.call.fault.on_step(tokens))
         await asyncio.sleep(self.engine.token_delay)
+        self.engine.steps += 1
         if not self.engine.unpaused.is_set():
             await self._wait(self.engine.unpaused.wait())
         if self._aborted.done():
@@ -177,8 +189,8 @@ class Job:
         if engine.memory_released:
             engine.cluster.violations.append("a generation reached an engine whose memory is released")
         engine.jobs.add(self)
-        if doomed := engine.pending_aborts.intersection(self.rids):
-            engine.pending_aborts -= doomed
+        for rid in engine.pending_aborts.intersection(self.rids):
+            engine.pending_aborts.remove(rid)
             self.abort()
         try:
             try:
@@ -189,7 +201,9 @@ class Job:
             except Aborted:
                 reason = {"type": "abort", "message": "Aborted"}
                 if engine.role != "plain" and not self.sequences[0].kv:
-                    reason |= {"message": "Aborted by AbortReq.", "status_code": 500, "err_type": None}
+                    stage = "Decode handshake" if engine.role == "decode" else "Prefill bootstrap"
+                    message = f"{stage} failed for request with exception {self._aborted.result()}"
+                    reason |= {"message": message, "status_code": 500, "err_type": None}
             except Failure as failure:
                 reason = {"type": "abort", "message": failure.message, "status_code": failure.status, "err_type": None}
             for sequence in self.sequences:
@@ -230,15 +244,23 @@ class Job:
         return engine.cluster.room(host, port, fields["bootstrap_room"], engine.role)
 
     async def _send(self, sequence, room):
+        room.prefill_job = self
         await self._wait(room.decode_arrived.wait())
         await self._step(0)
         sequence.kv = room.kv = self._compute(sequence)
         room.transferred.set()
 
     async def _receive(self, sequence, room):
+        if self.engine.bootstrap_blocked or self.engine.cluster.is_blocked(sequence.fields["bootstrap_port"]):
+            self.abort()  # A real engine gives up after 15 s, in the very words of an abort.
         await self._step(0)
         room.decode_arrived.set()
-        await self._wait(room.transferred.wait())
+        try:
+            await self._wait(room.transferred.wait())
+        except Aborted:
+            if room.prefill_job:
+                room.prefill_job.abort("Aborted by decode-side abort notification.")
+            raise
         sequence.kv, asked = room.kv, sequence.fields.get("disagg_prefill_dp_rank")
         if room.kv.rank != (sequence.fields["bootstrap_room"] % room.kv.ranks if asked is None else asked):
             self.engine.cluster.violations.append("decode waits on another prefill rank than the one that computed")
@@ -263,7 +285,9 @@ class Job:
             await self._step(len(running[0].output))
             for sequence in reversed(running):  # events need not come in index order
                 sequence.output.append(sequence.next_token(sequence.kv.weights))
-                if len(sequence.output) == sequence.limit:
+                if sequence.is_aborted:
+                    sequence.finish_reason = {"type": "abort", "message": "Aborted"}
+                elif len(sequence.output) == sequence.limit:
                     sequence.finish_reason = {"type": "length", "length": sequence.limit}
                 yield sequence
 

@@ -91,7 +91,10 @@ class Connection(asyncio.Protocol):
         self._stop_idle_timer()
         if self.call:
             self.call.closed = not self.call.answered
-        if self.task:
+        if self.task and self.engine.alive and self.engine.notice_secs and self.call.status is None:
+            self.engine.lingering.add(self.task)
+            asyncio.get_running_loop().call_later(self.engine.notice_secs, self.task.cancel)
+        elif self.task:
             self.task.cancel()
 
     def pause_writing(self):

@@ -12,7 +12,7 @@ from .answers import (
     is_whole,
     sampling,
 )
-from .client import Client, Connection, Reply, bearer, request_bytes
+from .client import Client, Connection, Reply, bearer, request_bytes, tell
 from .deployment import Deployment
 from .waiting import stays_pending, until
 
@@ -34,5 +34,6 @@ __all__ = [
     "request_bytes",
     "sampling",
     "stays_pending",
+    "tell",
     "until",
 ]

@@ -173,3 +173,10 @@ class Client:
 
     def delete(self, path, headers=None):
         return self.request("DELETE", path, None, headers)
+
+
+async def tell(engines, path, **body):
+    """Call each engine directly, as a trainer does."""
+    for engine in engines:
+        async with Client(engine.url) as client:
+            assert (await client.post(path, body)).status == 200

@@ -90,6 +90,23 @@ class Deployment(Client):
 
         await until(matches)
 
+    async def is_out(self, engine, why):
+        """Whether the worker gets no requests, and /workers gives a reason with these words."""
+        worker = await self.worker(engine)
+        return not worker["is_healthy"] and why in worker["reason"]
+
+    async def share(self, engine, requests=8, **fields):
+        """How many of the next requests reach `engine`."""
+        seen = len(engine.generations)
+        for _ in range(requests):
+            await self.generate(**fields)
+        return len(engine.generations) - seen
+
+    async def healthy(self):
+        """The engines that /workers calls healthy."""
+        workers = await self.workers()
+        return [engine for engine in self.engines if workers[engine.url]["is_healthy"]]
+
     async def settled(self):
         """Wait until the router counts no load, and no engine holds a generation."""
 

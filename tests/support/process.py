@@ -1,10 +1,14 @@
 """The router as a process of its own."""
 
 import asyncio
+import json
 import re
 import socket
+import subprocess
 import sys
 from contextlib import asynccontextmanager
+
+import pytest
 
 from .client import Client
 from .waiting import PATIENCE, until
@@ -13,6 +17,16 @@ from .waiting import PATIENCE, until
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def in_own_network(module):
+    """Run a module in a network namespace of its own. Returns the JSON that it prints, and its log."""
+    unshare = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run(["sh", "-c", f"{' '.join(unshare)} ip link add type veth"], capture_output=True).returncode:
+        pytest.skip("needs unprivileged network namespaces and `ip`")
+    run = subprocess.run([*unshare, sys.executable, "-m", module], capture_output=True, text=True, timeout=50)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout), run.stderr
 
 
 async def answers(url, path="/readiness"):

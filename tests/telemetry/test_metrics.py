@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from tests.standin import Hold, Refuse
-from tests.support import GENERATE, STREAMED, stays_pending, until
+from tests.standin import FailInside, Hold, Refuse, Stall
+from tests.support import BODIES, GENERATE, STREAMED, sampling, stays_pending, until
 
 
 @pytest.fixture
@@ -95,3 +95,22 @@ async def test_clients_text_makes_no_label(pair):
         await pair.request(method, path, None, {"x-request-id": "forged"})
     await pair.post("/generate", {**GENERATE, "model": "forged"})
     assert not [sample for sample in await pair.samples() if "forged" in str(sample) or "PROPFIND" in str(sample)]
+
+
+async def test_waiting_for_a_worker_that_is_being_read_is_no_retry(pair):
+    stall = pair.decode.inject(Stall(), "/v1/loads", times=None)
+    for connection in list(pair.decode.connections):
+        connection.reset()
+    await stall.hit.wait()
+    answer = pair.generate()
+    assert await stays_pending(answer)
+    stall.release()
+    assert (await answer).status == 200 and await pair.metric("fastlb_retries_total") == 0
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
+async def test_error_event_in_one_of_several_samples_is_counted_as_a_failure(deploy, path):
+    pair = await deploy(prometheus_port=0, engine={"token_delay": 0.01})
+    pair.decode.inject(FailInside(after=4))
+    await pair.post(path, BODIES[path] | {"stream": True, "n": 2} | sampling(n=2))
+    assert await pair.metric("fastlb_endings_total", cause="worker_failed", phase="stream") == 1

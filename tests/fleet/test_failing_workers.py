@@ -1,0 +1,207 @@
+"""A worker that answers, but badly, is judged against its peers. The flags are the defaults."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from tests.standin import Cut, FailInside, Fault, Refuse
+from tests.support import CHAT, GENERATE, error_message, is_whole, sampling, until
+
+SLOW = {"token_delay": 0.002}  # A healthy worker then takes longer than one that fails, as real ones do.
+
+
+async def crowd(fleet, requests, clients=32, **fields):
+    """Returns how many requests did not get their whole answer."""
+    numbers, failures = iter(range(requests)), []
+
+    async def client():
+        for number in numbers:
+            reply = await fleet.generate(text=f"prompt {number}", **fields)
+            failures.append(not is_whole(reply, f"prompt {number}"))
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return sum(failures)
+
+
+class Sometimes(Fault):
+    """Fails every third stream in its middle."""
+
+    def __init__(self):
+        super().__init__()
+        self.turns = itertools.cycle([True, False, False])
+
+    async def on_request(self, call):
+        call.fault = FailInside(after=3) if next(self.turns) else Fault()
+
+
+class CutAfterFirstToken(Fault):
+    async def on_request(self, call):
+        call.fault = Cut(after=1)
+
+
+@pytest.mark.parametrize(
+    "fault", [CutAfterFirstToken, lambda: FailInside(after=3), Sometimes], ids=["cut", "event", "rate"]
+)
+@pytest.mark.parametrize("counts", [(1, 4, 0), (0, 0, 4)], ids=["decode", "plain"])
+async def test_worker_that_breaks_its_streams_is_out_after_a_few(deploy, caplog, counts, fault):
+    fleet = await deploy(*counts, engine=SLOW)
+    sick = fleet.decode or fleet.plain
+    sick.inject(fault(), times=None)
+    assert await crowd(fleet, 320, stream=True) < 30
+    assert await fleet.is_out(sick, "it failed") and f"{sick.url} is out: its circuit breaker" in caplog.text
+    assert len(await fleet.healthy()) == len(fleet.engines) - 1
+
+
+async def test_error_event_after_long_events_counts_too(deploy):
+    fleet = await deploy(0, 0, 2, engine=SLOW, policy="round_robin", cb_failure_threshold=2)
+    fleet.plain.inject(FailInside(after=4), times=None)
+    await fleet.share(fleet.plain, 4, text="x" * 500, stream=True, return_logprob=True, logprob_start_len=0)
+    assert await fleet.is_out(fleet.plain, "it failed")
+
+
+@pytest.mark.parametrize("fault", [CutAfterFirstToken, Sometimes], ids=["always", "often"])
+async def test_if_all_workers_are_equally_bad_none_is_blamed(deploy, fault):
+    fleet = await deploy(1, 4, engine=SLOW)
+    for decode in fleet.decodes:
+        decode.inject(fault(), times=None)
+    await crowd(fleet, 240, stream=True)
+    assert await fleet.healthy() == fleet.engines
+
+
+async def test_time_out_grows_and_a_trial_risks_only_a_few_requests(deploy):
+    fleet = await deploy(0, 0, 2, engine=SLOW, cb_timeout_duration_secs=0.2, cb_failure_threshold=2)
+    fleet.plain.inject(Refuse(500), times=None)
+    await until(lambda: _served_while(fleet, fleet.is_out(fleet.plain, "it failed")))
+    gaps = []
+    for _ in range(2):
+        seen = len(fleet.plain.generations)
+        await until(lambda seen=seen: _served_while(fleet, None) if len(fleet.plain.generations) == seen else True)
+        assert len(fleet.plain.generations) - seen <= 3
+        gaps.append(fleet.plain.generations[seen].time - fleet.plain.generations[seen - 1].time)
+    assert gaps[0] > 0.15 and gaps[1] > 0.35
+
+
+async def _served_while(fleet, question):
+    assert await crowd(fleet, 8) == 0
+    return question and await question
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("role", ["prefill", "decode", "plain"])
+async def test_worker_that_refuses_what_its_peers_accept_is_taken_out(deploy, role, stream):
+    fleet = await deploy(*((0, 0, 4) if role == "plain" else (4, 4, 0)), engine=SLOW)
+    sick = getattr(fleet, role)
+    sick.inject(FailInside(400) if stream else Refuse(400), times=None)
+    assert await crowd(fleet, 160, clients=8, stream=stream) <= 4  # These come before it is doubted.
+    assert await fleet.is_out(sick, "it failed")
+    assert len(await fleet.healthy()) == len(fleet.engines) - 1
+
+
+@pytest.mark.parametrize("status", [400, 503])
+@pytest.mark.parametrize("policy", ["cache_aware", "power_of_two"])
+async def test_worker_that_fails_fast_gets_no_more_than_its_share(deploy, policy, status):
+    fleet = await deploy(0, 0, 4, engine=SLOW, policy=policy, disable_circuit_breaker=True, disable_retries=True)
+    fleet.plain.inject(Refuse(status), times=None)
+    await crowd(fleet, 240, clients=16)
+    assert len(fleet.plain.generations) <= 240 / 4 + 8
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("counts", [(3, 3, 0), (0, 0, 3)], ids=["pairs", "plain"])
+async def test_a_clients_own_bad_requests_take_no_worker_out(deploy, counts, stream):
+    fleet = await deploy(*counts, engine={"context_length": 30})
+    for turn in range(90):
+        assert "context length" in (await fleet.generate(text="x" * 99, stream=stream)).text
+        if turn % 30 == 29:
+            assert is_whole(await fleet.generate())
+    assert await fleet.healthy() == fleet.engines
+    assert sum(len(engine.generations) for engine in fleet.decodes + fleet.plains) < 90 * 1.5
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_failed_handshakes_are_retried_and_blamed_on_the_worker_that_they_share(deploy, role, stream):
+    fleet = await deploy(2, 2, policy="round_robin")
+    sick = getattr(fleet, role)
+    sick.bootstrap_blocked = True
+
+    async def is_out():
+        assert await crowd(fleet, 8, stream=stream) == 0
+        return await fleet.is_out(sick, "it failed")
+
+    await until(is_out)
+    assert await fleet.healthy() == [engine for engine in fleet.engines if engine is not sick]
+
+
+async def test_handshake_that_always_fails_is_an_error_and_no_abort(deploy):
+    pair = await deploy(retry_max_retries=2)
+    pair.prefill.bootstrap_blocked = True
+    reply = await pair.post("/v1/chat/completions", CHAT)
+    assert reply.status == 500 and "handshake" in reply.text
+
+
+class Die(Fault):
+    async def on_request(self, call):
+        self.dying = asyncio.create_task(call.connection.engine.kill())
+        await asyncio.Future()
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["new connections", "pooled connections"])
+@pytest.mark.parametrize("role", ["prefills", "decodes", "plains"])
+async def test_request_that_kills_its_workers_kills_only_two(deploy, role, warm):
+    fleet = await deploy(*((0, 0, 6) if role == "plains" else (6, 6, 0)), policy="round_robin")
+    await crowd(fleet, 12 * warm)
+    for engine in getattr(fleet, role):
+        engine.inject(Die())
+    reply = await fleet.generate()
+    assert reply.status == 502 and "died" in error_message(reply)
+    assert sum(not engine.alive for engine in fleet.engines) == 2
+
+
+NOT_FOR_PAIRS = [
+    ("/generate", {"return_logprob": True, "top_logprobs_num": 129}, "128 top logprobs"),
+    ("/generate", {"text": ["a", "b"], "return_logprob": True, "top_logprobs_num": [1, 129]}, "128 top logprobs"),
+    ("/v1/chat/completions", {"logprobs": True, "top_logprobs": 129}, "128 top logprobs"),
+    ("/v1/chat/completions", {"logprobs": "true", "top_logprobs": "129"}, "128 top logprobs"),
+    ("/v1/completions", {"prompt": "a", "logprobs": 129}, "128 top logprobs"),
+    ("/generate", {"return_indexer_topk": True}, "return_indexer_topk"),
+    ("/generate", {"return_hidden_states": True}, "return_hidden_states"),
+    ("/generate", {"return_hidden_states": "last", **sampling(max_new_tokens=1)}, "return_hidden_states"),
+    ("/v1/chat/completions", {"return_hidden_states": "last", "max_tokens": 1}, "return_hidden_states"),
+    ("/generate", {"return_routed_experts": True}, "Before SGLang 0.5.22"),
+    ("/v1/messages", {"max_tokens": 8}, "Before SGLang 0.5.22"),
+    ("/v1/responses", {"input": "hi", "store": False}, "Before SGLang 0.5.20"),
+]
+
+
+@pytest.mark.parametrize(("path", "fields", "why"), NOT_FOR_PAIRS)
+async def test_what_a_pair_would_answer_wrongly_goes_to_a_plain_worker_or_is_refused(
+    deploy, cluster, path, fields, why
+):
+    pair, body = await deploy(engine={"version": "0.5.16"}), GENERATE | CHAT | fields
+    reply = await pair.post(path, body)
+    assert reply.status == 400 and why in error_message(reply, path)
+    await pair.add(await cluster.start())
+    assert (await pair.post(path, body)).status == 200
+    assert not pair.prefill.generations
+
+
+@pytest.mark.parametrize("fields", [{"return_sampling_mask": True}, {"return_hidden_states": "last"}])
+async def test_what_only_some_pairs_can_answer_prefers_a_plain_worker(deploy, fields):
+    fleet = await deploy(1, 1, 1)
+    assert await fleet.served_by(GENERATE | fields, among=fleet.plains + fleet.prefills) is fleet.plain
+    await fleet.remove(fleet.plain)
+    assert is_whole(await fleet.generate(**fields))
+
+
+@pytest.mark.parametrize(("info", "count"), [({}, 128), ({"disaggregation_max_top_logprobs_num": 256}, 256)])
+async def test_pair_serves_as_many_top_logprobs_as_its_engines_allow(deploy, info, count):
+    pair = await deploy(engine={"extra_info": info})
+    assert is_whole(await pair.generate(return_logprob=True, top_logprobs_num=count))
+    assert (await pair.generate(return_logprob=True, top_logprobs_num=count + 1)).status == 400
+
+
+async def test_session_of_the_radix_cache_is_closed_on_every_worker(pair):
+    assert (await pair.post("/close_session", {"session_id": "mine"})).status == 200
+    assert all(engine.calls_to("/close_session") for engine in pair.engines)

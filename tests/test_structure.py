@@ -1,0 +1,28 @@
+"""No object writes another's fields. import-linter checks the layers: see pyproject.toml."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1] / "fastlb"
+# These variables hold plain records, which have no behaviour and belong to the one class that writes them.
+RECORDS = {
+    "args.py": {"args"},
+    "control/info.py": {"family", "joined"},
+    "fleet/ledger.py": {"holding", "earlier", "new", "sync"},
+    "fleet/worker.py": {"self.target"},
+    **{f"policies/{name}.py": {"account", "prefix"} for name in ("cache_aware", "prefix_index", "ranking")},
+    "policies/least_context.py": {"chosen", "context"},
+}
+# The bridge fills in protobuf messages and the JSON of its answers.
+SOURCES = [path for path in sorted(ROOT.rglob("*.py")) if path.parent.name != "grpc"]
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_only_an_object_itself_writes_its_fields(path):
+    nodes = ast.walk(ast.parse(path.read_text()))
+    owners = {
+        ast.unparse(node.value) for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
+    assert owners - {"self"} <= RECORDS.get(str(path.relative_to(ROOT)), set())
