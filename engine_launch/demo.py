@@ -12,12 +12,13 @@ QUESTION = "In one sentence, what is a load balancer?"
 
 
 def chat(model: str, question: str) -> dict[str, Any]:
-    return {"model": model, "messages": [{"role": "user", "content": question}], "max_tokens": 48}
+    # The request is greedy, because the small default model often strays when it samples.
+    return {"model": model, "messages": [{"role": "user", "content": question}], "max_tokens": 48, "temperature": 0}
 
 
 def stream_answer(client: Client, model: str) -> None:
     print(f"\n> {QUESTION}", flush=True)
-    with client.open("POST", PATH, chat(model, QUESTION) | {"temperature": 0, "stream": True}) as response:
+    with client.open("POST", PATH, chat(model, QUESTION) | {"stream": True}) as response:
         if response.status != 200:
             raise LaunchError(f"the demo request got {response.status}: {response.read().decode()}")
         for line in response:
