@@ -21,7 +21,7 @@ class LaunchArgs:
     tp: int = 1
     dp: int = 1
     grpc: bool = False
-    gpus: int | None = None  # None asks torch; 0 runs on the CPU
+    gpus: int | None = None  # With None, torch counts the GPUs. With 0, the engines run on the CPU.
     python: str | None = None
     engine_version: str | None = None
     engine_flags: Sequence[str] = ()

@@ -62,7 +62,7 @@ async def start_engines(
     args: LaunchArgs, *, api_key: str | None = None, admin_key: str | None = None
 ) -> AsyncIterator[Engines]:
     """Install what is missing, start the workers and wait for their warm-up. Leaving the block ends them all."""
-    if not admin_key and not args.join:  # a router elsewhere could not know a generated key
+    if not admin_key and not args.join:  # A router elsewhere could not know a generated key.
         admin_key = secrets.token_hex(24)
     keys = {name: key for name, key in {"api-key": api_key, "admin-api-key": admin_key}.items() if key}
     machine = await survey(args)

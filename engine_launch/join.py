@@ -18,7 +18,7 @@ from engine_launch.worker import Worker
 from fastlb import RouterArgs
 from fastlb.http.address import Address
 
-# The router's options that mean something to a machine that only joins.
+# Of the router's options, only these mean something to a machine that joins.
 JOIN_OPTIONS = {
     "api_key",
     "admin_api_key",
@@ -42,7 +42,7 @@ class RemoteRouter:
         self._client = Client(self.url, options.admin_api_key or options.api_key, self.tls)
 
     async def check(self, args: LaunchArgs) -> str:
-        """Before any engine loads: see that joining can work, and return the address for the workers."""
+        """Check that joining can work, before any engine loads. Returns the address for the workers."""
         members = (await self._call("GET", "/workers"))["workers"]
         host = worker_address(args.worker_host or await asyncio.to_thread(self._own_address))
         if (args.counts["prefill"] or args.counts["decode"]) and not is_loopback(host):

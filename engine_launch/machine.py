@@ -10,7 +10,7 @@ from engine_launch.args import LaunchArgs, LaunchError
 from engine_launch.cpu.install import GRPC_VERSION, HTTP_VERSION, engine_python
 from engine_launch.process import log, run
 
-# In a process of its own: importing torch is slow and large, and the engines' Python need not be ours.
+# The probe runs in a process of its own, because torch is slow to import and the engines' Python need not be ours.
 PROBE = """
 import importlib.metadata, importlib.util, json, os
 def has(module): return importlib.util.find_spec(module) is not None
@@ -24,7 +24,7 @@ os._exit(0)
 class Machine:
     python: str
     gpus: int
-    cpu_version: str | None = None  # the engine environment that must be installed first
+    cpu_version: str | None = None  # On the CPU, this version of SGLang must be installed first.
 
 
 async def survey(args: LaunchArgs) -> Machine:

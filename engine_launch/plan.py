@@ -6,17 +6,16 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from engine_launch.args import LaunchArgs, LaunchError
+from engine_launch.cpu.install import SHIM
 from engine_launch.machine import Machine
 from engine_launch.ports import BOOTSTRAP_OFFSET
 from fastlb.http.address import Address
 
-SCRATCH = "$(mktemp -d)"  # in a variable's value: the private folder of each start
-SHIM = str(Path(__file__).parent / "cpu" / "shim")
+SCRATCH = "$(mktemp -d)"  # In a variable's value, each start replaces this with its private folder.
 
-# Engine flags that the plan depends on, and what to do about each.
+# The plan depends on these engine flags, so a user who gives one gets the advice beside it.
 OWNED_FLAGS = {
     "use --model before the --": "--model --model-path",
     "use --tp before the --": "--tp --tp-size --tensor-parallel-size",
@@ -44,7 +43,7 @@ CPU_PAIR_FLAGS = shlex.split(
 @dataclass(frozen=True)
 class WorkerSpec:
     name: str
-    role: str  # prefill, decode or plain
+    role: str  # A role is "prefill", "decode" or "plain".
     url: str
     bootstrap_port: int | None
     gpus: range
@@ -67,7 +66,8 @@ def plan(args: LaunchArgs, machine: Machine, host: str, ports: Iterator[int]) ->
     specs = []
     for position, (role, index) in enumerate(members):
         port = next(ports)
-        bootstrap_port = None if role == "plain" else port + BOOTSTRAP_OFFSET  # decode needs one to switch roles
+        # A decode worker gets a bootstrap port too, because it may switch roles.
+        bootstrap_port = None if role == "plain" else port + BOOTSTRAP_OFFSET
         gpus = range(position * width, (position + 1) * width)
         flags = ["--model-path", args.model, "--host", host, "--port", str(port)]
         flags += ["--tp-size", str(args.tp), "--dp-size", str(args.dp)]
@@ -94,7 +94,8 @@ def check_flags(flags: Sequence[str]) -> None:
 def gpus_per_worker(args: LaunchArgs, machine: Machine, workers: int) -> int:
     parser = argparse.ArgumentParser(add_help=False, exit_on_error=False, allow_abbrev=False)
     parser.add_argument("--pp-size", "--pipeline-parallel-size", "--pp", type=int, default=1)
-    parser.add_argument("--enable-dp-attention", action="store_true")  # before SGLang 1.0: DP inside the TP group
+    # Before SGLang 1.0, this flag puts the data-parallel ranks inside the tensor-parallel group.
+    parser.add_argument("--enable-dp-attention", action="store_true")
     try:
         layout, _ = parser.parse_known_args(args.engine_flags)
     except argparse.ArgumentError as error:
@@ -114,7 +115,7 @@ def gpus_per_worker(args: LaunchArgs, machine: Machine, workers: int) -> int:
 
 def cpu_flags(args: LaunchArgs, role: str) -> list[str]:
     flags = CPU_FLAGS if role == "plain" else CPU_FLAGS + CPU_PAIR_FLAGS
-    return [*flags, "--skip-server-warmup"] if args.grpc else flags  # that warm-up would double the start
+    return [*flags, "--skip-server-warmup"] if args.grpc else flags  # The gRPC warm-up would double the start time.
 
 
 def cpu_env(args: LaunchArgs, host: str, position: int) -> dict[str, str]:
@@ -122,20 +123,22 @@ def cpu_env(args: LaunchArgs, host: str, position: int) -> dict[str, str]:
     env = {
         "PYTHONPATH": SHIM,
         "PYTHONSAFEPATH": "1",
+        "PYTHONDONTWRITEBYTECODE": "",  # The install leaves it to the engines to byte-compile what they import.
         "TMPDIR": SCRATCH,
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
-        "TORCH_COMPILE_DISABLE": "1",  # a request with a seed or a penalty would wait for a C++ compiler
+        "TORCH_COMPILE_DISABLE": "1",  # A request with a seed or a penalty would wait for a C++ compiler.
         "SGLANG_USE_CPU_ENGINE": "1",
-        "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0",  # 0.5.23 would ask for a CUDA event
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{SCRATCH}/store",  # torch's TCP store listens everywhere
+        "SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX": "0",  # SGLang 0.5.23 would ask for a CUDA event.
+        # The default, torch's TCP store, listens on every interface.
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{SCRATCH}/store",
         "GLOO_SOCKET_IFNAME": "lo",
         "UCX_TLS": "tcp,self",
     }
     if ipaddress.ip_address(host).is_loopback:
         env["UCX_NET_DEVICES"] = "lo"
-    if args.dp > 1:  # SGLang would want a NUMA node per rank
+    if args.dp > 1:  # Unless it is told which cores to use, SGLang wants a NUMA node for each rank.
         ranks = range(position * args.dp, (position + 1) * args.dp)
         env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(str(cores[rank % len(cores)]) for rank in ranks)
     return env

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from engine_launch.args import LaunchError
 
-BLOCK = 10  # a worker's own port, its gRPC side port and its bootstrap port, with room to spare
+BLOCK = 10  # A block holds a worker's own port, its gRPC side port and its bootstrap port, with room to spare.
 BOOTSTRAP_OFFSET = 2
 
 

@@ -36,7 +36,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C is for the launcher, which stops the router first
+                start_new_session=True,  # Ctrl-C must reach only the launcher, which stops the router first.
             )
 
     @property
@@ -55,7 +55,7 @@ class Process:
         assert self._keeper.stdin
         self._keeper.stdin.close()
         if self.status is None:
-            self._keeper.send_signal(signal.SIGQUIT)  # a fork of this program may hold the pipe open
+            self._keeper.send_signal(signal.SIGQUIT)  # A fork of this program may hold the pipe open.
         await self.wait()
 
     def tail(self, lines: int = 25) -> str:

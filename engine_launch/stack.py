@@ -46,7 +46,7 @@ async def routed(args: LaunchArgs, options: RouterArgs) -> AsyncIterator[Stack]:
             ours[name] += getattr(options, name)
         ours["pd_disaggregation"] |= options.pd_disaggregation
         async with Router(dataclasses.replace(options, **ours)) as router:
-            # Our own listener, whose certificate need not name this address.
+            # The listener is our own, and its certificate need not name this address.
             client = Client(router.url, options.api_key, ssl._create_unverified_context())
             await wait_ready(client, len(engines.workers), options.worker_startup_timeout_secs)
             yield Stack(router.url, engines, client)

@@ -15,8 +15,8 @@ from engine_launch.process import Process, log
 PROBE_SECS = 0.25
 FIRST_BACKOFF_SECS = 1.0
 MAX_BACKOFF_SECS = 60.0
-# Decode workers forget a prefill worker's ports only after two missed heartbeats, 5 s apart. If it is back before
-# that, they keep writing to the old ports and every request hangs.
+# Decode workers forget a prefill worker's ports only after two missed heartbeats, 5 s apart. If the prefill
+# worker is back before that, they keep writing to the old ports and every request hangs.
 PREFILL_BACKOFF_SECS = 12.0
 
 
@@ -33,7 +33,7 @@ class Worker:
 
     def start(self) -> None:
         scratch = Path(tempfile.mkdtemp(prefix="fastlb-up-"))
-        keys = scratch / "keys.yaml"  # on the command line, every user of the machine could read them
+        keys = scratch / "keys.yaml"  # On the command line, every user of the machine could read the keys.
         keys.write_text(json.dumps(self._keys))
         command = [*self.spec.command, "--config", str(keys)] if self._keys else self.spec.command
         env = {name: value.replace(SCRATCH, str(scratch)) for name, value in self.spec.env.items()}
@@ -81,7 +81,7 @@ class Worker:
     async def _is_warm(self) -> bool:
         if self.url.startswith("grpc://"):
             return await is_grpc_serving(self.url.removeprefix("grpc://"))
-        status, _ = await Client(self.url).call("GET", "/health")  # 503 until the warm-up is over
+        status, _ = await Client(self.url).call("GET", "/health")  # An engine answers 503 until it is warm.
         return status == 200
 
 
@@ -96,4 +96,4 @@ async def is_grpc_serving(address: str) -> bool:
             reply = await check(b"", timeout=5)
         except grpc.RpcError:
             return False
-    return reply == b"\x08\x01"  # HealthCheckResponse(status=SERVING)
+    return reply == b"\x08\x01"  # These bytes are HealthCheckResponse(status=SERVING).

@@ -1,7 +1,7 @@
 """`python -m tests.real [PYTEST ARGUMENTS]`: install the engines and the model, then run these tests in isolation.
 
 The tests get a network namespace with loopback alone and a PID namespace, so no engine can reach the network, signal
-a stranger or outlive the run. This needs no root.
+a stranger or outlive the run. This needs no root. With `--install-only`, no test runs.
 """
 
 import asyncio
@@ -16,30 +16,29 @@ import sys
 from pathlib import Path
 
 from engine_launch import SMALL_MODEL, LaunchError
-from engine_launch.cpu.install import VERSIONS, download, install
-from engine_launch.process import run
+from engine_launch.cpu.install import VERSIONS, download, install, pip_install
 
 HERE = Path(__file__).parent
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"  # the transfer backend that can switch roles
+MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"  # Only this transfer backend can switch roles.
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
 async def prepare():
     pythons = [await install(version) for version in VERSIONS]
     await download(pythons[0], SMALL_MODEL)
-    await run("installing Mooncake", [str(pythons[0]), "-m", "pip", "install", "--no-deps", MOONCAKE])
+    await pip_install("installing Mooncake", pythons[0].parents[1], "--no-deps", MOONCAKE)
 
 
 def init(arguments):
     """The namespace's first process: it runs pytest and reaps orphans, and its exit ends all that is left."""
     with socket.socket() as probe:
         fcntl.ioctl(probe, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"], check=True)  # killed engines leave files there
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"], check=True)  # Killed engines leave files there.
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     env |= {"HF_HUB_OFFLINE": "1", "FASTLB_TEST_NAMESPACE": os.readlink("/proc/self/ns/pid")}
     command = [sys.executable, "-m", "pytest", "--timeout=600", "-o", f"testpaths={HERE}", *arguments]
-    signal.signal(signal.SIGINT, lambda *_: None)  # pytest gets Ctrl-C too, and reports
+    signal.signal(signal.SIGINT, lambda *_: None)  # pytest gets Ctrl-C too, and prints its report.
     pytest = subprocess.Popen(command, env=env, cwd=HERE.parent.parent)
     while True:
         pid, status = os.wait()
@@ -55,4 +54,5 @@ if __name__ == "__main__":
         asyncio.run(prepare())
     except LaunchError as error:
         sys.exit(str(error))
-    os.execvp("unshare", [*UNSHARE, sys.executable, "-m", "tests.real", "--init", *sys.argv[1:]])
+    if sys.argv[1:] != ["--install-only"]:
+        os.execvp("unshare", [*UNSHARE, sys.executable, "-m", "tests.real", "--init", *sys.argv[1:]])

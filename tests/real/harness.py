@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from contextlib import contextmanager
 
 import httpx
@@ -10,6 +9,7 @@ import uvloop
 
 import fastlb
 from engine_launch import LaunchArgs, start_engines
+from tests.support.waiting import wait_until
 
 loop = uvloop.new_event_loop()
 threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -26,7 +26,7 @@ def running(manager):
 
 
 def engines(**options):
-    """`LaunchArgs`' options; the engines run on the CPU."""
+    """Start engines on the CPU, with these options of `LaunchArgs`."""
     return running(start_engines(LaunchArgs(gpus=0, load_timeout_secs=500, **options)))
 
 
@@ -56,11 +56,3 @@ def pair_router(fleet, **options):
     everything = fleet.router_options()
     pair = {role: everything[role][:1] for role in ("prefill_urls", "decode_urls")}
     return router(fleet, **{**pair, "worker_urls": [], **options})
-
-
-def wait_until(condition, timeout=120, pause=0.05):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(pause)
-    return result

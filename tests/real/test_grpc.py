@@ -13,13 +13,15 @@ import openai
 import pytest
 
 from engine_launch import SMALL_MODEL
+from tests.support.waiting import wait_until
 
 from .answers import answer, assert_same, same_answer
-from .harness import client, engines, pd_router, router, wait_until
+from .harness import client, engines, pd_router, router
 from .pair.test_answers import IDS, MESSAGES, OTHER, OTHER_IDS, TEXT, chat, completions, generate, params, streamed
 from .test_launch import FASTLB_UP, processes, unroutable_connects
 
-NOT_COMPARED = {"num_retractions", "weight_versions", "completion_tokens_details"}  # the last is null or absent
+# SGLang gives completion_tokens_details as null or not at all.
+NOT_COMPARED = {"num_retractions", "weight_versions", "completion_tokens_details"}
 LOGPROBS = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "return_text_in_logprobs": True}
 PARTS = [{"role": "user", "content": [{"type": "text", "text": "Say"}, {"type": "text", "text": "hi"}]}]
 EOS, VOCABULARY = 2, 49152
@@ -125,7 +127,7 @@ class TestGrpcWorkers:
             lines = reply.iter_lines()
             next(lines)
             wait_until(lambda: running(routed))
-        assert routed.post("/flush_cache?timeout=20").status_code == 200  # which waits for idle workers
+        assert routed.post("/flush_cache?timeout=20").status_code == 200  # A flush waits for idle workers.
 
     def test_an_abort_keeps_the_output_so_far(self, routed):
         path, body = generate(text=TEXT, rid="mine", **params(max_new_tokens=2000, ignore_eos=True))

@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from engine_launch.cpu.install import engine_python
-from engine_launch.plan import SHIM
-
-from .harness import wait_until
+from engine_launch.cpu.install import SHIM, engine_python
+from tests.support.waiting import wait_until
 
 FASTLB_UP = Path(sys.executable).with_name("fastlb-up")
 LISTENING = "0A"
-LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}  # as /proc writes it
+# These are the loopback addresses as /proc writes them.
+LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
 PARSE = """
 import argparse, json, sys
 from sglang.srt.server_args import ServerArgs
@@ -71,7 +70,7 @@ def unroutable_connects():
 
 @pytest.fixture
 def fastlb_up(tmp_path):
-    launchers = []
+    before, launchers = processes(), []
 
     def start(*flags):
         command = [FASTLB_UP, "--log-dir", tmp_path, *flags]
@@ -82,6 +81,7 @@ def fastlb_up(tmp_path):
     for launcher in launchers:
         launcher.kill()
         launcher.communicate()
+    wait_until(lambda: processes() <= before)  # The next test counts processes.
 
 
 def test_the_demo_answers_survives_a_dead_worker_and_leaves_nothing(fastlb_up):
@@ -99,10 +99,10 @@ def test_the_demo_answers_survives_a_dead_worker_and_leaves_nothing(fastlb_up):
     [prefill] = [pid for pid in processes() if is_prefill_server(pid)]
     os.kill(prefill, signal.SIGKILL)
     wait_until(lambda: prefill not in processes())
-    wait_until(lambda: b"Paris" in subprocess.check_output(curl, shell=True), timeout=300, pause=1)
+    wait_until(lambda: b"Paris" in subprocess.check_output(curl, shell=True), patience=300, pause=1)
 
     assert len(listeners()) > 4 and {address.partition(":")[0] for address in listeners()} <= LOOPBACK
-    os.killpg(launcher.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
+    os.killpg(launcher.pid, signal.SIGINT)  # A terminal sends Ctrl-C to the whole group.
     assert launcher.wait() == 0
     assert (processes(), listeners(), unroutable_connects()) == before
 
@@ -110,7 +110,8 @@ def test_the_demo_answers_survives_a_dead_worker_and_leaves_nothing(fastlb_up):
 def test_sigkill_while_a_scheduler_starts_leaves_nothing(fastlb_up):
     before = processes()
     launcher = fastlb_up("--cpu", "--plain", "1")
-    wait_until(lambda: len(processes() - before) >= 5)  # launcher, keeper, server and two of the server's children
+    # The five are the launcher, the keeper, the server and two of the server's children.
+    wait_until(lambda: len(processes() - before) >= 5)
     launcher.kill()
     launcher.wait()
     wait_until(lambda: processes() == before)

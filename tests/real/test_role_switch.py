@@ -16,8 +16,8 @@ FLAGS = ["--enable-pd-role-switch", "--disaggregation-transfer-backend=mooncake_
 
 @pytest.fixture
 def fleet():
-    if subprocess.run([engine_python(), "-c", "import mooncake.engine"]).returncode:
-        pytest.skip("Mooncake needs libibverbs, libnuma and libcurl")
+    probe = subprocess.run([engine_python(), "-c", "import mooncake.engine"], capture_output=True, text=True)
+    assert probe.returncode == 0, f"Mooncake needs libibverbs, libnuma and libcurl:\n{probe.stderr}"
     with engines(prefill=2, decode=1, engine_flags=FLAGS) as fleet:
         yield fleet
 
@@ -39,4 +39,4 @@ def test_workers_swap_roles_and_swap_back_under_traffic(fleet):
             assert reply.status_code == 200 and reply.json()["success"], reply.text
             traffic.result()
             assert {each["url"]: each["worker_type"] for each in http.get("/workers").json()["workers"]}[url] == role
-            ask(2)  # reaches every worker, with the bootstrap port that it was launched with
+            ask(2)  # Two requests reach every worker, each on the bootstrap port that it was launched with.

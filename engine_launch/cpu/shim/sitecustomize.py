@@ -5,17 +5,20 @@ sglang get a placeholder, so torch and transformers still see these libraries as
 """
 
 import builtins
+import gc
+import multiprocessing
+import threading
 from types import SimpleNamespace
 from typing import Any
 
 ABSENT = {
     "compressed_tensors",
-    "datasets",  # the benchmark client
+    "datasets",  # Only the benchmark client imports it.
     "gguf",
     "IPython",
     "sentencepiece",
     "sgl_kernel",
-    "sglang.srt.multimodal.exact_gpu_image_preprocess",  # reaches torchvision through transformers
+    "sglang.srt.multimodal.exact_gpu_image_preprocess",  # It reaches torchvision through transformers.
     "soundfile",
     "torchvision",
     "triton",
@@ -28,10 +31,10 @@ real_import = builtins.__import__
 class Placeholder(type):
     """Serves as a module, base class or decorator, but never silently skips a kernel."""
 
-    __version__ = "3.0.0"  # SGLang parses triton's
+    __version__ = "3.0.0"  # SGLang parses triton's version.
 
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("__") or name == "driver":  # without a triton driver SGLang picks the CPU
+        if name.startswith("__") or name == "driver":  # Without a triton driver, SGLang picks the CPU.
             raise AttributeError(name)
         return Placeholder(f"{cls.__name__}.{name}", (), {})
 
@@ -60,7 +63,7 @@ def murmur_hash32(seeds: Any, positions: Any, columns: Any) -> Any:
         block = word.astype("uint32") * 0xCC9E2D51
         state = state ^ (block << 15 | block >> 17) * 0x1B873593
         state = (state << 13 | state >> 19) * 5 + 0xE6546B64
-    state ^= 16  # bytes hashed
+    state ^= 16  # The hash ends by mixing in the number of bytes.
     state = (state ^ state >> 16) * 0x85EBCA6B
     state = (state ^ state >> 13) * 0xC2B2AE35
     return real_import("torch").from_numpy(state ^ state >> 16)
@@ -68,7 +71,7 @@ def murmur_hash32(seeds: Any, positions: Any, columns: Any) -> Any:
 
 def import_for_cpu(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
     importer = (globals or {}).get("__name__", "")
-    if name == "nixl_meta_utils":  # a CUDA build of torch would make NIXL ask for a build that is not installed
+    if name == "nixl_meta_utils":  # A CUDA build of torch would make NIXL ask for a build that is not installed.
         return SimpleNamespace(detect_cuda_major=lambda: None)
     if level or not importer.startswith("sglang"):
         return real_import(name, globals, locals, fromlist, level)
@@ -81,8 +84,19 @@ def import_for_cpu(name: str, globals: Any = None, locals: Any = None, fromlist:
     if name == "sglang.kernels.ops.sampling.murmur_hash":
         module.murmur_hash32 = murmur_hash32
     if name == "sglang.srt.mem_cache.pool_host.common" and importer == "sglang.srt.state_capturer.base":
-        module._cuda_host_register = lambda *args, **kwargs: None  # it would pin the routed-experts buffer
+        module._cuda_host_register = lambda *args, **kwargs: None  # The real one asks CUDA to pin a buffer.
     return module
 
 
+def start_process(process: Any) -> Any:
+    """SGLang spawns its subprocesses for CUDA's sake, and each then spends seconds on the imports of its parent.
+
+    A fork keeps those imports, and on the CPU it is safe as long as the parent has no other thread.
+    """
+    context: Any = multiprocessing.get_context("fork" if threading.active_count() == 1 else "spawn")
+    return context.Process._Popen(process)
+
+
 builtins.__import__ = import_for_cpu
+multiprocessing.Process._Popen = staticmethod(start_process)  # type: ignore[method-assign, assignment]
+gc.set_threshold(100_000)  # With the default, the collector takes a tenth of the time of those imports.

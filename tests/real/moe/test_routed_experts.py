@@ -7,7 +7,7 @@ from ..answers import answer, same_answer
 from ..harness import router
 from ..pair.test_answers import LOGPROBS, OTHER, TEXT, chat, completions, generate, params, streamed
 
-ROW_BYTES = 2 * 2 * 4  # layers, experts per token, int32
+ROW_BYTES = 2 * 2 * 4  # A row has two layers with two experts each, as int32.
 SHAPES = {
     "single": generate(text=TEXT),
     "batch": generate(text=[TEXT, OTHER]),

@@ -111,7 +111,7 @@ UNSTREAMED_SHAPES = {
     "vertex logprobs": vertex(TEXT, **LOGPROBS),
     "vertex n": vertex(TEXT, **params(n=2)),
 }
-# With the status of the streamed form, since some routes send their 200 before they look at the request.
+# Each row ends with the status of its streamed form, since some routes send their 200 before they look at the request.
 REFUSALS = {
     "too long": (*generate(text=TOO_LONG), 200),
     "too long, n": (*generate(text=TOO_LONG, **params(n=2)), 200),
@@ -166,7 +166,7 @@ def test_refusal_by_the_scheduler(plain, routed):
 
 def test_a_schema_error_keeps_its_status_and_shape(plain, routed):
     expected, seen = (answer(http, "/v1/chat/completions", OPENAI) for http in (plain, routed))
-    for reply in (expected, seen):  # the message quotes the body, which has the router's fields
+    for reply in (expected, seen):  # The message quotes the body, which has the router's fields.
         assert "'loc': ('body', 'messages')" in reply["content"].pop("message")
     assert_same(seen, expected)
 
@@ -186,7 +186,7 @@ def test_a_client_cannot_choose_the_room_or_the_rank(plain, routed):
     assert_same(answer(routed, path, own | body), answer(plain, path, body))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's view of /v1/completions
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client deems /v1/completions deprecated.
 def test_the_openai_client(plain, routed):
     def ask(http):
         with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="none", max_retries=0) as api:

@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from engine_launch import SMALL_MODEL
-from engine_launch.cpu.install import engine_python
-from engine_launch.plan import SHIM
+from engine_launch.cpu.install import SHIM, engine_python
 
 from ..answers import same_answer
 from ..harness import client, engines, pair_router, pd_router, router
@@ -78,7 +77,7 @@ def test_a_second_turn_finds_its_cache_among_two_prefill_workers(fleet):
         cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
         return reply["choices"][0]["message"], reply["usage"]["prompt_tokens"], cached
 
-    # An odd number of chats, so that taking turns between the workers would miss every cache.
+    # The number of chats is odd, so that taking turns between the workers would miss every cache.
     chats = [[{"role": "system", "content": f"You talk about {topic}. " * 12}, *MESSAGES] for topic in "ABC"]
     with pd_router(fleet) as http:
         assert http.post("/flush_cache").status_code == 200
@@ -92,7 +91,7 @@ def test_a_second_turn_finds_its_cache_among_two_prefill_workers(fleet):
 def test_a_client_that_leaves_frees_the_workers(routed):
     with routed.stream("POST", "/generate", json=ENDLESS) as stream:
         next(stream.iter_lines())
-    assert routed.post("/flush_cache?timeout=30").status_code == 200  # only idle workers flush
+    assert routed.post("/flush_cache?timeout=30").status_code == 200  # Only idle workers flush.
 
 
 @pytest.mark.parametrize(("n", "abort"), [(1, {"rid": "single"}), (2, {"rid": "copies"}), (1, {"abort_all": True})])

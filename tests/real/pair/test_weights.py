@@ -13,9 +13,10 @@ import pytest
 
 from engine_launch import SMALL_MODEL
 from engine_launch.cpu.install import engine_python
+from tests.support.waiting import wait_until
 
 from ..answers import same_answer
-from ..harness import client, pd_router, wait_until
+from ..harness import client, pd_router
 from .test_answers import TEXT, generate, params
 
 TRAINER = Path(__file__).parents[3] / "docs" / "examples" / "trainer.py"
@@ -80,7 +81,7 @@ def test_an_rl_step_and_a_disk_update(fleet, plain, routed, tmp_path):
         load(plain_admin, checkpoint, "step-1")
         trained = probe(plain)
         assert_old_or_new(answers, original, trained)
-        for _ in range(2):  # each prefill worker
+        for _ in range(2):  # Round robin reaches each prefill worker.
             assert same_answer(plain, routed, *PROBE)["meta_info"]["weight_version"] == "step-1"
 
         with traffic(routed) as answers:
@@ -104,7 +105,7 @@ def test_a_group_of_the_wrong_size_is_refused_before_anyone_waits(routed):
 
 
 def test_a_paused_fleet_holds_requests_and_takes_an_update(fleet, plain, routed):
-    assert routed.post("/pause_generation").json()["status"] == "ok"  # without a body, as older clients send it
+    assert routed.post("/pause_generation").json()["status"] == "ok"  # Older clients send no body.
     with ThreadPoolExecutor() as pool:
         try:
             held = pool.submit(probe, routed)
