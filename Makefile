@@ -23,9 +23,9 @@ demo: install
 test: install
 	$(BIN)/pytest -q
 
-# The build, the launcher and the benchmark tools do the same whether the router is compiled or not.
+# Only the packages that have compiled modules run differently without them.
 test-python: dependencies
-	FASTLB_COMPILED=0 $(BIN)/pytest -q --ignore tests/test_compiled.py --ignore tests/engine_launch --ignore tests/perf
+	FASTLB_COMPILED=0 $(BIN)/pytest -q $(wildcard $(patsubst fastlb/%,tests/%,$(sort $(dir $(HOT_PATH))))) tests/test_chaos.py
 
 test-real: install
 	$(BIN)/python -m tests.real
