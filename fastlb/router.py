@@ -7,9 +7,10 @@ from time import monotonic
 from types import TracebackType
 from typing import Self
 
-from . import compiled
 from .args import RouterArgs
+from .compiled import is_active as is_compiled
 from .control.endpoints import Control
+from .control.metrics import Metrics
 from .dispatch.dispatcher import Dispatcher
 from .fleet.registry import Fleet
 from .http import tls
@@ -19,7 +20,6 @@ from .relay.relay import Relay
 from .telemetry.access import AccessLog
 from .telemetry.counters import Counters
 from .telemetry.log import logging_to
-from .telemetry.metrics import Metrics
 
 log = logging.getLogger("fastlb")
 
@@ -77,7 +77,7 @@ class Router:
         self._started = monotonic()
         for notice in args.notices():
             log.warning("%s", notice)
-        if compiled.is_active():
+        if is_compiled():
             log.info("The hot path is compiled")
         else:
             log.warning("The hot path is not compiled, which costs CPU: install fastlb again with a C compiler")

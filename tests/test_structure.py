@@ -9,6 +9,8 @@ ROOT = Path(__file__).parents[1] / "fastlb"
 # These variables hold plain records, which have no behaviour and belong to the one class that writes them.
 RECORDS = {
     "args.py": {"args"},
+    "cli.py": {"parser"},
+    "http/upstream.py": {"failure"},
     "control/info.py": {"family", "joined"},
     "fleet/ledger.py": {"holding", "earlier", "new", "sync"},
     "fleet/worker.py": {"self.target"},

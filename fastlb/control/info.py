@@ -13,8 +13,8 @@ from ..http.fetch import Reply
 from ..protocol.redact import without_keys
 from ..relay.access import presents
 from ..relay.relay import STOPPING, Relay
-from ..telemetry.metrics import EXPOSITION
 from .fanout import QUICK_SECS, Outcome, failure_of, fan_out, members
+from .metrics import EXPOSITION
 from .request import AdminRequest
 
 _NO_STATES = [{"last_gen_throughput": 0.0, "avg_spec_accept_length": None}]  # Benchmark clients look for these.

@@ -91,7 +91,7 @@ class Update:
         outcomes = await self._close_brackets(authorization, self._step_secs)
         spoiled = [each.worker.process for each in outcomes if not each.ok and each.worker.process]
         self._fleet.ledger.finish(self._sync, complete, spoiled)
-        if self._sync.label.path is not None:
+        if self.named is not None or self._sync.label.path is not None:
             await asyncio.gather(*(self._prove(*each, authorization) for each in list(self._fleet.ledger.unproven())))
         await self._end(authorization)
         return outcomes
@@ -113,7 +113,7 @@ class Update:
         )
 
     async def _prove(self, process: Process, peers: list[Process], key: bytes) -> None:
-        """Two loads of one path give the same weights only if their checksums say so. Those follow the GPU layout."""
+        """Compare checksums, which only workers with the same number of GPUs can have in common."""
         workers = self._fleet.workers
         worker = workers[process.url]
         alike = [each for each in peers if workers[each.url].is_up and workers[each.url].info.gpus == worker.info.gpus]

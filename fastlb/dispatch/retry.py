@@ -45,7 +45,7 @@ class Retries:
             culprit, partner = self._note_handshake(prefill=partner, decode=culprit)
         is_new = culprit not in self._strikes
         self._strikes[culprit] += _CULPRIT_STRIKES
-        if partner is not None and kind in (ERROR, HANDSHAKE):
+        if partner is not None and kind is ERROR:
             self._strikes[partner] += _PARTNER_STRIKES
         if kind.blame != "never":
             culprit.record.set_back()
@@ -65,7 +65,12 @@ class Retries:
         prefill.record.fail_handshake()
         decode.record.fail_handshake()
         self._unmet.append((prefill, decode))
-        return self._judge_handshakes(prefill, decode)
+        if prefill.record.failed_handshakes != decode.record.failed_handshakes:
+            return self._judge_handshakes(prefill, decode)
+        # Nothing tells them apart yet, so the retry changes one of them and keeps the other.
+        changed, kept = (prefill, decode) if self._fleet.lineup.peers(prefill) else (decode, prefill)
+        self._strikes[kept] -= _PARTNER_STRIKES
+        return changed, kept
 
     def _judge_handshakes(self, prefill: Worker, decode: Worker) -> tuple[Worker, Worker]:
         """Returns the likelier culprit and its partner. The innocent side meets other partners, which clears its count.
@@ -74,9 +79,9 @@ class Retries:
         """
         culprit, partner = sorted((prefill, decode), key=lambda worker: -worker.record.failed_handshakes)
         count = culprit.record.failed_handshakes
-        if count > partner.record.failed_handshakes and count >= min(self._args.cb_failure_threshold, SHAKY):
-            if any(not peer.record.failed_handshakes for peer in self._fleet.lineup.peers(culprit)):
-                culprit.eject(f"it failed {count} handshakes in a row with its partners")
+        is_common = count > partner.record.failed_handshakes and count >= min(self._args.cb_failure_threshold, SHAKY)
+        if is_common and any(not peer.record.failed_handshakes for peer in self._fleet.lineup.peers(culprit)):
+            culprit.eject(f"it failed {count} handshakes in a row with its partners")
         return culprit, partner
 
     def next_wait(self, kind: Kind, culprit_is_new: bool) -> float | None:

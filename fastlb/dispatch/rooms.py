@@ -1,12 +1,15 @@
 """Bootstrap rooms, and the fields that bring two workers together in them."""
 
 import random
+from typing import Final
 
 import orjson
 
-from ..fleet.connect import ip_of
+from ..fleet.connect import is_loopback
 from ..fleet.worker import Endpoint, Worker
 from ..protocol.request import RequestInfo
+
+_FASTEST_START_SECS: Final = 10  # No engine serves sooner than this after its process has started.
 
 
 class Rooms:
@@ -23,7 +26,9 @@ class Rooms:
         room = (self._next & worker.room_mask & decode.worker.room_mask) + 1
         # Prefill's rank follows room % ranks, which even steps would tie to a round-robin choice of worker.
         self._next += (info.size + 1) * ranks + self._bits(6)
-        peer = _as_seen_by(decode.worker, worker) if worker.is_named_locally else worker.bootstrap_edits
+        peer = worker.bootstrap_edits
+        if worker.is_named_locally or worker.has_predecessor:
+            peer = _as_seen_by(decode.worker, worker)
         if rank is None:
             both = to_prefill = b"%b%d" % (peer, room)
         else:
@@ -39,7 +44,16 @@ def rank_edits(endpoint: Endpoint) -> bytes:
 
 
 def _as_seen_by(decode: Worker, prefill: Worker) -> bytes:
-    """A decode worker on another machine finds the router's `localhost` at the address that the router has there."""
-    own_ip = decode.dialer.own_ip
-    is_remote = own_ip != "127.0.0.1" and not getattr(ip_of(own_ip), "is_loopback", True)
-    return prefill.bootstrap_edits_at(own_ip) if is_remote else prefill.bootstrap_edits
+    """The bootstrap fields for a decode worker that the usual `bootstrap_host` would mislead."""
+    usual = host = prefill.bootstrap_host
+    # A decode worker on another machine finds the router's `localhost` at the address that the router has there.
+    if prefill.is_named_locally and not is_loopback(decode.dialer.own_ip or "localhost"):
+        host = decode.dialer.own_ip
+    # Decode keeps a prefill worker's transfer ports under the text of `bootstrap_host` for as long as that address
+    # answers its heartbeats, which after a quick restart is for ever. It uses the text only in URLs, so a user name
+    # before the host makes it look the ports up again, and changes nothing else. An IPv6 address cannot take one.
+    ours, theirs = prefill.process, decode.process
+    is_older = ours is not None and theirs is not None and ours.started - theirs.started > _FASTEST_START_SECS
+    if prefill.has_predecessor and is_older and ours is not None and ":" not in host:
+        host = f"{int(ours.started)}@{host}"
+    return prefill.bootstrap_edits if host == usual else prefill.bootstrap_edits_at(host)

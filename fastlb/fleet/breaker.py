@@ -63,7 +63,7 @@ class Record:
         self._failures.append((monotonic(), self._served))
 
     def forget_failures(self) -> None:
-        self._served = self._failed = self.failed_handshakes = 0
+        self._served = self._failed = 0
         self._failures.clear()
 
     def _recent(self) -> list[int]:

@@ -7,7 +7,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from ..args import RouterArgs
@@ -31,6 +31,11 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     with suppress(ValueError):
         return ipaddress.ip_address(host)
     return None
+
+
+@lru_cache(1024)
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or getattr(ip_of(host), "is_loopback", False)
 
 
 async def look_up(host: str, port: int) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 DEFAULT = "default"  # An engine has this label until someone gives it another.
 _OURS = "fastlb-"  # The router's own labels start with this.
 PARTIAL = _OURS + "partial"  # The router puts this label on a worker whose weights must not serve.
+_UNSURE = _OURS + "unsure"  # The ledger notes this as the label of a worker whose reply it did not get.
 _MAX_DEPARTED = 4096
 
 
@@ -64,8 +65,9 @@ class _Holding:
     # Processes may be paired only if this is equal. It has a path only if an update changed that and not the version.
     weights: Label
     fault: Fence | None = None
-    lag: int | None = 0  # It lacks this many tensor syncs of workers that are updated one by one; None if unknown.
     staged: Label | None = None  # It took this update while it was fenced, and the others may take the same.
+    # Until it is known to carry PARTIAL, a fenced process may report these versions without having been updated again.
+    stale: set[str | None] = field(default_factory=set)
     relayed: bool = False  # It has taken an update through the router.
     member: bool = True
     changed_at: int = 0
@@ -137,14 +139,13 @@ class Ledger:
         return any(process in sync.touched for sync in self._syncs)
 
     def unproven(self) -> Iterator[tuple[Process, list[Process]]]:
-        """Each fenced process that loaded the same path as serving ones. The files may have changed in between."""
+        """Each fenced process that may have taken the same update as serving ones, with no version to show it.
+
+        An equal path shows nothing, since the files may have changed, and nor does an equal count of updates.
+        """
         for holding in self._members():
-            if (staged := holding.staged) and staged.path:
-                peers = [
-                    peer.process
-                    for peer in self._serving()
-                    if peer.label.path == staged.path and not (staged.is_named and peer.label.is_named)
-                ]
+            if staged := holding.staged:
+                peers = [peer.process for peer in self._serving() if _may_match(staged, peer.label)]
                 if peers:
                     yield holding.process, peers
 
@@ -197,7 +198,11 @@ class Ledger:
             return False
         before, holding.reported = holding.reported, label
         if label.version == PARTIAL:
-            self._fault(holding, holding.fault or _MARKED)
+            holding.stale.clear()
+            if holding.fault is None:
+                self._fault(holding, _MARKED)
+        elif holding.fault is not None and label.version in holding.stale:
+            return False
         else:
             weights = Label(label.version, label.path if label.version == before.version else None)
             twin = next((peer for peer in self._serving() if peer is not holding and peer.label == label), None)
@@ -211,6 +216,7 @@ class Ledger:
     def relabelled(self, process: Process, version: str) -> None:
         if holding := self._find(process):
             self._report(holding, holding.reported._replace(version=version))
+            holding.stale.clear()
             self._changed()
 
     def rename(self, processes: list[Process], version: str) -> None:
@@ -252,7 +258,7 @@ class Ledger:
             label = _combined(sync.label, label)
             if self._leads(sync, label):
                 if self._can_lead(holding, sync.tensors.union(tensors), label):
-                    return self._final_version(sync, label)
+                    return label.version or sync.own_version
             elif any(label.is_named and label.version == peer.label.version for peer in self._serving()):
                 return label.version
         return PARTIAL
@@ -268,6 +274,9 @@ class Ledger:
                 self._trained.update(tensors)
             if result == "took" and (holding := self._find(process)):
                 self._report(holding, _combined(holding.reported, Label(version, label.path)))
+            elif result == "unsure" and version is not None and (holding := self._find(process)):
+                holding.stale |= {holding.reported.version, version}
+                self._report(holding, holding.reported._replace(version=_UNSURE))
         if took:  # Otherwise the trainer may send the batch again.
             sync.whole = took if sync.whole is None else sync.whole & took
             sync.tensors.update(tensors)
@@ -278,7 +287,7 @@ class Ledger:
         whole = self._find_all((sync.whole or set()).difference(spoiled)) if complete else []
         if not self._leads(sync, sync.label):
             for holding in whole:
-                self._catch_up(holding, sync.label)
+                holding.fault, holding.staged, holding.relayed = _UNKNOWN, sync.label, True
         elif whole := [each for each in whole if self._can_lead(each, sync.tensors, sync.label)]:
             self._lead(sync, whole)
         self._close(sync, whole)
@@ -306,42 +315,32 @@ class Ledger:
         """A fenced process still lacks every tensor that it missed and that this sync does not send again."""
         return holding.fault is None or label.path is not None or tensors >= self._trained
 
-    def _final_version(self, sync: Sync, label: Label) -> str:
-        """An update with no version keeps the trainer's last one, as on one server, or else gets the router's own."""
-        peers = self._find_all([sync.named]) if sync.named else self._serving()
-        # The label of the launch cannot be kept, because a restart would bring it back with the old weights.
-        labels = (peer.label for peer in peers if peer.label.version != peer.process.launch.version)
-        kept = next((each.version for each in labels if each.is_named), None)
-        return label.version or kept or sync.own_version
+    def _kept_version(self, whole: list[_Holding]) -> str | None:
+        """As on one server, an update with no version keeps the trainer's last one, where that can mislead nobody.
+
+        It would mislead if a worker with other weights still had it, or if a restart would bring it back.
+        """
+        labels = {each.label for each in whole if each.fault is None}
+        if len({label.version for label in labels}) != 1 or not (label := labels.pop()).is_named:
+            return None
+        launched = (each.process.launch.version for each in self._members())
+        others = (each for each in self._members() if each not in whole)
+        in_use = {*launched, *(version for each in others for version in (each.reported.version, *each.stale))}
+        return None if label.version in in_use else label.version
 
     def _lead(self, sync: Sync, whole: list[_Holding]) -> None:
-        version, before = self._final_version(sync, sync.label), whole[0].weights
+        version = sync.label.version or self._kept_version(whole) or sync.own_version
         self.updates += 1
         self._latest = whole[0]
         if sync.label.path is not None:
             self._trained.clear()
-        one_by_one = sync.named is not None and sync.label.path is None
         for holding in self._holdings.values():
             if holding in whole:
                 label = holding.reported._replace(version=holding.reported.version and version)
                 self._clear(holding, label, Label(label.version, None))
                 holding.relayed = True
             else:
-                in_step = one_by_one and (holding.fault is not None or holding.weights == before)
-                holding.lag = holding.lag + 1 if in_step and holding.lag is not None else None
                 holding.fault = holding.fault._replace(relayed=True) if holding.fault else _MISSED
-
-    def _catch_up(self, holding: _Holding, label: Label) -> None:
-        """Workers that are updated one by one get the same calls, so as many tensor syncs give the same weights."""
-        lag, latest = holding.lag, self._latest
-        holding.relayed = True
-        if label.path is None and lag is not None and lag > 1:
-            holding.lag = lag - 1
-        elif label.path is None and lag == 1 and latest and latest.fault is None and _agrees(label, latest.label):
-            self._follow(holding, latest)
-        else:
-            self._fault(holding, _UNKNOWN)
-            holding.staged = label
 
     def _admit_staged(self) -> None:
         for holding in self._members():
@@ -357,10 +356,11 @@ class Ledger:
         holding.relayed = model.relayed
 
     def _clear(self, holding: _Holding, label: Label, weights: Label) -> None:
-        holding.label, holding.weights, holding.fault, holding.lag, holding.staged = label, weights, None, 0, None
+        holding.label, holding.weights, holding.fault, holding.staged = label, weights, None, None
+        holding.stale.clear()
 
     def _fault(self, holding: _Holding, fence: Fence) -> None:
-        holding.fault, holding.lag, holding.staged = fence, None, None
+        holding.fault, holding.staged = fence, None
 
     def _report(self, holding: _Holding, label: Label) -> None:
         self.clock += 1
@@ -406,5 +406,5 @@ def _combined(earlier: Label, later: Label) -> Label:
     return Label(later.version or earlier.version, later.path or earlier.path)
 
 
-def _agrees(update: Label, held: Label) -> bool:
-    return update.version in (None, held.version)
+def _may_match(update: Label, held: Label) -> bool:
+    return update.path in (None, held.path) and not (update.is_named and held.is_named)

@@ -40,6 +40,7 @@ class Reader:
         self._adapters, self._restarts, self._epoch = adapters, restarts, epoch
         self._old_names = False  # Before 0.5.6, the routes were /get_server_info and /get_model_info.
         self._progress: object = None
+        self._outputs = 0
         self._last_relabel: tuple[Process, str] | None = None
 
     async def is_same_process(self) -> bool:
@@ -124,7 +125,7 @@ class Reader:
         process = Process(worker.url, info.started or info.startup_times or object(), launch, started)
         self._ledger.join(process, label)
         worker.begin(process)
-        self._restarts.delay(worker)
+        self._restarts.note_begun(worker)
 
     def _observe(self, label: Label, asked_at: int) -> None:
         worker = self._worker
@@ -139,9 +140,11 @@ class Reader:
         progress = [
             [rank.get(key) for key in (_PROGRESS if _PROGRESS[0] in rank else ["num_used_tokens"])] for rank in ranks
         ]
-        if ranks and self._progress not in (None, progress) and self._worker.load:
-            self._worker.pool.hear()
-        self._progress = progress if ranks else None
+        pool = self._worker.pool
+        # Output since the last poll accounts for the counters, and the worker may have frozen after it.
+        if ranks and self._progress not in (None, progress) and self._worker.load and pool.outputs == self._outputs:
+            pool.hear()
+        self._progress, self._outputs = progress if ranks else None, pool.outputs
         started = fields.get("process_start_time")
         return float(started) if isinstance(started, int | float) else None
 

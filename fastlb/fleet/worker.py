@@ -15,7 +15,7 @@ from ..http.upstream import Pool
 from ..policies import Role, Target
 from ..protocol.routes import Access
 from .breaker import CLOSED, HALF_OPEN, OPEN, Breaker, Record
-from .connect import Dialer, ip_of
+from .connect import Dialer, ip_of, is_loopback
 from .gate import awaited_calls
 from .info import ServerInfo
 from .ledger import Process
@@ -94,8 +94,10 @@ class Worker:
 
         self.endpoints: list[Endpoint] = []
         self.room_mask = 2 ** (30 if address.scheme == "grpc" else 62) - 1  # The other half is room for a batch.
+        self.bootstrap_host = ""
         self.bootstrap_edits = b""
         self.is_named_locally = False  # Its bootstrap host means this machine, though it listens on every address.
+        self.has_predecessor = False  # Another prefill process has served from its bootstrap address.
         self._given_host: str | None = None
         self._given_port: int | None = None
         self._outputs = 0
@@ -132,10 +134,9 @@ class Worker:
     def begin(self, process: Process) -> None:
         self.process, self.loaded, self.suspended = process, {}, set()
         self.lose_cache()
-        self.record.forget_failures()
-        self.record.excuse()
+        self.record = Record(self._args, self._owner.changed)
         self.breaker.close()
-        for reason in (Reason.UNHEALTHY, Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL, Reason.SUSPENDED):
+        for reason in (Reason.UNHEALTHY, Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL, Reason.SUSPENDED, Reason.RESTARTED):
             self.mark(reason, None)
 
     def suspend(self, parts: frozenset[str]) -> None:
@@ -150,6 +151,9 @@ class Worker:
         self.mark(Reason.SUSPENDED, f"it waits for {awaited_calls(self.suspended)}" if self.suspended else None)
         if not self.suspended:
             self.mark(Reason.REFUSED_CALL, None)
+
+    def note_predecessor(self) -> None:
+        self.has_predecessor = True
 
     def lose_cache(self) -> None:
         self._owner.cache_lost(self)
@@ -225,8 +229,7 @@ class Worker:
     def bootstrap_port(self) -> int | None:
         return (self._given_port or self.info.bootstrap_port) if self.role == "prefill" else None
 
-    @property
-    def bootstrap_host(self) -> str:
+    def _find_bootstrap_host(self) -> str:
         """Where decode workers find it. A name gives way to an address, since it may stand for several machines."""
         if self._given_host or ip_of(self.address.host):
             return self._given_host or self.address.host
@@ -247,10 +250,10 @@ class Worker:
         self.endpoints = [known.get(rank) or Endpoint(self, rank) for rank in ranks]
         for endpoint in self.endpoints:
             endpoint.describe()
-        host, listens = self.bootstrap_host, ip_of(self.info.host)
+        host, listens = self._find_bootstrap_host(), ip_of(self.info.host)
+        self.bootstrap_host = host
         self.bootstrap_edits = self.bootstrap_edits_at(host)
-        is_local = host == "localhost" or getattr(ip_of(host), "is_loopback", False)
-        self.is_named_locally = bool(is_local and not self._given_host and listens and listens.is_unspecified)
+        self.is_named_locally = bool(is_loopback(host) and not self._given_host and listens and listens.is_unspecified)
         self._owner.changed()
 
     # Calls

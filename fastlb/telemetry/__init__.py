@@ -1,4 +1,4 @@
-"""Metrics and logs."""
+"""Counters and logs."""
 
 from ..compiled import search_path
 

@@ -53,9 +53,10 @@ async def replay(
     """Start `command` with sglang-router's flags, wait `settle` seconds after its first answer, and play the trace."""
     clock = Clock(speedup)
     fleet = Fleet(requests, models, clock)
-    port, metrics_port = free_ports(2)
     async with AsyncExitStack() as stack:
-        flags = [*await fleet.listen(stack), *listen_flags(port, metrics_port), "--log-level", "error"]
+        workers = await fleet.listen(stack)
+        port, metrics_port = free_ports(2)  # The workers must have their ports first, or one could take these.
+        flags = [*workers, *listen_flags(port, metrics_port), "--log-level", "error"]
         flags += ["--worker-startup-check-interval", "1"]
         router = stack.enter_context(router_process("the router", [*command, *flags]))
         # The wait has a thread of its own, because the simulated workers answer in this loop.

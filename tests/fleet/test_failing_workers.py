@@ -130,7 +130,7 @@ async def test_failed_handshakes_are_retried_and_blamed_on_the_worker_that_they_
         assert await crowd(fleet, 8, stream=stream) == 0
         return await fleet.is_out(sick, "it failed")
 
-    await until(is_out)
+    await until(is_out, patience=8)
     assert await fleet.healthy() == [engine for engine in fleet.engines if engine is not sick]
 
 

@@ -153,7 +153,7 @@ def test_one_good_update_from_disk_lifts_every_fence(seed):
         sync, {each: ("took", ledger.version_for(sync, each, [], label, True)) for each in processes}, [], label
     )
     ledger.finish(sync, complete=True)
-    assert not any(ledger.fence(each) or ledger.owed_version(each) for each in processes)
+    assert not any(ledger.fence(each) for each in processes)
     assert len({ledger.weights(each) for each in processes}) == 1
 
 

@@ -241,6 +241,7 @@ class Job:
         host, port = engine.host, engine.bootstrap_port
         if engine.role == "decode":
             host, port = fields["bootstrap_host"], fields.get("bootstrap_port") or port
+            host = host.rpartition("@")[2]  # Decode puts the host in a URL, where a user name may precede it.
         return engine.cluster.room(host, port, fields["bootstrap_room"], engine.role)
 
     async def _send(self, sequence, room):

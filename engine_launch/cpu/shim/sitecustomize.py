@@ -55,6 +55,16 @@ def adapt_nixl(binding: Any) -> None:
     binding.nixlAgentConfig.pthrDelay = property(delay.fget, lambda self, _: delay.fset(self, 100_000))
 
 
+def skip_pinning(torch: Any) -> None:
+    """SGLang's LoRA code asks for pinned memory, which torch has only beside a GPU."""
+
+    def unpinned(make: Any) -> Any:
+        return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 def murmur_hash32(seeds: Any, positions: Any, columns: Any) -> Any:
     """MurmurHash3 of each (seed, position, column). Seeded sampling needs it, and SGLang's own is in sgl_kernel."""
     seed, position, column = seeds.numpy()[:, None], positions.numpy()[:, None], columns.numpy()
@@ -81,6 +91,8 @@ def import_for_cpu(name: str, globals: Any = None, locals: Any = None, fromlist:
     module: Any = real_import(name, globals, locals, fromlist, level)
     if name == "nixl._api":
         adapt_nixl(module.nixlBind)
+    if name == "torch" and importer == "sglang.srt.lora.backend.torch_backend":
+        skip_pinning(module)
     if name == "sglang.kernels.ops.sampling.murmur_hash":
         module.murmur_hash32 = murmur_hash32
     if name == "sglang.srt.mem_cache.pool_host.common" and importer == "sglang.srt.state_capturer.base":

@@ -14,7 +14,7 @@ from ..fleet.state import SUSPECTED, Reason
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import TEXT
-from .counters import Counters, Histogram
+from ..telemetry.counters import Counters, Histogram
 
 EXPOSITION = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 _UNWELL = {Reason.DOWN, Reason.UNFIT, Reason.NOT_READY, Reason.RECHECKING} | (SUSPECTED - {Reason.FAILING})
