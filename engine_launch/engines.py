@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from engine_launch.args import LaunchArgs, LaunchError
+from engine_launch.client import Client
 from engine_launch.cpu.install import download, install
 from engine_launch.machine import Machine, check_installed, survey
 from engine_launch.plan import WorkerSpec, plan
 from engine_launch.ports import free_blocks
 from engine_launch.process import log, with_progress
 from engine_launch.worker import Worker
+from fastlb.fleet.connect import is_loopback
+from fastlb.http.address import Address
 
 
 class Engines:
@@ -62,6 +65,7 @@ async def start_engines(
     args: LaunchArgs, *, api_key: str | None = None, admin_key: str | None = None
 ) -> AsyncIterator[Engines]:
     """Install what is missing, start the workers and wait for their warm-up. Leaving the block ends them all."""
+    given_key = admin_key
     if not admin_key and not args.join:  # A router elsewhere could not know a generated key.
         admin_key = secrets.token_hex(24)
     keys = {name: key for name, key in {"api-key": api_key, "admin-api-key": admin_key}.items() if key}
@@ -81,9 +85,20 @@ async def start_engines(
             worker.start()
             started.append(worker)
         await with_progress(wait_all_ready(workers), f"loading {args.model}", lambda: slowest(workers))
+        if given_key and not api_key:
+            await check_key_is_hidden(workers[0], given_key)
         engines = Engines(args, workers, admin_key)
         stack.callback(engines.stop_restarting)
         yield engines
+
+
+async def check_key_is_hidden(worker: Worker, admin_key: str) -> None:
+    """Before 1.0, an engine shows its keys in /server_info, which only an API key protects."""
+    address = Address.parse(worker.url)
+    if address.scheme == "http" and not is_loopback(address.host):
+        _, info = await Client(worker.url).call("GET", "/server_info")
+        if admin_key in info:
+            raise LaunchError("this SGLang shows the admin key to anyone who can reach a worker: set --api-key too")
 
 
 async def dry_run(args: LaunchArgs) -> str:

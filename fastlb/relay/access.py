@@ -2,7 +2,9 @@
 
 import ipaddress
 import logging
+import socket
 from hmac import compare_digest
+from urllib.parse import urlsplit
 
 from ..args import RouterArgs
 from ..http.client import ClientConnection
@@ -84,4 +86,20 @@ class Guard:
             return False
         address = ipaddress.ip_address(peer[0])
         address = getattr(address, "ipv4_mapped", None) or address
-        return address.is_loopback or peer[0] == ours[0] or any(address in network for network in self._networks)
+        if any(address in network for network in self._networks):
+            return True
+        return (address.is_loopback or peer[0] == ours[0]) and _is_addressed_to(head, ours[0], ours[1])
+
+
+def _is_addressed_to(head: Head, ip: str, port: int) -> bool:
+    """Whether a local caller meant this very socket. A local proxy that adds no header still shows in one of two ways.
+
+    It passes on the Host that its own client called, or it speaks HTTP/1.0, as nginx does unless told otherwise.
+    """
+    try:
+        called = urlsplit("//" + head.headers.get(b"host", b"").decode("latin-1"))
+        host, called_port = called.hostname or "", called.port
+    except ValueError:
+        return False
+    own_names = ("localhost", "127.0.0.1", "::1", ip, socket.gethostname().lower())
+    return not head.http10 and (called_port == port if called_port else host in own_names)

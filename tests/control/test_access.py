@@ -140,6 +140,14 @@ async def test_other_spellings_of_an_admin_path_are_no_way_in(pair, path):
     assert not pair.prefill.calls_to("/start_profile")
 
 
+@pytest.mark.parametrize(
+    ("host", "version"), [("llm.example.com", "1.1"), ("localhost:8443", "1.1"), ("[oops", "1.1"), ("localhost", "1.0")]
+)
+async def test_local_proxy_that_adds_no_header_is_not_trusted(pair, host, version):
+    connection = await pair.connect(request_bytes("POST", "/start_profile", {}, {"host": host}, version))
+    assert (await connection.reply()).status == 403
+
+
 async def test_remote_caller_may_flush_and_abort(pair):
     for path in ("/flush_cache", "/abort_request"):
         assert (await pair.post(path, {"rid": "x"}, REMOTE)).status == 200

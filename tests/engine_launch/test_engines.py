@@ -71,3 +71,14 @@ async def test_gpus_without_sglang(machine):
     with pytest.raises(LaunchError, match="has no SGLang"):
         async with start_engines(LaunchArgs()):
             pass
+
+
+async def test_workers_that_would_show_the_given_admin_key_to_the_network_are_not_left_running(machine, monkeypatch):
+    """The stand-in shows its keys as SGLang 0.5.23 does, and its loopback address stands for a shared one."""
+    monkeypatch.setattr("engine_launch.engines.is_loopback", lambda host: False)
+    with pytest.raises(LaunchError, match="--api-key"):
+        async with start_engines(LaunchArgs(plain=1), admin_key="s3cret"):
+            pass
+    assert not machine.running
+    async with start_engines(LaunchArgs(plain=1), api_key="other", admin_key="s3cret") as engines:
+        assert engines.workers[0].ready

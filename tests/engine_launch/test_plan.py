@@ -148,3 +148,10 @@ def test_a_flag_that_would_do_nothing_is_refused(capsys, line, message):
     with pytest.raises(SystemExit):
         main(shlex.split(line))
     assert message in capsys.readouterr().err
+
+
+def test_the_rust_front_end_is_refused_by_name(machine, capsys, monkeypatch):
+    monkeypatch.setenv("SGLANG_RUST_SERVER", "1")
+    assert main(["--dry-run"]) == 1
+    assert "SGLANG_RUST_SERVER" in capsys.readouterr().err
+    assert main(["--dry-run", "--plain", "1"]) == 0
