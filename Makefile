@@ -44,3 +44,4 @@ test-cluster: install
 
 docs: install
 	$(BIN)/python docs/make_options.py > docs/options.md
+	$(BIN)/python docs/make_states.py

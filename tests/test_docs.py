@@ -12,9 +12,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_options_page_is_current():
-    page = runpy.run_path(str(ROOT / "docs/make_options.py"))["page"]
-    assert (ROOT / "docs/options.md").read_text() == page(), "run `make docs`"
+@pytest.mark.parametrize(("maker", "name"), [("make_options", "options"), ("make_states", "architecture")])
+def test_pages_that_follow_the_code_are_current(maker, name):
+    page = runpy.run_path(str(ROOT / f"docs/{maker}.py"))["page"]
+    assert (ROOT / f"docs/{name}.md").read_text() == page(), "run `make docs`"
 
 
 def test_every_route_is_described():
