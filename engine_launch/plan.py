@@ -62,9 +62,7 @@ def plan(args: LaunchArgs, machine: Machine, host: str, ports: Iterator[int]) ->
     check_flags(args.engine_flags)
     rust_frontend = os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y")
     if rust_frontend and (args.counts.get("prefill") or args.dp > 1):
-        raise LaunchError(
-            "SGLANG_RUST_SERVER lays out its ports in another way, so it works only with --plain and --dp 1"
-        )
+        raise LaunchError("SGLANG_RUST_SERVER has other ports, so it works only with --plain and --dp 1")
     members = [(role, index) for role, count in args.counts.items() for index in range(count)]
     width = gpus_per_worker(args, machine, len(members))
     scheme = "grpc" if args.grpc else "http"
