@@ -17,6 +17,7 @@ from engine_launch.process import log
 from engine_launch.worker import Worker
 from fastlb import RouterArgs
 from fastlb.http.address import Address
+from fastlb.policies import ROLES_BY_WORD
 
 # Of the router's options, only these mean something to a machine that joins.
 JOIN_OPTIONS = {
@@ -59,7 +60,7 @@ class RemoteRouter:
         added = []
         try:
             for worker in workers:
-                body: dict[str, Any] = {"url": worker.url, "worker_type": worker.role.replace("plain", "regular")}
+                body: dict[str, Any] = {"url": worker.url, "worker_type": ROLES_BY_WORD[worker.role]}
                 if worker.role == "prefill":
                     body["bootstrap_port"] = worker.bootstrap_port
                 added.append((await self._call("POST", "/workers", body))["worker_id"])

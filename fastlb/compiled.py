@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent
 # This is the only list of compiled modules: setup.py and the Makefile read it. Each package that it names must put
 # `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
-    "dispatch": "admission dispatcher lease queue rooms signal ticket",
+    "dispatch": "admission choice dispatcher lease queue rooms signal ticket",
     "fleet": "breaker lineup worker",
     "http": "chunks client fetch limits request response server template upstream",
     "policies": "cache_aware least_context prefix_index ranking simple",

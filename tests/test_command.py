@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from fastlb import compiled
 from tests.standin import Hold, Stall
 from tests.support import GENERATE, STREAMED, is_whole, request_bytes, until
 from tests.support.process import Command, answers, free_port
@@ -32,6 +33,16 @@ async def test_installed_command_serves_a_pair_given_with_typing_slips(cluster):
         await command.ready()
         assert is_whole(await command.post("/generate", GENERATE))
         await until(lambda: decode.url in command.output.partition("/generate")[2])  # The access log names the worker.
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+async def test_log_says_whether_the_hot_path_is_compiled(monkeypatch, wanted):
+    says = "is compiled" if wanted and compiled.is_active() else "is not compiled"
+    if not wanted:
+        monkeypatch.setenv("FASTLB_COMPILED", "0")
+    async with Command.run() as command:
+        await command.listening()
+        assert f"The hot path {says}" in command.output
 
 
 async def test_sigterm_turns_readiness_off_and_finishes_running_streams(cluster):

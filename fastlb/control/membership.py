@@ -12,11 +12,10 @@ from ..http.address import Address, bracketed
 from ..http.errors import HttpError
 from ..http.fetch import TEXT, Reply
 from ..options import word
-from ..policies import ROLE_NAMES, Role
+from ..policies import ROLE_NAMES, ROLES_BY_WORD
 from .request import AdminRequest
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-_ROLES: dict[str, Role] = {word: role for role, name in ROLE_NAMES.items() for word in (role, name)}
 _BREAKER_STATES = ("closed", "open", "half_open")
 
 
@@ -102,13 +101,13 @@ class Membership:
 
     async def _add(self, new: _NewWorker) -> Worker:
         kind = new.worker_type or "regular"
-        if word(kind) not in _ROLES:
+        if word(kind) not in ROLES_BY_WORD:
             raise HttpError(400, f"The worker's type must be regular, prefill or decode, not {kind!r}.")
         try:
             host = (
                 new.bootstrap_host and Address.parse(f"http://{bracketed(new.bootstrap_host.strip().strip('[]'))}").host
             )
-            return await self._fleet.add(new.url, _ROLES[word(kind)], new.bootstrap_port, host)
+            return await self._fleet.add(new.url, ROLES_BY_WORD[word(kind)], new.bootstrap_port, host)
         except ValueError as error:
             raise HttpError(400, str(error)) from None
 

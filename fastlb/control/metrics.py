@@ -100,7 +100,7 @@ class Metrics(Collector):
         yield _gauge("smg_worker_cb_state", "Circuit breaker: 0 closed, 1 open, 2 half open", "worker", breakers)
         fenced = [(url, self._fleet.standing(worker).is_fenced) for url, worker in workers]
         yield _gauge("fastlb_worker_fenced", "1 if the worker's weights may not serve", "worker", fenced)
-        choosers = self._dispatcher.choosers
+        choosers = self._dispatcher.choice.choosers
         sizes = [((role,), len(self._fleet.lineup.workers(role))) for role in choosers]
         yield _gauge("smg_worker_pool_size", "Workers", "worker_type", sizes)
         choices = [((role, chooser.name), chooser.choices) for role, chooser in choosers.items()]

@@ -6,17 +6,18 @@ from time import monotonic
 from typing import Final
 
 from ..fleet.breaker import SHAKY
-from ..fleet.lineup import Candidate, Lineup, Standing, Targets
+from ..fleet.lineup import Candidate, Lineup, Standing
 from ..fleet.registry import Fleet
 from ..fleet.state import LASTING, PASSING, Reason
 from ..fleet.worker import Endpoint, Worker
-from ..policies import Prompt, Role
+from ..policies import Role
 from ..protocol.request import NO_NEEDS, Body, RequestInfo
 from ..telemetry.counters import Counters
 from .admission import Admission
+from .choice import Choice
 from .failures import ERROR, EVICTED, EXPIRED, LOST, NO_WORKER, REJECTED, STALE, Failure
 from .labels import LabelCheck
-from .lease import Chooser, Claim, Lease
+from .lease import Claim, Lease
 from .placement import capable, role_for
 from .queue import Queue
 from .rooms import Rooms, rank_edits
@@ -45,19 +46,12 @@ class Dispatcher:
         self.labels = LabelCheck(fleet)
         is_limited = args.max_concurrent_requests > 0 or args.rate_limit_tokens_per_second
         self.admission = Admission(args, counters.queue_wait) if is_limited else None
-        self._prefill = Chooser("prefill", args.prefill_policy or args.policy, args)
-        self._decode = Chooser("decode", args.decode_policy or args.policy, args)
-        self.choosers: dict[Role, Chooser] = {
-            "prefill": self._prefill,
-            "decode": self._decode,
-            "regular": Chooser("regular", args.policy, args),
-        }
+        self.choice = Choice(args, self.changes)
         self._fleet, self._args, self._counters = fleet, args, counters
         self._disaggregated = args.pd_disaggregation
         self._rooms = Rooms()
         self._silence = Silence(fleet, self.leases)
         self._open_lineup: Lineup | None = None  # This is set only while the gate is open and nothing has changed.
-        self._turns: dict[Worker, int] = {}  # Each shaky worker was last chosen at this count of choices.
         self._wake: asyncio.Handle | None = None
         self._token_timer: asyncio.Handle | None = None
         self._now = monotonic()
@@ -156,45 +150,20 @@ class Dispatcher:
         if demand.weights is not None:
             lineup = lineup.only(demand.weights, lambda standing: self._weights_of(standing) == demand.weights)
         paired = role is None and lineup.paired
-        targets = lineup.prefill if paired else lineup.alone[role or "regular"]
-        if not targets:
+        if not (lineup.prefill if paired else lineup.alone[role or "regular"]):
             self._lack(ticket, lineup, everyone)
             return
-        prompt = demand.prompt()
-        first: Claim | None = None
+        prefill: Claim | None = None
         try:
             if paired:
-                candidate = self._pick(self._prefill, targets, prompt, ticket, lineup)
-                first = Claim(candidate, self._prefill, prompt, self.changes)
-                chooser, targets = self._decode, candidate.partners
+                prefill, main = self.choice.pair(lineup, demand.prompt(), ticket.retries)
             else:
-                chooser = self.choosers[role or "regular"]
-            main = Claim(self._pick(chooser, targets, prompt, ticket, lineup), chooser, prompt, self.changes)
+                main = self.choice.alone(role or "regular", lineup, demand.prompt(), ticket.retries)
         except Exception:
             log.exception("The policy could not choose a worker")
-            if first is not None:
-                first.release(served=False)
             self._deny(ticket, Failure(REJECTED, 500, "The router could not choose a worker; its log says why."))
-            return
-        self._grant(ticket, first, main)
-
-    def _pick(self, chooser: Chooser, targets: Targets, prompt: Prompt, ticket: Ticket, lineup: Lineup) -> Candidate:
-        if ticket.retries is not None:
-            targets = ticket.retries.candidates(targets, lineup)
-        elif lineup.shaky:
-            return self._pick_within_shares(chooser, targets, prompt, lineup)
-        return lineup.candidates[chooser.choose(targets, prompt)]
-
-    def _pick_within_shares(self, chooser: Chooser, targets: Targets, prompt: Prompt, lineup: Lineup) -> Candidate:
-        """A worker that fails fast is always the emptiest, so a shaky one gets only one of each round of choices."""
-        self._turns = turns = {worker: self._turns.get(worker, -len(targets)) for worker in lineup.shaky}
-        if lineup.without(targets, tuple(lineup.shaky)):
-            early = [worker for worker, turn in turns.items() if chooser.choices - turn < len(targets) - 1]
-            targets = lineup.without(targets, tuple(early))
-        candidate = lineup.candidates[chooser.choose(targets, prompt)]
-        if candidate.endpoint.worker in turns:
-            turns[candidate.endpoint.worker] = chooser.choices
-        return candidate
+        else:
+            self._grant(ticket, prefill, main)
 
     def _grant_pinned(self, ticket: Ticket, endpoint: Endpoint) -> None:
         standing = self._fleet.standing(endpoint.worker)
@@ -312,7 +281,7 @@ class Dispatcher:
 
     def cache_lost(self, worker: Worker) -> None:
         for endpoint in worker.endpoints:
-            self.choosers[worker.role].forget(endpoint.target)
+            self.choice.choosers[worker.role].forget(endpoint.target)
 
     def _wake_soon(self) -> None:
         if self._wake is None:

@@ -4,7 +4,7 @@ from ..compiled import search_path
 
 __path__[:0] = search_path(__name__)  # Python tries the compiled modules first, if the install built them.
 
-from .base import ROLE_NAMES, Policy, Prompt, Role, Target
+from .base import ROLE_NAMES, ROLES_BY_WORD, Policy, Prompt, Role, Target
 from .cache_aware import CacheAware
 from .consistent_hashing import ConsistentHashing
 from .least_context import LeastContext
@@ -15,6 +15,7 @@ from .simple import PowerOfTwo, Random, RoundRobin
 __all__ = [
     "ASSIGNMENT_MODES",
     "POLICY_NAMES",
+    "ROLES_BY_WORD",
     "ROLE_NAMES",
     "Policy",
     "PolicyOptions",

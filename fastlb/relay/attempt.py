@@ -93,12 +93,12 @@ class Attempt:
         prefill, main = lease.prefill, lease.main
         if prefill is not None:
             edits += request.body.pair_edits
-        tail = request.body.tail(edits + lease.main_edits)
+        framed = request.framed(edits + lease.main_edits)
         if prefill is not None:
-            own = tail if lease.prefill_edits is lease.main_edits else request.body.tail(edits + lease.prefill_edits)
+            own = framed if lease.prefill_edits is lease.main_edits else request.framed(edits + lease.prefill_edits)
             self._prefill = Leg(self, prefill, request.message(prefill.host_line, own), False)
             prefill.send(self._prefill, fresh)
-        self._main = Leg(self, main, request.message(main.host_line, tail), True)
+        self._main = Leg(self, main, request.message(main.host_line, framed), True)
         main.send(self._main, fresh)
 
     def commit(self) -> None:

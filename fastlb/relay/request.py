@@ -16,11 +16,13 @@ class Request:
         self.body = body
         self._head = head
 
-    def message(self, host_line: bytes, tail: bytes) -> Message:
-        prefix = self.body.prefix
+    def framed(self, edits: bytes) -> Message:
+        """All that follows the Host line. Legs with the same edits share it."""
+        prefix, tail = self.body.prefix, self.body.tail(edits)
         length = len(prefix) + len(tail)
-        if length < COPY_LIMIT:
-            form = b"%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b%b"
-            return form % (self._head, host_line, self.id, length, prefix, tail)
-        form = b"%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n"
-        return form % (self._head, host_line, self.id, length), prefix, tail
+        lines = b"x-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (self.id, length)
+        return b"".join((lines, prefix, tail)) if length < COPY_LIMIT else (lines, prefix, tail)
+
+    def message(self, host_line: bytes, framed: Message) -> Message:
+        head = self._head + host_line
+        return head + framed if isinstance(framed, bytes) else (head, *framed)
