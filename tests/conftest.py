@@ -29,6 +29,7 @@ async def cluster():
 async def deploy(cluster, caplog, monkeypatch):
     """Starts engines with a router in front: see `Deployment.start`. The test fails if a router leaks or crashes."""
     monkeypatch.setattr("fastlb.fleet.restarts.FORGETTING_SECS", 0.05)  # No stand-in remembers a prefill engine.
+    monkeypatch.setattr("fastlb.relay.attempt.HEARSAY_SECS", 0.3)
     uncaught = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: uncaught.append(context))
     async with AsyncExitStack() as stack:

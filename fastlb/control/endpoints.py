@@ -66,7 +66,7 @@ class Control:
         self._tasks = TaskSet()
         aborts, groups = Aborts(fleet, dispatcher, relay, self._tasks), WeightGroups(fleet)
         self._weights = weights = Weights(fleet, aborts, groups, self._tasks)
-        pauses, roles = Suspensions(fleet, aborts, relay), Roles(fleet, dispatcher)
+        pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(fleet, dispatcher)
         info, members, broadcast = Info(fleet, relay), Membership(fleet), Broadcast(fleet)
         single = Single(fleet, weights, pauses)
         methods: list[Callable[[AdminRequest], Awaitable[Reply]]] = [

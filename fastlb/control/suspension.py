@@ -5,6 +5,7 @@ from time import monotonic
 
 import msgspec
 
+from ..dispatch.dispatcher import Dispatcher
 from ..fleet.gate import MEMORY_TAGS, PAUSE, Gate
 from ..fleet.registry import Fleet
 from ..fleet.state import Reason
@@ -36,8 +37,8 @@ class Suspensions:
     A worker that refuses or hangs while others obey stays out by itself, so that it cannot hold the rest.
     """
 
-    def __init__(self, fleet: Fleet, aborts: Aborts, relay: Relay) -> None:
-        self._fleet, self._aborts, self._relay = fleet, aborts, relay
+    def __init__(self, fleet: Fleet, aborts: Aborts, dispatcher: Dispatcher, relay: Relay) -> None:
+        self._fleet, self._aborts, self._dispatcher, self._relay = fleet, aborts, dispatcher, relay
         self._in_order = asyncio.Lock()
 
     async def pause(self, request: AdminRequest, named: Worker | None = None) -> Reply:
@@ -53,6 +54,7 @@ class Suspensions:
             workers = [named] if named else self._fleet.running
             if any(each.load and each.process and self._fleet.ledger.is_changing(each.process) for each in workers):
                 raise HttpError(409, "Paused requests would go on with half-updated weights: finish the update first.")
+            self._dispatcher.evict_from_fenced(workers)
             outcomes = await self._resume(request, named, workers, _PAUSE)
             return as_one(outcomes) if outcomes else Reply.of({"message": "No worker is up.", "status": "ok"})
 

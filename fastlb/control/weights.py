@@ -107,6 +107,9 @@ class Weights:
         workers = [worker for worker in members(fleet) if not fleet.standing(worker).is_fenced]
         if not workers:
             raise HttpError(409, "Every worker is fenced, so none may take a label: see /workers.")
+        await asyncio.gather(*map(fleet.fetch_label, workers))
+        if len({fleet.standing(worker).weights for worker in workers if worker.is_up}) > 1:
+            raise HttpError(409, "The workers hold different weights, which one label would hide: see /workers.")
         outcomes = await fan_out(workers, request.forward)
         fleet.ledger.rename(
             [each.worker.process for each in outcomes if each.ok and each.worker.process], asked.new_version

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Final
 
 from ..fleet.breaker import SHAKY
+from ..fleet.gate import PAUSE
 from ..fleet.lineup import Candidate, Lineup, Standing
 from ..fleet.registry import Fleet
 from ..fleet.state import LASTING, PASSING, Reason
@@ -52,6 +53,7 @@ class Dispatcher:
         self._rooms = Rooms()
         self._silence = Silence(fleet, self.leases)
         self._open_lineup: Lineup | None = None  # This is set only while the gate is open and nothing has changed.
+        self._may_have_fenced = False
         self._wake: asyncio.Handle | None = None
         self._token_timer: asyncio.Handle | None = None
         self._now = monotonic()
@@ -275,7 +277,7 @@ class Dispatcher:
     # Waking tickets
 
     def fleet_changed(self) -> None:
-        self._open_lineup = None
+        self._open_lineup, self._may_have_fenced = None, True
         self.changes.fire()
         self._wake_soon()
 
@@ -293,8 +295,11 @@ class Dispatcher:
 
     def _serve_queue(self) -> None:
         self._wake = None
-        if self._open_lineup is None:
-            self._evict_from_fenced_workers()
+        if self._may_have_fenced:
+            self._may_have_fenced = False
+            # A worker that the router has paused may catch up before it continues.
+            paused = self._fleet.gate.suspended
+            self.evict_from_fenced([each for each in self._fleet.running if PAUSE not in paused | each.suspended])
         held, queued = self.queue.lines["hold"], self.queue.lines["queue"]
         if not self._fleet.gate.reasons:
             for ticket in list(held):
@@ -306,10 +311,10 @@ class Dispatcher:
             if first in queued:
                 break
 
-    def _evict_from_fenced_workers(self) -> None:
-        """A paused stream would otherwise go on with the wrong weights."""
+    def evict_from_fenced(self, workers: list[Worker]) -> None:
+        """End what runs on those of `workers` that are fenced, since it would go on with the wrong weights."""
         fleet = self._fleet
-        for worker in [each for each in fleet.running if fleet.standing(each).is_fenced and each.load]:
+        for worker in [each for each in workers if fleet.standing(each).is_fenced and each.load]:
             message = f"The worker was fenced: {fleet.standing(worker).why}."
             for lease in [each for each in self.leases if each.holds(worker)]:
                 ticket = self.leases.get(lease)

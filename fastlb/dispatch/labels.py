@@ -38,9 +38,9 @@ class LabelCheck:
             first, main = standings[0], standings[-1]
             if main_said != lease.label and not known[-1]:  # The worker may have restarted, and is being read.
                 tell(False)
-            elif lease.prefill is None or prefill_said == main_said:
+            elif lease.prefill is None or prefill_said == main_said:  # The answer is of one piece.
                 tell(not any(each.is_fenced for each in standings))
-            elif not known[0]:
+            elif not known[0]:  # Prefill cannot be asked, so the answer stands only if nothing speaks against it.
                 tell(prefill_said is None and main_said == lease.label)
             else:
                 # A stream's first event may be older than the update, so there decode's present label decides.

@@ -136,6 +136,8 @@ class Lease:
     @property
     def label(self) -> bytes | None:
         """The `weight_version` that the answers of both legs should carry, if the workers have one."""
+        if self.prefill is not None and self.prefill.standing.carried is None:
+            return None
         return self.main.standing.carried
 
     @property

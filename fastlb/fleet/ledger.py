@@ -40,7 +40,9 @@ class Process(NamedTuple):
 
 class Fence(NamedTuple):
     why: str
-    relayed: bool  # An update through the router is the cause. Otherwise the labels alone are.
+    # An update through the router is the cause, and requests that find no other worker fail. Otherwise a trainer that
+    # updates the engines directly is expected to mend it, and they wait.
+    relayed: bool
     in_labels: bool = False  # A new router would find this fence from the labels as they are.
 
 
@@ -152,36 +154,29 @@ class Ledger:
     # What workers report
 
     def join(self, process: Process, label: Label) -> None:
-        """A worker was added, or has restarted."""
+        """A worker was added, has restarted, or answers again after it was down."""
         earlier = self._holdings.get(process.url)
         if earlier is not None and earlier.process.serial == process.serial:
-            earlier.member, earlier.process = True, process
+            holding, earlier.member, earlier.process = earlier, True, process
             self.observe(process, label, self.clock)
         else:
-            moved = label.path != process.launch.path and label.version in (None, DEFAULT)
-            weights = Label(label.version, label.path if moved else None)
-            self._holdings[process.url] = new = _Holding(process, label, label, weights, changed_at=self.clock)
+            # Nothing shows whether the update that moved the path also set the version, unless the router gave that.
+            moved = label.path != process.launch.path and not (label.version or "").startswith(_OURS)
+            weights = self._twin_weights(label) or Label(label.version, label.path if moved else None)
+            holding = self._holdings[process.url] = _Holding(process, label, label, weights, changed_at=self.clock)
             if label.version == PARTIAL:
-                self._fault(new, _MARKED)
-            else:
-                self._compare(new, earlier)
-            for other in self._members():
-                if other.fault is None and _is_behind(other, new):
-                    self._fault(other, _behind(new))
-        self._changed()
-
-    def _compare(self, new: _Holding, earlier: _Holding | None) -> None:
-        """Fence a new process if others show that it has missed updates."""
-        twin = next((peer for peer in self._serving() if peer is not new and peer.label == new.label), None)
-        if twin is not None and not (
-            twin.relayed and new.label.version in (None, DEFAULT, twin.process.launch.version)
-        ):
-            new.weights = twin.weights
-            return
+                self._fault(holding, _MARKED)
+            for other in self._serving():
+                if _is_behind(other, holding):
+                    self._fault(other, _behind(holding))
         predecessor = earlier if earlier and earlier.member and earlier.updated else None
         witnesses = filter(None, (self._latest, predecessor, *self._members()))
-        if ahead := next((each for each in witnesses if _is_behind(new, each)), None):
-            self._fault(new, _behind(ahead))
+        if holding.fault is None and (ahead := next((each for each in witnesses if _is_behind(holding, each)), None)):
+            self._fault(holding, _behind(ahead))
+        self._changed()
+
+    def _twin_weights(self, label: Label) -> Label | None:
+        return next((peer.weights for peer in self._serving() if peer.label == label), None)
 
     def leave(self, process: Process) -> None:
         """A worker was removed. Its record stays, so that leaving and joining again lifts no fence."""
@@ -205,8 +200,7 @@ class Ledger:
             return False
         else:
             weights = Label(label.version, label.path if label.version == before.version else None)
-            twin = next((peer for peer in self._serving() if peer is not holding and peer.label == label), None)
-            self._clear(holding, label, twin.weights if twin else weights)
+            self._clear(holding, label, self._twin_weights(label) or weights)
             self._admit_staged()
         self._changed()
         return True

@@ -30,6 +30,7 @@ class Standing:
         self.reasons: Reasons = dict(worker.reasons)
         self.weights = self.label = _UNREAD
         self.cohort: object = None
+        self.paired_as: object = None  # With this process and label, it has had a partner from the same checkpoint.
         if worker.process is not None:
             self.weights, self.label = ledger.weights(worker.process), ledger.label(worker.process)
             if fence := ledger.fence(worker.process):
@@ -43,8 +44,14 @@ class Standing:
     def add(self, reason: Reason, why: str) -> None:
         self.reasons[reason] = why
 
-    def join(self, cohort: object) -> None:
+    def join(self, cohort: object, same_checkpoint: bool) -> None:
         self.cohort = cohort
+        if same_checkpoint:
+            self.paired_as = self.worker.process, self.label
+
+    def follow(self, earlier: "Standing | None") -> None:
+        if earlier is not None and earlier.paired_as == (self.worker.process, self.label):
+            self.paired_as = earlier.paired_as
 
     @property
     def why(self) -> str | None:
@@ -176,6 +183,8 @@ class Lineup:
 
 def line_up(workers: Iterable[Worker], ledger: Ledger, disaggregated: bool, earlier: Lineup | None) -> Lineup:
     standings = [Standing(worker, ledger) for worker in workers]
+    for each in standings:
+        each.follow(earlier.standings.get(each.worker) if earlier else None)
     _exclude_other_models(standings)
     _form_cohorts([each for each in standings if each.worker.role != "regular"])
     return Lineup(standings, disaggregated, earlier.known if earlier else {})
@@ -196,18 +205,22 @@ def _exclude_other_models(standings: list[Standing]) -> None:
 
 
 def _form_cohorts(standings: list[Standing]) -> None:
-    """Pair like with like. Workers that find no partner try again among themselves, with one demand fewer."""
+    """Pair like with like. Workers that find no partner try again among themselves, with one demand fewer.
+
+    One model may lie under several paths, but so may two checkpoints. A worker that has once had a partner with its own
+    path is taken to be in the second case, and never pairs across paths.
+    """
     left = [each for each in standings if each.grade != _NONE and not each.is_fenced]
     both_roles = len({each.worker.role for each in left}) == 2
     for demands in (3, 2, 1):
         alike: defaultdict[object, list[Standing]] = defaultdict(list)
-        for each in left:
+        for each in left if demands > 1 else [each for each in left if each.paired_as is None]:
             path = None if each.label.is_named else each.label.path
             alike[(each.weights, path, each.worker.info.version)[:demands]].append(each)
         for cohort, members in alike.items():
             if len({each.worker.role for each in members}) == 2:
                 for each in members:
-                    each.join(cohort)
+                    each.join(cohort, same_checkpoint=demands > 1)
         left = [each for each in left if each.cohort is None]
     for each in left if both_roles else ():
         other = "decode" if each.worker.role == "prefill" else "prefill"

@@ -72,7 +72,8 @@ class Monitor:
                 wait = _SHORTEST_SECS
                 pause = min(_EAGER_POLL_SECS if self._is_awaited() else POLL_SECS, args.health_check_interval_secs)
             else:
-                pause = wait = min(wait * _WAIT_GROWTH, args.worker_startup_check_interval)
+                wait = min(wait * _WAIT_GROWTH, args.worker_startup_check_interval)
+                pause = wait if worker.process is None else min(wait, POLL_SECS)
             await asyncio.sleep(min(pause, _SHORTEST_SECS))  # Requests that find no worker ask all the time.
             with suppress(TimeoutError):
                 async with asyncio.timeout(max(pause - _SHORTEST_SECS, 0)):
@@ -82,7 +83,7 @@ class Monitor:
         """Bring the worker's state up to date. Without `afresh`, a poll is enough unless something is in doubt."""
         worker = self._worker
         async with self._turn:
-            outputs = worker.pool.outputs
+            signs_of_life = worker.pool.outputs, self.reader.answers
             try:
                 in_doubt = afresh or not worker.is_up or Reason.RECHECKING in worker.reasons or self._sentinel is None
                 if in_doubt or not await self._poll():
@@ -97,7 +98,7 @@ class Monitor:
                 worker.mark(Reason.DOWN, None)
                 worker.mark(Reason.RECHECKING, None)
             except OSError as error:
-                self._judge(error, heard=worker.pool.outputs != outputs)
+                self._judge(error, heard=(worker.pool.outputs, self.reader.answers) != signs_of_life)
                 worker.mark(Reason.RECHECKING, None)
             finally:
                 self.looked.set()
@@ -148,6 +149,7 @@ class Monitor:
             worker.mark(Reason.DOWN, why)
         if heard:
             self._answered_at = monotonic()
+            worker.mark(Reason.UNRESPONSIVE, None)
         elif isinstance(error, TimeoutError) and not self._args.disable_health_check:
             worker.mark(Reason.UNRESPONSIVE, "its HTTP side has stopped answering")
             if monotonic() - self._answered_at > DEAD_SECS:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import orjson
@@ -34,8 +35,17 @@ class Reader:
     """
 
     def __init__(
-        self, worker: Worker, args: RouterArgs, ledger: Ledger, adapters: Adapters, restarts: Restarts, epoch: float
+        self,
+        worker: Worker,
+        args: RouterArgs,
+        ledger: Ledger,
+        adapters: Adapters,
+        restarts: Restarts,
+        epoch: float,
+        ask_peers: Callable[[], Awaitable[None]],
     ) -> None:
+        self.answers = 0  # This grows whenever the worker's HTTP side answers, whatever its scheduler does.
+        self._ask_peers = ask_peers
         self._worker, self._args, self._ledger = worker, args, ledger
         self._adapters, self._restarts, self._epoch = adapters, restarts, epoch
         self._old_names = False  # Before 0.5.6, the routes were /get_server_info and /get_model_info.
@@ -59,10 +69,14 @@ class Reader:
         is_new = process is None or worker.needs_auth > needs_auth
         is_new = is_new or info.restarted_since(worker.info, was_down or self._is_relaunch(label))
         worker.describe(info, needs_auth)
+        if is_new or not worker.is_up:
+            await self._ask_peers()  # They may have been updated since their last poll.
         if is_new or process is None:
             self._begin(info, label or info.launch)
         elif label is not None:
             self._observe(label, asked_at)
+            if not worker.is_up:
+                self._ledger.join(process, self._ledger.reported(process))
         await self._list_adapters(is_new)
         if problem := await self._adapters.apply_to(worker):
             raise UnfitError(problem)
@@ -123,6 +137,8 @@ class Reader:
         started = info.started or (self._epoch if now - self._epoch < _FIRST_SECS else now)
         launch = Label(label.version and (info.launch.version or DEFAULT), info.launch.path or label.path)
         process = Process(worker.url, info.started or info.startup_times or object(), launch, started)
+        if info.tokenizers > 1 and label.version is None:
+            log.warning("%s has several tokenizer processes, so its direct weight updates cannot be seen", worker.url)
         self._ledger.join(process, label)
         worker.begin(process)
         self._restarts.note_begun(worker)
@@ -136,6 +152,7 @@ class Reader:
     async def _read_loads(self) -> float | None:
         """Returns the start time of the process, if it tells. Counters that have moved count as output."""
         fields = (await self._worker.ask(b"/v1/loads?include=core")).fields()
+        self.answers += 1
         ranks = [rank for rank in fields.get("loads") or () if isinstance(rank, dict)]
         progress = [
             [rank.get(key) for key in (_PROGRESS if _PROGRESS[0] in rank else ["num_used_tokens"])] for rank in ranks

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import OrderedDict
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from ..args import RouterArgs
@@ -19,12 +20,13 @@ from .lineup import Lineup, Standing, line_up
 from .monitor import Monitor
 from .reader import Reader, UnfitError
 from .restarts import Restarts
-from .state import PASSING, SUSPECTED, Reason
+from .state import PASSING, Reason
 from .worker import Endpoint, Worker
 
 log = logging.getLogger("fastlb.fleet")
 
 _MAX_PINS = 2**18
+_WITNESSES, _WITNESS_SECS = 4, 1
 _DERIVED = (Reason.FENCED, Reason.BEHIND, Reason.UNPAIRED, Reason.UNFIT)
 
 
@@ -116,7 +118,9 @@ class Fleet:
     def enrol(self, worker: Worker) -> Monitor:
         """Make it a member, which serves as soon as it has been read."""
         self.workers[worker.url] = worker
-        reader = Reader(worker, self.args, self.ledger, self.adapters, self._restarts, self._started)
+        reader = Reader(
+            worker, self.args, self.ledger, self.adapters, self._restarts, self._started, self._fetch_some_labels
+        )
         health = HealthCheck(worker, self.args, self.gate)
 
         def is_awaited() -> bool:
@@ -154,7 +158,7 @@ class Fleet:
                 self.ledger.leave(worker.process)
             worker.lose_cache()
             self.changed()
-            if not SUSPECTED.isdisjoint(worker.reasons.keys() - {Reason.FAILING}):
+            if Reason.UNRESPONSIVE in worker.reasons or Reason.UNHEALTHY in worker.reasons:
                 worker.close("the worker was removed")  # Nothing watches it any more, and it may never finish.
             log.info("Removed %s", worker.url)
 
@@ -196,6 +200,13 @@ class Fleet:
         with suppress(OSError):
             return worker in self._monitors and await self._monitors[worker].reader.fetch_label()
         return False
+
+    async def _fetch_some_labels(self) -> None:
+        """A trainer updates all workers together, so a few are enough to show that it has."""
+        asked = list(islice((each for each in self.workers.values() if each.is_up), _WITNESSES))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WITNESS_SECS):
+                await asyncio.gather(*map(self.fetch_label, asked))
 
     async def relabel(self, workers: list[Worker], authorization: bytes) -> None:
         """Give these members the labels that the ledger owes them. Their monitors try again if they do not answer."""

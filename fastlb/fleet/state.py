@@ -46,4 +46,9 @@ SUSPECTED = _between(Reason.UNRESPONSIVE, Reason.FAILING)
 
 
 def first_why(reasons: Reasons) -> str | None:
-    return reasons[min(reasons, key=lambda reason: reason.value)] if reasons else None
+    """A fence outlasts whatever comes before it, so it is always named."""
+    if not reasons:
+        return None
+    first = reasons[min(reasons, key=lambda reason: reason.value)]
+    fence = reasons.get(Reason.FENCED) or reasons.get(Reason.BEHIND)
+    return first if fence in (None, first) else f"{first}, and {fence}"

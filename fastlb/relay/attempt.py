@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from time import monotonic
 from typing import Final, Protocol
 
 from ..dispatch import failures
@@ -21,7 +22,9 @@ from .state import Event
 log: Final = logging.getLogger("fastlb.relay")
 
 _MAX_HELD: Final = 2**20  # Past this many bytes of held output, the main leg is no longer read.
-_HEARSAY_SECS: Final = 0.5  # A leg that reports its partner's failure waits this long for the partner's own word.
+# A leg that reports its partner's failure waits for the partner's own word, which may come a whole forward pass later.
+# It waits this long, and a quarter of the attempt's age, since a long prompt has long passes.
+HEARSAY_SECS = 2.0
 _LABEL_SECS: Final = 0.05  # An answer waits this long for prefill's label. Then the worker is asked instead.
 _MIXED: Final = Failure(failures.MIXED, 503, "The weights changed on one of this request's workers and not the other.")
 
@@ -264,7 +267,8 @@ class Attempt:
         expected, prefill, main = self.lease.label, self._prefill_label, self._main_label
         if self._checking_labels:
             return False
-        if main is not None and main == expected and prefill is None and self._prefill is not None:
+        awaits_prefill = prefill is None and self._prefill is not None
+        if main == expected and awaits_prefill:
             if is_last and self._timer is None:
                 self._timer = asyncio.get_running_loop().call_later(_LABEL_SECS, self._check_labels)
             return not is_last
@@ -308,7 +312,8 @@ class Attempt:
             self._hearsay = failure
             if failure.role != "prefill" and self._main is not None:
                 self._main.cancel()
-            self._timer = asyncio.get_running_loop().call_later(_HEARSAY_SECS, self._report, failure)
+            wait = HEARSAY_SECS + min((monotonic() - self.lease.since) / 4, 2 * HEARSAY_SECS)
+            self._timer = asyncio.get_running_loop().call_later(wait, self._report, failure)
         else:
             self._report(failure)
 
@@ -322,7 +327,7 @@ class Attempt:
             return
         # Prefill often fails just because decode was aborted, and an aborted request is never retried.
         self._listener.on_event("prefill_failed", failures.ABORT if self._was_aborted else failure)
-        if self._main is not None:
+        if self._main is not None:  # The table has let the stream go on without prefill, whose label will not come.
             self._pass_on()
 
     def _speaks_of_items(self, stream: bytes) -> bool:

@@ -233,3 +233,108 @@ async def test_restart_behind_a_proxy_is_seen(deploy, brisk, version, outage):
     engine.start_time += 60
     await Trainer(fleet).serving("/new")  # The label in its answer gives it away even before the next poll.
     await until(lambda: fleet.is_out(engine, "launch weights"))
+
+
+@pytest.mark.parametrize("way", ["a twin is dead", "before the next poll", "a node restarts"])
+async def test_launch_weights_never_serve_once_the_others_have_moved_on(deploy, cluster, unaware, way):
+    fleet = await deploy(0, 0, 3, **AS_SLIME)
+    dead = fleet.plains[: {"a twin is dead": 1, "before the next poll": 0, "a node restarts": 2}[way]]
+    for engine in dead:
+        await engine.kill()
+        await fleet.health_becomes(engine, False)
+    await update(fleet.plains[len(dead) :], 1)
+    late = dead if way == "a node restarts" else [await cluster.start()]
+    for engine in late:
+        await (engine.start() if engine in dead else fleet.add(engine))
+    for engine in late:
+        await until(lambda engine=engine: Trainer(fleet).is_fenced(engine))
+    assert all([is_whole(await fleet.generate(), weights="/step1") for _ in range(6)])
+
+
+async def test_one_label_is_refused_for_workers_that_differ(deploy, brisk):
+    pair = await deploy()
+    await update([pair.prefill], 1)
+    await until(lambda: pair.is_out(pair.decode, "is like it"))
+    reply = await Trainer(pair).call("/update_weight_version", new_version="2")
+    assert reply.status == 409 and "different weights" in error_message(reply)
+
+
+async def test_new_router_sees_a_path_that_has_moved_under_an_old_label(deploy, brisk):
+    pair = await deploy()
+    await update(pair.engines, 1)
+    await update([pair.prefill], 2, labelled=False)
+    later = await deploy(pair.prefills, pair.decodes, hold_timeout_secs=0.1)
+    assert (await later.generate()).status == 503
+
+
+async def test_death_does_not_pair_two_checkpoints(deploy, cluster, brisk):
+    pair = await deploy(hold_timeout_secs=0.1)
+    await pair.add(other := await cluster.start("decode", model="/other", served_name=BASE))
+    await pair.decode.kill()
+    await pair.health_becomes(pair.decode, False)
+    assert (await pair.generate()).status == 503 and not other.generations
+
+
+async def test_updating_workers_one_by_one_keeps_their_paused_streams(deploy):
+    fleet = await deploy(0, 0, 2, policy="round_robin", engine={"version": "0.5.20"})
+    trainer, route = Trainer(fleet), "/update_weights_from_tensor"
+    holds = [engine.inject(Hold(after=3)) for engine in fleet.plains]
+    answers = [fleet.generate(stream=True) for _ in holds]
+    for hold in holds:
+        await hold.hit.wait()
+    await trainer.must("/pause_generation", mode="retract")
+    asyncio.get_running_loop().call_later(0.1, fleet.plains[1].inject(Hold(), route).release)
+    calls = [trainer.to_one(each, route, serialized_named_tensors=["a"], weight_version="1") for each in fleet.plains]
+    assert [reply.status for reply in await asyncio.gather(*calls)] == [200, 200]
+    for hold in holds:
+        hold.release()
+    await trainer.must("/continue_generation")
+    assert all(reply.complete for reply in await asyncio.gather(*answers))
+
+
+async def test_fence_ends_what_a_busy_worker_runs(deploy, brisk):
+    fleet = await deploy(0, 0, 2, policy="round_robin")
+    hold = fleet.plain.inject(Hold(after=3))
+    answer = fleet.generate(stream=True)
+    await hold.hit.wait()
+    fleet.plain.weight_version = "fastlb-partial"
+    while not answer.done():
+        await asyncio.gather(*(fleet.generate() for _ in range(8)))
+    assert not (await answer).complete
+
+
+async def test_prefill_with_several_tokenizers_may_answer_late(deploy, cluster, brisk):
+    prefill = await cluster.start("prefill", extra_info={"tokenizer_worker_num": 2})
+    pair = await deploy([prefill], 1)
+    prefill.inject(LateReply(), times=None)
+    assert is_whole(await pair.generate()) and len(pair.decode.generations) == 1
+
+
+async def test_answer_of_a_prefill_with_several_tokenizers_may_span_an_update(deploy, cluster, brisk):
+    pair = await deploy([await cluster.start("prefill", extra_info={"tokenizer_worker_num": 2})], 1)
+    hold = pair.decode.inject(Hold(after=3))
+    answer = pair.generate()
+    await hold.hit.wait()
+    await tell(pair.engines, "/pause_generation", mode="retract")
+    await update(pair.engines, 1)
+    await asyncio.sleep(0.2)
+    hold.release()
+    await tell(pair.engines, "/continue_generation")
+    assert ((await answer).status, len(pair.decode.generations)) == (200, 1)
+
+
+async def test_engine_that_cannot_show_its_updates_is_named_in_the_log(deploy, caplog):
+    await deploy(engine={"version": "0.5.16", "extra_info": {"tokenizer_worker_num": 2}})
+    assert "its direct weight updates cannot be seen" in caplog.text
+
+
+async def test_direct_abort_that_reaches_prefill_late_is_not_retried(deploy):
+    pair = await deploy()
+    hold = pair.decode.inject(Hold())
+    answer = pair.generate()
+    await hold.hit.wait()
+    await tell(pair.decodes, "/abort_request", abort_all=True)
+    await asyncio.sleep(0.15)
+    await tell(pair.prefills, "/abort_request", abort_all=True)
+    assert (await answer).json["meta_info"]["finish_reason"]["type"] == "abort"
+    assert len(pair.decode.generations) == 1

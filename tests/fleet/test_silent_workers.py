@@ -141,3 +141,43 @@ async def test_engines_that_a_trainer_paused_directly_lose_nothing(deploy, versi
     await tell(fleet.engines, "/continue_generation")
     assert all(map(is_whole, await asyncio.gather(*answers)))
     assert sum(len(engine.generations) for engine in fleet.decodes) == 5
+
+
+async def test_busy_scheduler_is_not_taken_for_a_dead_http_side(deploy, monkeypatch):
+    monkeypatch.setattr("fastlb.fleet.reader._READ_SECS", 0.1)
+    monkeypatch.setattr("fastlb.fleet.monitor.DEAD_SECS", 0.4)
+    fleet = await deploy(0, 0, 1, engine={"extra_info": {"tokenizer_worker_num": 2}})
+    hold = fleet.plain.inject(Hold(after=3))
+    answer = fleet.generate(stream=True)
+    await hold.hit.wait()
+    await fleet.post("/pause_generation", {"mode": "retract"})
+    stall = fleet.plain.inject(Stall(), "/server_info", times=None)
+    await asyncio.sleep(0.8)
+    fleet.plain.heal()
+    stall.release()
+    hold.release()
+    await fleet.post("/continue_generation", {})
+    assert (await answer).complete
+
+
+async def test_removing_a_worker_that_is_only_slow_lets_its_request_finish(deploy):
+    fleet = await deploy(0, 0, 2, policy="round_robin")
+    hold = fleet.plain.inject(Hold(after=3))
+    answer = fleet.generate(text="long")
+    await hold.hit.wait()
+    async with producing(fleet, fleet.plains[1]):
+        await until(lambda: fleet.is_out(fleet.plain, "produced nothing"))
+    await fleet.remove(fleet.plain)
+    hold.release()
+    assert (await answer).status == 200
+    assert [call.json["text"] for each in fleet.engines for call in each.generations].count("long") == 1
+
+
+async def test_long_outage_does_not_delay_the_return(deploy, monkeypatch):
+    monkeypatch.setattr("fastlb.fleet.monitor._WAIT_GROWTH", 10_000)
+    fleet = await deploy(0, 0, 2, worker_startup_check_interval=600)
+    await fleet.plain.kill()
+    await fleet.health_becomes(fleet.plain, False)
+    await asyncio.sleep(0.2)
+    await fleet.plain.start()
+    await fleet.health_becomes(fleet.plain, True)
