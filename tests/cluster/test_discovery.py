@@ -8,12 +8,13 @@ import pytest
 from fastlb.args import RouterArgs
 from fastlb.fleet import kubernetes
 from fastlb.fleet.kubernetes import PodDiscovery
+from fastlb.fleet.registry import Pod
 from tests.support import until
 
 pytestmark = pytest.mark.timeout(200)
 
 PORT = "sglang.ai/bootstrap-port"
-PREFILL, DECODE, REGULAR = ("prefill", None), ("decode", None), ("regular", None)
+PREFILL, DECODE, REGULAR = (Pod(role, None, ready=True) for role in ("prefill", "decode", "regular"))
 
 
 def url(host):
@@ -51,7 +52,7 @@ async def following(namespace, **changes):
             await task
 
 
-async def test_finds_only_ready_matching_pods_of_its_namespace(namespace):
+async def test_finds_only_matching_pods_of_its_namespace(namespace):
     namespace.add_pod("prefill", "127.0.0.2", "prefill", annotations={PORT: "9001"})
     namespace.add_pod("decode", "127.0.0.3", "decode", annotations={PORT: "9002"})
     namespace.add_pod("loading", "127.0.0.4", "decode", ready=False)
@@ -59,20 +60,19 @@ async def test_finds_only_ready_matching_pods_of_its_namespace(namespace):
     namespace.add_pod("other-role", "127.0.0.6", "trainer")
     type(namespace)(namespace.server).add_pod("elsewhere", "127.0.0.7", "decode")
     async with following(namespace) as reports:
-        await reports.reach({url(2): ("prefill", 9001), url(3): DECODE})
+        await reports.reach({url(2): Pod("prefill", 9001, True), url(3): DECODE, url(4): Pod("decode", None, False)})
     assert len(reports) == 1
 
 
 @pytest.mark.parametrize(
     "end",
     [
-        lambda namespace: namespace.set_ready("pod", False),
         lambda namespace: namespace.delete_pod("pod"),
         lambda namespace: namespace.delete_pod("pod", grace_seconds=300),
         lambda namespace: namespace.set_status("pod", phase="Failed"),
         lambda namespace: namespace.edit_pod("pod", labels={"role": None}),
     ],
-    ids=["unready", "deleted", "terminating", "failed", "unlabelled"],
+    ids=["deleted", "terminating", "failed", "unlabelled"],
 )
 async def test_a_pod_joins_and_leaves(namespace, end):
     namespace.add_pod("stays", "127.0.0.2", "prefill")
@@ -91,8 +91,8 @@ async def test_reports_each_change_once_and_nothing_else(namespace):
         namespace.edit_pod("pod", annotations={"note": "no change"})
         namespace.edit_pod("pod", labels={"role": "prefill"})
         namespace.edit_pod("pod", annotations={PORT: " 9001\n"})
-        await reports.reach({url(2): ("prefill", 9001)})
-    assert reports == [{url(2): DECODE}, {url(2): PREFILL}, {url(2): ("prefill", 9001)}]
+        await reports.reach({url(2): Pod("prefill", 9001, True)})
+    assert reports == [{url(2): DECODE}, {url(2): PREFILL}, {url(2): Pod("prefill", 9001, True)}]
 
 
 @pytest.mark.parametrize("text", ["", "http", "0", "70000", "90\nforged line"])
