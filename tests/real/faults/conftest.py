@@ -24,9 +24,11 @@ def checkpoints(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def fleet(checkpoints):
-    with engines(model=str(checkpoints / "0"), prefill=2, decode=1, plain=1, engine_flags=FLAGS.split()) as fleet:
-        loop.call_soon_threadsafe(fleet.stop_restarting)
-        yield fleet
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT", "4")  # The default is 30 s.
+        with engines(model=str(checkpoints / "0"), prefill=2, decode=1, plain=1, engine_flags=FLAGS.split()) as fleet:
+            loop.call_soon_threadsafe(fleet.stop_restarting)
+            yield fleet
 
 
 @pytest.fixture(scope="package")

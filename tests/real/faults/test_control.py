@@ -73,3 +73,15 @@ def test_requests_wait_until_all_released_memory_is_back(http, trio, expected, c
         post(http, "/resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
         assert answers.result(timeout=30) == expected[1]
     assert [reason(http, engine) for engine in trio] == ["", "", ""]
+
+
+def test_an_update_soon_after_a_broken_transfer_fences_no_decode_worker(http, trio, expected, checkpoints):
+    """Decode keeps an aborted request's KV until prefill says that it writes no more, and cannot flush meanwhile."""
+    sick, _, decode = trio
+    assert roll_out(http) == expected[0]
+    with sick.frozen(""):
+        assert roll_out(http, stream=True) == expected[0]  # Two of the four are moved off the frozen worker.
+        assert http.delete(f"/workers/{status(http, sick)['id']}").is_success
+        post(http, "/update_weights_from_disk", model_path=str(checkpoints / "1"), weight_version="1")
+    assert not status(http, decode)["fenced"]
+    assert roll_out(http) == expected[1]
