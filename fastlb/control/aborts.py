@@ -1,6 +1,7 @@
 """Ending running requests, or waiting for them to end."""
 
 import asyncio
+from time import monotonic
 
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.gate import PAUSE
@@ -14,6 +15,9 @@ from ..protocol.bodies import AbortBody
 from ..relay.relay import Relay
 from .fanout import QUICK_SECS, Outcome, failure_of, fan_out, outcome_of
 from .request import AdminRequest
+
+# Decode keeps the KV of a broken transfer until prefill says that it writes no more, or else for 30 s.
+_LINGER_SECS = 35
 
 
 class Aborts:
@@ -82,6 +86,19 @@ class Aborts:
                     f"Nothing was changed: requests still ran on {', '.join(each.url for each in workers)} after"
                     f" --hold-timeout-secs ({limit:g} s). Abort them or pause generation first, or try again later.",
                 ) from None
+
+    async def outwait_broken_transfers(self, request: AdminRequest, named: Worker | None) -> None:
+        """A decode worker that still holds such KV would take an update, fail to flush its cache, and be fenced."""
+        since, target = monotonic() - _LINGER_SECS, b"/flush_cache?timeout=%d" % _LINGER_SECS
+        workers = [
+            each
+            for each in ([named] if named else self._fleet.known)
+            if each.role == "decode" and each.is_up and not each.load
+            if each.dropped_at is not None and each.dropped_at > since
+        ]
+        limit = min(_LINGER_SECS + QUICK_SECS, max(self._fleet.args.hold_timeout_secs, 1))
+        with self._fleet.gate.step():
+            await fan_out(workers, lambda each: request.forward(each, target, {}, method="POST", timeout=limit))
 
 
 async def _abort(request: AdminRequest, worker: Worker, document: object) -> Reply:

@@ -173,6 +173,8 @@ class Weights:
             await self._aborts.abort_running(request, update.named)
         if update.holds:
             await self._aborts.drain(None)
+        if not update.has_changed_weights:
+            await self._aborts.outwait_broken_transfers(request, update.named)
 
     async def _start(self, request: AdminRequest, named: Worker | None, explicit: bool) -> Update:
         """The gate stays closed while one update gives way to the next."""

@@ -109,6 +109,8 @@ class Claim:
         self.endpoint.count(-1)
         if served:
             self.worker.served(last_resort=bool(self.standing.reasons))
+        elif not self.has_output:
+            self.worker.dropped()
         if self._on_trial:
             self.worker.breaker.count_trial(-1)
         if chooser is not None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from time import monotonic
 from typing import Final, Protocol
 
 import orjson
@@ -91,6 +92,7 @@ class Worker:
         self.record = Record(args, owner.changed)
         self.breaker = Breaker(args, self.mark)
         self.heard_at = 0.0
+        self.dropped_at: float | None = None  # A leg to it last ended with no output at this time.
 
         self.endpoints: list[Endpoint] = []
         self.room_mask = 2 ** (30 if address.scheme == "grpc" else 62) - 1  # The other half is room for a batch.
@@ -162,6 +164,9 @@ class Worker:
 
     def count(self, step: int) -> None:
         self.load += step
+
+    def dropped(self) -> None:
+        self.dropped_at = monotonic()
 
     def served(self, last_resort: bool) -> None:
         self.record.serve()
