@@ -27,7 +27,7 @@ class Rooms:
         # Prefill's rank follows room % ranks, which even steps would tie to a round-robin choice of worker.
         self._next += (info.size + 1) * ranks + self._bits(6)
         peer = worker.bootstrap_edits
-        if worker.is_named_locally or worker.has_predecessor:
+        if worker.is_named_locally or _may_be_mistaken(decode.worker, worker):
             peer = _as_seen_by(decode.worker, worker)
         if rank is None:
             both = to_prefill = b"%b%d" % (peer, room)
@@ -43,6 +43,12 @@ def rank_edits(endpoint: Endpoint) -> bytes:
     return b"" if endpoint.rank is None else b',"routed_dp_rank":%d' % endpoint.rank
 
 
+def _may_be_mistaken(decode: Worker, prefill: Worker) -> bool:
+    """Whether decode may have known an earlier process at prefill's address, even before this router started."""
+    ours, theirs = prefill.info.started, decode.info.started
+    return prefill.has_predecessor or (ours is not None and theirs is not None and ours - theirs > _FASTEST_START_SECS)
+
+
 def _as_seen_by(decode: Worker, prefill: Worker) -> bytes:
     """The bootstrap fields for a decode worker that the usual `bootstrap_host` would mislead."""
     usual = host = prefill.bootstrap_host
@@ -52,8 +58,6 @@ def _as_seen_by(decode: Worker, prefill: Worker) -> bytes:
     # Decode keeps a prefill worker's transfer ports under the text of `bootstrap_host` for as long as that address
     # answers its heartbeats, which after a quick restart is for ever. It uses the text only in URLs, so a user name
     # before the host makes it look the ports up again, and changes nothing else. An IPv6 address cannot take one.
-    ours, theirs = prefill.process, decode.process
-    is_older = ours is not None and theirs is not None and ours.started - theirs.started > _FASTEST_START_SECS
-    if prefill.has_predecessor and is_older and ours is not None and ":" not in host:
-        host = f"{int(ours.started)}@{host}"
+    if prefill.process is not None and _may_be_mistaken(decode, prefill) and ":" not in host:
+        host = f"{int(prefill.process.started)}@{host}"
     return prefill.bootstrap_edits if host == usual else prefill.bootstrap_edits_at(host)

@@ -81,11 +81,9 @@ async def test_prefill_that_is_back_too_soon_is_kept_out_and_requests_wait_for_i
     assert pair.prefill.generations[-1].time - died > 0.7
 
 
-async def test_older_decode_gets_a_restarted_prefill_under_a_new_name(deploy, cluster):
+async def test_decode_gets_a_restarted_prefill_under_a_new_name(pair):
     """Its heartbeats may never have failed, and then it keeps the old ports under the old name."""
-    decode = await cluster.start("decode")
-    decode.start_time -= 60
-    pair = await deploy(1, [decode])
+    decode = pair.decode
     for _ in range(3):
         assert is_whole(await pair.generate())
         await pair.settled()
@@ -93,6 +91,14 @@ async def test_older_decode_gets_a_restarted_prefill_under_a_new_name(deploy, cl
         pair.prefill.start_time += len(decode.generations)
     first, *later = (call.json["bootstrap_host"] for call in decode.generations)
     assert first == "127.0.0.1" and len(set(later)) == 2 and all(host.endswith("@127.0.0.1") for host in later)
+
+
+async def test_prefill_that_may_have_restarted_before_the_router_gets_a_new_name_too(deploy, cluster):
+    decode = await cluster.start("decode")
+    decode.start_time -= 60
+    pair = await deploy(1, [decode])
+    assert is_whole(await pair.generate())
+    assert decode.generations[0].json["bootstrap_host"] == f"{int(pair.prefill.start_time)}@127.0.0.1"
 
 
 class Names:
