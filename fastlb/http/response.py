@@ -23,7 +23,16 @@ class _KnownHead:
         self.template, self.headers, self.keep_alive = template, headers, keep_alive
 
 
-_known: Final[list[_KnownHead]] = []  # The list holds at most one head.
+class _KnownStream:
+    """The head of the last chunked 200, which has no length to differ in."""
+
+    def __init__(self, head: bytes, headers: bytes, keep_alive: bool, delimiter: bytes) -> None:
+        self.head, self.headers, self.keep_alive, self.delimiter = head, headers, keep_alive, delimiter
+
+
+# Each list holds at most one head.
+_known: Final[list[_KnownHead]] = []
+_known_stream: Final[list[_KnownStream]] = []
 
 
 class Response:
@@ -97,6 +106,10 @@ class Response:
         return at
 
     def _read_head(self, head: bytes) -> None:
+        if _known_stream and (known := _known_stream[0]).head == head:
+            self.headers, self.keep_alive, self.delimiter = known.headers, known.keep_alive, known.delimiter
+            self.status, self._chunks = 200, ChunkDecoder()
+            return
         lines = head[:-4].split(b"\r\n")
         first = lines.pop(0)
         if not (first.startswith(b"HTTP/1.") and len(first) >= 12 and first[9:12].isdigit()):
@@ -110,6 +123,8 @@ class Response:
             self._left = 0
         elif self._chunks is not None:
             self._left = _UNTIL_CLOSE
+            if self.status == 200:
+                _known_stream[:] = [_KnownStream(head, self.headers, self.keep_alive, self.delimiter)]
         elif not lengths:
             self.keep_alive = False
         elif self.status == 200 and lengths == 1 and not self.delimiter and (template := template_of(head)):

@@ -5,6 +5,7 @@ from typing import Final
 
 _LENGTH: Final = re.compile(rb"\r\ncontent-length: *(\d+)\r\n", re.IGNORECASE)
 _MAX_DIGITS: Final = 18
+_ZERO: Final = ord("0")
 
 
 class Template:
@@ -19,12 +20,14 @@ class Template:
 
     def match(self, data: bytes) -> tuple[int, int]:
         """Return the body's offset and length if `data` starts with a matching head, and two zeros otherwise."""
-        if data.startswith(self._before):
-            start = len(self._before)
-            end = data.find(self._after, start)
-            if start < end <= start + _MAX_DIGITS and (digits := data[start:end]).isdigit():
-                return end + len(self._after), int(digits)
-        return 0, 0
+        if not data.startswith(self._before):
+            return 0, 0
+        start = at = len(self._before)
+        length, end = 0, min(len(data), start + _MAX_DIGITS)
+        while at < end and 0 <= (digit := data[at] - _ZERO) <= 9:  # Compiled, this beats `int` several times over.
+            length, at = length * 10 + digit, at + 1
+        after = at + len(self._after)
+        return (after, length) if at > start and data[at:after] == self._after else (0, 0)
 
 
 def template_of(head: bytes) -> Template | None:
