@@ -117,6 +117,8 @@ class RouterArgs:
     request_timeout_secs: float = _secs(1800, "Longest life of a request, streaming included")
     client_timeout_secs: float = _secs(30, "Longest stall of a client that is sending or being sent to")
     hold_timeout_secs: float = _secs(300, "Longest hold for a weight update or pause, and longest silence of a trainer")
+    stream_processes: int | str = option(
+        "auto", "Processes that forward streams on other cores: a number, or auto to start them as load needs")
 
     # Retries
     retry_max_retries: int = _count(5, "Tries per request, the first included", low=0)
@@ -224,6 +226,7 @@ class RouterArgs:
         prefills = [_prefill(each) if isinstance(each, str) else _prefill(*each) for each in args.prefill_urls]
         args.prefill_urls = [(_url(url), port) for url, port in prefills]
         args.health_check_endpoint = "/" + args.health_check_endpoint.strip().lstrip("/")
+        args.stream_processes = _stream_processes(args.stream_processes)
         args.dp_aware = args.dp_aware or args.test_external_dp_routing
         if args.mini_lb:
             args.policy, args.prefill_policy, args.decode_policy = "random", None, None
@@ -270,6 +273,13 @@ def _words(values: str | list[str]) -> list[str]:
 
 def _url(text: str) -> str:
     return str(Address.parse(text))
+
+
+def _stream_processes(value: int | str) -> int | str:
+    text = word(str(value))
+    if text != "auto" and not text.isdecimal():
+        raise ValueError(f"--stream-processes takes a number or auto, not {value!r}")
+    return text if text == "auto" else int(text)
 
 
 def _network(text: str) -> str:

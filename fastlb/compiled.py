@@ -20,6 +20,7 @@ MODULES = {
     "policies": "cache_aware least_context prefix_index ranking simple",
     "protocol": "dialects events faults needs request splice",
     "relay": "aborts attempt entry exchange relay request sample state",
+    "streams": "forwarder",
     "telemetry": "access counters",
 }
 SOURCES = [ROOT / package / f"{name}.py" for package, names in MODULES.items() for name in names.split()]

@@ -17,6 +17,7 @@ from .http import tls
 from .http.server import Server
 from .relay.entry import HandlerFactory
 from .relay.relay import Relay
+from .streams.lender import Lender
 from .telemetry.access import AccessLog
 from .telemetry.counters import Counters
 from .telemetry.log import logging_to
@@ -92,13 +93,15 @@ class Router:
         routes = HandlerFactory(
             args, counters, self._access_log, relay.serve, control.serve, fleet.probe_with_client_key
         )
-        self._server = Server(
-            routes.handler_for, args.client_timeout_secs, args.max_payload_size, args.max_buffered_bytes
-        )
+        self._lender = lender = Lender(args.stream_processes, relay.live)
+        handler_for = lender.offered_by(routes.handler_for)
+        self._server = Server(handler_for, args.client_timeout_secs, args.max_payload_size, args.max_buffered_bytes)
         self._servers = [self._server]
         stack.push_async_callback(self._close_servers)
         stack.push_async_callback(control.close)
         stack.callback(relay.close)
+        stack.push_async_callback(lender.close)
+        await lender.start()
         self._tasks = [asyncio.create_task(self._sweep())]
         stack.push_async_callback(self._cancel_tasks)
 
@@ -146,6 +149,8 @@ class Router:
             "fastlb_requests_held": ("Requests held by a pause or an update", lambda: len(held)),
             "fastlb_buffered_bytes": ("Request bodies in memory", lambda: server.buffered),
             "fastlb_weight_updates": ("Weight updates that the fleet has taken", lambda: fleet.ledger.updates),
+            "fastlb_stream_processes": ("Stream processes that are ready", lambda: len(self._lender.ready)),
+            "fastlb_streams_lent": ("Streams that those processes forward", lambda: self._lender.lent),
         }
         metrics = Metrics(counters, fleet, dispatcher, gauges)
         self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
@@ -165,6 +170,7 @@ class Router:
                 self._fleet.sweep(now)
                 self._dispatcher.sweep(now)
                 self._relay.sweep(now)
+                self._lender.sweep(now)
             except Exception:  # Whatever went wrong, the deadlines must go on.
                 log.exception("A sweep failed")
             self._access_log.flush()

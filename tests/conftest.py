@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 import uvloop
@@ -11,6 +12,10 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.standin import Cluster  # noqa: E402
 from tests.support import Client, Deployment  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stream-processes", default="auto", help="the router's option, for every test that deploys one")
 
 
 def pytest_asyncio_loop_factories():
@@ -26,13 +31,19 @@ async def cluster():
 
 
 @pytest.fixture
-async def deploy(cluster, caplog, monkeypatch):
+def stream_processes(request):
+    return request.config.getoption("--stream-processes")
+
+
+@pytest.fixture
+async def deploy(cluster, caplog, monkeypatch, stream_processes):
     """Starts engines with a router in front: see `Deployment.start`. The test fails if a router leaks or crashes."""
     monkeypatch.setattr("fastlb.fleet.restarts.FORGETTING_SECS", 0.05)  # No stand-in remembers a prefill engine.
     uncaught = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: uncaught.append(context))
+    start = partial(Deployment.start, cluster, stream_processes=stream_processes)
     async with AsyncExitStack() as stack:
-        yield lambda *counts, **options: stack.enter_async_context(Deployment.start(cluster, *counts, **options))
+        yield lambda *counts, **options: stack.enter_async_context(start(*counts, **options))
     assert not uncaught
     assert not [record for record in caplog.get_records("call") if record.exc_info and record.levelno >= logging.ERROR]
 

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Final, Protocol, cast
+from typing import Any, Final, Protocol, cast
 
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
 from .errors import FramingError, HttpError
@@ -72,6 +72,9 @@ class ClientConnection(asyncio.Protocol):
     def __init__(self, limits: Limits, handler_for: HandlerFor, owner: Owner) -> None:
         self.full = False  # While this is set, the client reads more slowly than the router writes.
         self.head = NO_HEAD
+        self.offer: Callable[[Any], None] | None = None  # A listener offers itself here once its stream can be lent.
+        self._is_lent = False
+        self._last_event = b""  # The event that `cut_after` was given waits here while the socket is lent.
         self._limits = limits
         self._handler_for = handler_for
         self._owner = owner
@@ -299,6 +302,30 @@ class ClientConnection(asyncio.Protocol):
             asyncio.get_running_loop().call_soon(self._next_request)
         if self._listener is not None:
             self._listener.client_pressure_changed()
+
+    # Lending
+
+    def offer_streams_to(self, offer: Callable[[Any], None]) -> None:
+        self.offer = offer
+
+    def lend(self) -> None:
+        """Another process writes the stream until `take_back`. Meanwhile only `cut_after` may be given output."""
+        self._is_lent = True
+
+    def take_back(self, unsent: bytes) -> None:
+        self._is_lent = False
+        if unsent and not self.transport.is_closing():
+            self.transport.write(unsent)
+        if self._last_event:
+            self.cut_after(self._last_event)
+
+    def cut_after(self, event: bytes) -> None:
+        """Send one more event, which says what went wrong, and cut the stream."""
+        if self._is_lent:
+            self._listener, self._last_event = None, event
+        else:
+            self.stream(b"", event, last=False)
+            self.cut()
 
     # Ending
 

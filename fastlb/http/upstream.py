@@ -86,6 +86,7 @@ class WorkerConnection(asyncio.Protocol):
         self._response: Response | None = None
         self._pieces: list[bytes] = []
         self._paused = False
+        self._recall: Callable[[], None] | None = None  # This is set while another process reads the socket.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -102,6 +103,25 @@ class WorkerConnection(asyncio.Protocol):
 
     def pipe_to(self, write: Callable[[bytes], None] | None) -> None:
         self._pipe = write
+
+    @property
+    def pool(self) -> "Pool":
+        return self._pool
+
+    @property
+    def can_be_lent(self) -> bool:
+        return self._pipe is not None and not self._paused
+
+    def lend(self, recall: Callable[[], None]) -> None:
+        """Read nothing until `take_back`, since another process runs the pipe. `abandon` calls `recall`."""
+        self.pause(True)
+        self._recall = recall
+
+    def take_back(self, earlier_piped: bytes, last_piped: bytes) -> None:
+        self._recall = None
+        if last_piped:
+            self._earlier_piped, self._last_piped = earlier_piped or self._last_piped, last_piped
+        self.pause(False)
 
     def data_received(self, data: bytes) -> None:
         pipe = self._pipe
@@ -159,13 +179,15 @@ class WorkerConnection(asyncio.Protocol):
         self._pool.keep(self)
 
     def pause(self, paused: bool) -> None:
-        if paused != self._paused and not self.transport.is_closing():
+        if paused != self._paused and self._recall is None and not self.transport.is_closing():
             self._paused = paused
             (self.transport.pause_reading if paused else self.transport.resume_reading)()
 
     def abandon(self, drain: bool) -> None:
         self.transfer = self._pipe = None
         self.since = self._pool.now
+        if self._recall is not None:
+            self._recall()
         if not drain:
             self._response = None
             self.transport.abort()

@@ -11,7 +11,7 @@ from ..dispatch.labels import LabelCheck
 from ..dispatch.lease import Claim, Lease
 from ..http.fetch import Reply
 from ..http.response import Response
-from ..http.upstream import Message, Transfer
+from ..http.upstream import Message, Transfer, WorkerConnection
 from ..protocol import events
 from ..protocol.faults import ABORTED, Fault, fault_in, label_in
 from ..protocol.merge import MISSHAPEN, Merge
@@ -115,6 +115,13 @@ class Attempt:
             forwards = self._merge is None and not (self._held or self._checking_labels)
             if forwards and self._response.between_chunks:
                 connection.pipe_to(pipe)
+
+    def piped(self) -> WorkerConnection | None:
+        """The main leg's connection, if it has a pipe that no doubt about the labels can take away any more."""
+        connection, response = self._main.connection if self._main is not None else None, self._response
+        if connection is None or response is None or self._compares_labels or not connection.can_be_lent:
+            return None
+        return connection if response.delimiter == b"\n\n" else None
 
     def close_prefill(self, drain: bool = False) -> None:
         prefill, self._prefill = self._prefill, None

@@ -11,6 +11,7 @@ from ..dispatch.ticket import Demand
 from ..http.client import ClientConnection
 from ..http.errors import RETRY_AFTER
 from ..http.fetch import EVENT_STREAM, JSON, Reply
+from ..http.upstream import WorkerConnection
 from ..protocol import samples
 from ..protocol.join import Join
 from ..protocol.merge import MISSHAPEN
@@ -52,6 +53,7 @@ class Exchange:
         self._demand = demand
         self._is_streaming = False
         self._pipe: Callable[[bytes], None] | None = None
+        self._was_offered = False
         self._aborted_in: Phase | None = None
         self._abort_timer: asyncio.TimerHandle | None = None
         self._join: Join | None = None
@@ -109,6 +111,9 @@ class Exchange:
             if last:
                 self._finish()
         sample.flow(self._pipe, client.full)
+        if client.offer is not None and not self._was_offered and self.piped() is not None:
+            self._was_offered = True
+            client.offer(self)
 
     def _begin_stream(self, sample: Sample, headers: bytes, events: bytes) -> bytes:
         client = self._client
@@ -138,6 +143,16 @@ class Exchange:
         for sample in self.samples:
             if sample.has_output:
                 sample.flow(self._pipe, self._client.full)
+
+    # For the stream processes
+
+    def piped(self) -> tuple[WorkerConnection, ClientConnection] | None:
+        connection = self.samples[0].piped() if self._pipe is not None and self.samples else None
+        return None if connection is None else (connection, self._client)
+
+    def stream_lost(self) -> None:
+        if self.samples:
+            self.end_with_error(500, "The router's process that forwarded this stream has died.", "shutdown")
 
     # Ending
 
@@ -174,8 +189,7 @@ class Exchange:
     def end_with_error(self, status: int, message: str, cause: Cause, phase: Phase | None = None) -> None:
         dialect, phase = self.request.dialect, phase or self._phase()
         if self._is_streaming:
-            self._client.stream(b"", dialect.error_event(status, message), last=False)
-            self._client.cut()
+            self._client.cut_after(dialect.error_event(status, message))
             self._exit(200, cause, phase)
         else:
             headers = JSON + RETRY_AFTER if status in (429, 503) else JSON

@@ -9,6 +9,7 @@ from ..dispatch.failures import Failure
 from ..dispatch.lease import Claim, Lease
 from ..dispatch.ticket import Demand, Ticket, Wait
 from ..http.fetch import Reply
+from ..http.upstream import WorkerConnection
 from ..telemetry.counters import Phase
 from .aborts import SendAbort, SentAborts
 from .attempt import Attempt
@@ -171,6 +172,9 @@ class Sample(Ticket):
     def flow(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
         if self._attempt is not None:
             self._attempt.flow(pipe, paused)
+
+    def piped(self) -> WorkerConnection | None:
+        return self._attempt.piped() if self._attempt is not None else None
 
     def abort(self, at_once: bool) -> None:
         """Make no more attempts. A running one is left to its workers, who have its output, unless `at_once`."""
