@@ -16,6 +16,7 @@ from tests.support import Client, Deployment  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--stream-processes", default="auto", help="the router's option, for every test that deploys one")
+    parser.addoption("--streams", type=int, default=200, help="how many tests/streams/test_crowd.py opens")
 
 
 def pytest_asyncio_loop_factories():

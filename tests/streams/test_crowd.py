@@ -1,0 +1,94 @@
+"""Many streams at once, of which some are aborted and some lose their client. `--streams 10000` is the full size."""
+
+import asyncio
+import resource
+from collections import Counter, defaultdict
+from functools import partial
+
+import pytest
+
+from perf import cores
+from tests.standin import Hold
+from tests.support import Client, expected_text, sampling, until
+from tests.support.process import Command, free_port
+
+TOKENS, WAVE = 12, 100
+FATES = ["aborted", "left", "aborted late", "left late", *["whole"] * 36]
+
+
+class RecordingHold(Hold):
+    """Keeps what the engine wrote for each rid."""
+
+    def __init__(self):
+        super().__init__(after=3)
+        self.written = defaultdict(bytes)
+
+    async def on_write(self, call, data):
+        self.written[call.json["rid"]] += data
+
+
+@pytest.mark.timeout(600)
+async def test_streams_arrive_whole_while_others_are_aborted_or_left(cluster, request, monkeypatch):
+    count, metrics_port, outcomes = request.config.getoption("--streams"), free_port(), Counter()
+    monkeypatch.setattr("tests.support.client.PATIENCE", 300)
+    _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+    at_once = min(count, descriptors // 2 - 5 * WAVE)
+    prefill, decode = await cluster.start("prefill"), await cluster.start("decode", token_delay=0.005)
+    flags = ["--pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url, "--log-level", "info"]
+    flags += ["--stream-processes", 2, "--prometheus-port", metrics_port]
+
+    async def lent(streams):
+        async with Client(f"http://127.0.0.1:{metrics_port}") as metrics:
+            return f"\nfastlb_streams_lent {streams}.0\n" in (await metrics.get("/metrics")).text
+
+    def start(number):
+        body = {"text": f"prompt {number}", "rid": f"<{number}>", "stream": True, "return_logprob": number % 3 == 0}
+        return router.stream("/generate", body | sampling(max_new_tokens=TOKENS))
+
+    async def finish(number, reply):
+        fate = FATES[number % len(FATES)]
+        if fate.endswith("late"):
+            await reply.read(events=3)
+        if fate.startswith("left"):
+            reply.close()
+            return "left"
+        if fate.startswith("aborted"):
+            assert (await router.post("/abort_request", {"rid": f"<{number}>"})).status == 200
+        *_, last, done = (await reply.read()).events
+        reply.close()
+        text, reason = expected_text(f"prompt {number}", tokens=TOKENS), last["meta_info"]["finish_reason"]["type"]
+        assert reply.complete and done == "[DONE]" and text.startswith(last["text"])
+        assert reply.body == hold.written[f"<{number}>"]
+        if reason == "abort":
+            assert fate.startswith("aborted")
+            return "aborted"
+        assert fate != "aborted" and last["text"] == text
+        return "whole"
+
+    async with Command.run(*flags) as router:
+        await router.ready()
+        for first in range(0, count, at_once):
+            numbers, replies = range(first, min(first + at_once, count)), {}
+            decode.heal()
+            hold = decode.inject(RecordingHold(), times=None)
+            for at in range(0, len(numbers), WAVE):
+                wave = numbers[at : at + WAVE]
+                replies.update(zip(wave, await asyncio.gather(*map(start, wave)), strict=True))
+            await until(partial(lent, len(numbers)))
+            for number in numbers:
+                if FATES[number % len(FATES)] in ("aborted", "left"):
+                    outcomes[await finish(number, replies.pop(number))] += 1
+            hold.release()
+            outcomes.update(await asyncio.gather(*map(finish, replies, replies.values())))
+        await until(lambda: lent(0))
+        await until(lambda: all(call.answered or call.closed for call in decode.generations))
+        assert not any(worker["load"] for worker in (await router.get("/workers")).json["workers"])
+        assert "ERROR" not in router.output
+    print(f"{dict(outcomes)}, with {at_once} streams at once")
+    assert outcomes.total() == len(decode.generations) == count and outcomes["whole"] >= 0.9 * count
+
+
+def test_the_measurement_gives_a_row_for_each_setting(capsys):
+    cores.main(["--streams", "10", "--tokens", "5", "--rounds", "1", "--processes", "1"])
+    assert [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines()[-2:]] == ["0", "1"]
