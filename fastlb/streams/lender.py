@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
 from time import monotonic, thread_time
@@ -33,7 +33,7 @@ class Lender:
     as soon as it is offered. While no process is wanted, a sweep reads a clock and looks at no stream.
     """
 
-    def __init__(self, count: int | str, streams: Iterable[Stream]) -> None:
+    def __init__(self, count: int | str, streams: Collection[Stream]) -> None:
         """`count` is a number or "auto". `streams` is a live view of the running requests."""
         self.processes: list[StreamProcess] = []
         self._is_fixed = isinstance(count, int)
@@ -100,6 +100,8 @@ class Lender:
                     takers.remove(taker)
 
     def _lendable(self) -> set[Stream]:
+        if self.lent >= len(self._streams):
+            return set()
         return {stream for stream in self._streams if ends_of(stream) is not None}
 
     def _even_out(self) -> None:

@@ -46,7 +46,7 @@ async def test_streams_arrive_whole_while_others_are_aborted_or_left(cluster, re
         body = {"text": f"prompt {number}", "rid": f"<{number}>", "stream": True, "return_logprob": number % 3 == 0}
         return router.stream("/generate", body | sampling(max_new_tokens=TOKENS))
 
-    async def finish(number, reply):
+    async def finish(hold, number, reply):
         fate = FATES[number % len(FATES)]
         if fate.endswith("late"):
             await reply.read(events=3)
@@ -57,8 +57,9 @@ async def test_streams_arrive_whole_while_others_are_aborted_or_left(cluster, re
             assert (await router.post("/abort_request", {"rid": f"<{number}>"})).status == 200
         *_, last, done = (await reply.read()).events
         reply.close()
+        assert reply.complete and done == "[DONE]", (fate, done)
         text, reason = expected_text(f"prompt {number}", tokens=TOKENS), last["meta_info"]["finish_reason"]["type"]
-        assert reply.complete and done == "[DONE]" and text.startswith(last["text"])
+        assert text.startswith(last["text"])
         assert reply.body == hold.written[f"<{number}>"]
         if reason == "abort":
             assert fate.startswith("aborted")
@@ -66,21 +67,25 @@ async def test_streams_arrive_whole_while_others_are_aborted_or_left(cluster, re
         assert fate != "aborted" and last["text"] == text
         return "whole"
 
+    # The stand-in engine is slow, so only one wave makes tokens at a time. The others stay open meanwhile.
+    async def start_wave(numbers):
+        hold = decode.inject(RecordingHold(), times=len(numbers))
+        return hold, dict(zip(numbers, await asyncio.gather(*map(start, numbers)), strict=True))
+
+    async def finish_wave(hold, replies):
+        early = [number for number in replies if FATES[number % len(FATES)] in ("aborted", "left")]
+        outcomes.update(await asyncio.gather(*(finish(hold, number, replies.pop(number)) for number in early)))
+        hold.release()
+        outcomes.update(await asyncio.gather(*(finish(hold, *each) for each in replies.items())))
+
     async with Command.run(*flags) as router:
         await router.ready()
         for first in range(0, count, at_once):
-            numbers, replies = range(first, min(first + at_once, count)), {}
-            decode.heal()
-            hold = decode.inject(RecordingHold(), times=None)
-            for at in range(0, len(numbers), WAVE):
-                wave = numbers[at : at + WAVE]
-                replies.update(zip(wave, await asyncio.gather(*map(start, wave)), strict=True))
+            numbers = range(first, min(first + at_once, count))
+            waves = [await start_wave(numbers[at : at + WAVE]) for at in range(0, len(numbers), WAVE)]
             await until(partial(lent, len(numbers)))
-            for number in numbers:
-                if FATES[number % len(FATES)] in ("aborted", "left"):
-                    outcomes[await finish(number, replies.pop(number))] += 1
-            hold.release()
-            outcomes.update(await asyncio.gather(*map(finish, replies, replies.values())))
+            for hold, replies in waves:
+                await finish_wave(hold, replies)
         await until(lambda: lent(0))
         await until(lambda: all(call.answered or call.closed for call in decode.generations))
         assert not any(worker["load"] for worker in (await router.get("/workers")).json["workers"])
