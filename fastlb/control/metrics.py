@@ -15,6 +15,7 @@ from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import TEXT
 from ..telemetry.counters import Counters, Histogram
+from ..telemetry.stderr import LINES
 
 EXPOSITION = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 _UNWELL = {Reason.DOWN, Reason.UNFIT, Reason.NOT_READY, Reason.RECHECKING} | (SUSPECTED - {Reason.FAILING})
@@ -72,6 +73,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
         yield from self._workers()
+        yield _counter("fastlb_log_lines_dropped", "Log lines that found no room", "", [((), LINES["dropped"])])
         for name, (help, read) in self._gauges.items():
             yield _gauge(name, help, "", [((), read())])
 

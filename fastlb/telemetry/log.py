@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from . import access
+from .stderr import StderrHandler
 
 
 class _Formatter(logging.Formatter):
@@ -20,27 +21,53 @@ class _Formatter(logging.Formatter):
         )  # A worker's words stay on one line.
 
 
+class _LastResort(StderrHandler):
+    """Stands in for `logging.lastResort`, which would block: it writes the warnings that no other handler gets."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING and not _is_heard(logging.getLogger(record.name)):
+            super().emit(record)
+
+
+def _is_heard(logger: logging.Logger) -> bool:
+    if any(not isinstance(handler, _LastResort) for handler in logger.handlers):
+        return True
+    return logger.propagate and logger.parent is not None and _is_heard(logger.parent)
+
+
 @contextmanager
-def logging_to(level: str | None, folder: str | None) -> Iterator[None]:
-    """With neither, logging stays as the embedding program set it up."""
-    if not (level or folder):
-        yield
-        return
-    logger = logging.getLogger("fastlb")
-    handlers: list[logging.Handler] = [] if logger.hasHandlers() else [logging.StreamHandler()]
-    if folder:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        path = Path(folder, "fastlb.log")
-        handlers.append(logging.handlers.TimedRotatingFileHandler(path, when="midnight", encoding="utf-8"))
-    before = logger.level
-    logger.setLevel((level or "info").upper())
+def _handled_by(logger: logging.Logger, handlers: list[logging.Handler]) -> Iterator[None]:
     for handler in handlers:
-        handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", access.TIME_FORMAT))
         logger.addHandler(handler)
     try:
         yield
     finally:
-        logger.setLevel(before)
         for handler in handlers:
             logger.removeHandler(handler)
             handler.close()
+
+
+@contextmanager
+def logging_to(level: str | None, folder: str | None) -> Iterator[None]:
+    """With neither, records go where the embedding program sends them. Its own handlers are called in the loop."""
+    logger = logging.getLogger("fastlb")
+    if not (level or folder):
+        with _handled_by(logger, [] if logger.hasHandlers() else [_LastResort()]):
+            yield
+        return
+    handlers: list[logging.Handler] = []
+    if folder:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        path = Path(folder, "fastlb.log")
+        handlers.append(logging.handlers.TimedRotatingFileHandler(path, when="midnight", encoding="utf-8"))
+    if not _is_heard(logger):
+        handlers.append(StderrHandler())
+    before = logger.level
+    logger.setLevel((level or "info").upper())
+    for handler in handlers:
+        handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", access.TIME_FORMAT))
+    try:
+        with _handled_by(logger, handlers):
+            yield
+    finally:
+        logger.setLevel(before)
