@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .address import bracketed
+from .backlog import Backlog
 from .client import ClientConnection, HandlerFor
 from .limits import Limits
 
@@ -35,6 +36,7 @@ class Server:
         self._on_disconnect = on_disconnect
         self._unsent = 0  # The answers held this many unread bytes at the last sweep.
         self._listener: Any = None  # The server types of uvloop and asyncio differ.
+        self._backlog: Backlog | None = None
 
     @property
     def buffered(self) -> int:
@@ -47,16 +49,19 @@ class Server:
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> str:
         """Returns the URL that is served."""
+        handshake_secs = self._limits.timeout if tls else None
         self._listener = await asyncio.get_running_loop().create_server(
-            self.new_connection,
-            host.strip("[]"),
-            port,
-            backlog=_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=self._limits.timeout if tls else None,
+            self._accepted, host.strip("[]"), port, backlog=_BACKLOG, ssl=tls, ssl_handshake_timeout=handshake_secs
         )
+        listeners = [listener.dup() for listener in self._listener.sockets]
+        self._backlog = Backlog(listeners, self.new_connection, tls, handshake_secs)
         host, port = self._listener.sockets[0].getsockname()[:2]
         return f"{'https' if tls else 'http'}://{bracketed(host)}:{port}"
+
+    def _accepted(self) -> ClientConnection:
+        if self._backlog is not None:
+            self._backlog.loop_accepted()
+        return self.new_connection()
 
     def new_connection(self) -> ClientConnection:
         """Make the protocol for one socket that this server is to serve."""
@@ -92,6 +97,8 @@ class Server:
     async def close(self) -> None:
         if self._listener is not None:
             self._listener.close()
+        if self._backlog is not None:
+            await self._backlog.close()
         for connection in tuple(self.connections):
             connection.transport.abort()
         await asyncio.sleep(0)  # Transports close their sockets on the loop's next turn.

@@ -1,0 +1,57 @@
+"""Accepting a burst of connections."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+_SLOW_SECS = 0.001
+_PER_TURN, _PER_TURN_WITH_TLS = 128, 16  # A handshake costs about as much as eight plain connections.
+
+
+class Backlog:
+    """Takes waiting connections off the listening sockets when the loop is slow to.
+
+    uvloop accepts one connection in each turn, and with many streams a turn takes milliseconds. Its way is the cheaper
+    one, though, so this class steps in only when the last connection was accepted more than a moment ago.
+    """
+
+    def __init__(
+        self,
+        listeners: list[socket.socket],
+        protocol: Callable[[], asyncio.Protocol],
+        tls: ssl.SSLContext | None,
+        handshake_secs: float | None,
+    ) -> None:
+        self._listeners, self._protocol, self._tls, self._handshake_secs = listeners, protocol, tls, handshake_secs
+        self._last = 0.0
+        self._adopting: set[asyncio.Task[None]] = set()
+        for listener in listeners:
+            listener.setblocking(False)
+
+    def loop_accepted(self) -> None:
+        last, self._last = self._last, monotonic()
+        if self._last - last < _SLOW_SECS:
+            return
+        for listener in self._listeners:
+            with suppress(OSError):  # No connection waits, or no descriptor is free.
+                for _ in range(_PER_TURN_WITH_TLS if self._tls else _PER_TURN):
+                    task = asyncio.create_task(self._adopt(listener.accept()[0]))
+                    self._adopting.add(task)
+                    task.add_done_callback(self._adopting.discard)
+
+    async def _adopt(self, accepted: socket.socket) -> None:
+        with suppress(OSError):  # The handshake failed, and the loop has closed the socket.
+            await asyncio.get_running_loop().connect_accepted_socket(
+                self._protocol, accepted, ssl=self._tls, ssl_handshake_timeout=self._handshake_secs
+            )
+
+    async def close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+        await asyncio.sleep(0)  # Each task hands its socket to the loop in its first step.
+        for task in self._adopting:
+            task.cancel()
+        await asyncio.gather(*self._adopting, return_exceptions=True)
