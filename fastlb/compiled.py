@@ -16,10 +16,10 @@ ROOT = Path(__file__).parent
 MODULES = {
     "dispatch": "admission dispatcher lease queue rooms signal ticket",
     "fleet": "breaker lineup worker",
-    "http": "chunks client fetch limits request response server template upstream",
+    "http": "body chunks client fetch limits request response server template upstream",
     "policies": "cache_aware least_context prefix_index ranking simple",
     "protocol": "dialects events faults needs request splice",
-    "relay": "aborts attempt entry exchange relay request sample state",
+    "relay": "aborts attempt entry exchange pump relay request sample state",
     "telemetry": "access counters",
 }
 SOURCES = [ROOT / package / f"{name}.py" for package, names in MODULES.items() for name in names.split()]

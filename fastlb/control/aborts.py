@@ -36,7 +36,8 @@ class Aborts:
                 outcomes.extend(await fan_out(workers, lambda worker: _abort(request, worker, {"rid": rid})))
 
             # The abort of one prompt of a batch may be sent later, after this call has been answered.
-            self._relay.abort(asked.rid, lambda url, rid: calls.append(self._tasks.spawn(tell(url, rid))))
+            busy = {worker.url for worker in self._fleet.running if worker.load}
+            self._relay.abort(asked.rid, lambda url, rid: calls.append(self._tasks.spawn(tell(url, rid))), busy)
             await asyncio.gather(*calls)
         return failure_of([outcome for outcome in outcomes if not outcome.unsent]) or Reply()  # The dead run nothing.
 

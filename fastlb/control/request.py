@@ -11,10 +11,11 @@ from ..http.client import Body
 from ..http.errors import HttpError
 from ..http.fetch import JSON, Reply
 from ..http.tasks import RequestTask
-from ..protocol.bodies import read_body
+from ..protocol.bodies import is_blank, read_body
 from ..protocol.fields import BadRequestError
 from ..protocol.routes import Access
 from ..relay.entry import RouteHandler
+from .fanout import QUICK_SECS
 
 T = TypeVar("T")
 
@@ -48,7 +49,11 @@ class AdminRequest:
     def document(self) -> msgspec.Raw:
         """The body as it is, but {} for none: SGLang 1.0.1 wants one where earlier versions did not."""
         self.read(_AnyObject)
-        return msgspec.Raw(bytes(self.body).strip() or b"{}")
+        return msgspec.Raw(b"{}" if is_blank(self.body) else memoryview(self.body))
+
+    async def ask(self, worker: Worker, target: bytes | None = None) -> Reply:
+        """Forward a request that only reads. Raises OSError."""
+        return await self.forward(worker, target, timeout=QUICK_SECS, read_only=True)
 
     async def forward(
         self,
@@ -59,16 +64,22 @@ class AdminRequest:
         method: str | None = None,
         access: Access | None = None,
         timeout: float | None = None,
+        read_only: bool = False,
     ) -> Reply:
         """Send this request to `worker`, changed by whatever else is given. Raises OSError."""
         handler = self.handler
         self.workers[worker.url] = None
+        if document is None:
+            body = memoryview(self.body)
+        else:  # All workers share one copy of a document that is already encoded.
+            body = memoryview(document if isinstance(document, msgspec.Raw) else msgspec.json.encode(document))
         return await worker.call(
             method or ("GET" if handler.head.method == "HEAD" else handler.head.method),
             target or handler.target,
-            self.body if document is None else msgspec.json.encode(document),
+            body,
             access=access or handler.route.access,
             headers=(handler.forwarded if document is None else JSON) + b"x-request-id: %b\r\n" % self.id,
             authorization=handler.authorization,
             timeout=timeout,
+            read_only=read_only,
         )

@@ -37,8 +37,7 @@ class Single:
         self._turn = count().__next__
 
     async def any_worker(self, request: AdminRequest) -> Reply:
-        timeout = None if request.handler.route.access == "admin" else QUICK_SECS
-        return await self._first_answer(lambda worker: request.forward(worker, timeout=timeout))
+        return await self._first_answer(request.forward if request.handler.route.access == "admin" else request.ask)
 
     async def model_info(self, request: AdminRequest) -> Reply:
         reply = await self._first_answer(lambda worker: read_info(request, worker, b"model_info"), rotate=False)

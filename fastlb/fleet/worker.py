@@ -11,7 +11,7 @@ from ..args import RouterArgs
 from ..http.address import Address, bracketed
 from ..http.errors import StaleError
 from ..http.fetch import JSON, Reply, bearer, fetch
-from ..http.upstream import Pool
+from ..http.upstream import Message, Pool
 from ..policies import Role, Target
 from ..protocol.routes import Access
 from .breaker import CLOSED, HALF_OPEN, OPEN, Breaker, Record
@@ -266,23 +266,30 @@ class Worker:
         """A GET that is safe to repeat, and so may use a pooled connection. Raises OSError."""
         key = bearer(self._args.api_key) if self._args.api_key else self.client_key
         message = b"GET %b HTTP/1.1\r\n%b%b\r\n" % (target, self.host_line, key)
+        return await self._fetch_pooled(message, timeout or ASK_SECS)
+
+    async def _fetch_pooled(self, message: Message, timeout: float) -> Reply:
         try:
-            return await fetch(self.probes, message, timeout or ASK_SECS)
+            return await fetch(self.probes, message, timeout)
         except StaleError:
-            return await fetch(self.control, message, timeout or ASK_SECS)
+            return await fetch(self.control, message, timeout)
 
     async def call(
         self,
         method: str,
         target: bytes,
-        body: bytes | bytearray = b"",
+        body: bytes | bytearray | memoryview = b"",
         *,
         access: Access = "normal",
         headers: bytes = JSON,
         authorization: bytes = b"",
         timeout: float | None = None,
+        read_only: bool = False,
     ) -> Reply:
-        """One request, with the key that `access` wants or else the client's `authorization` line. Raises OSError."""
+        """One request, with the key that `access` wants or else the client's `authorization` line. Raises OSError.
+
+        A call that is `read_only` is safe to repeat, and so may use a pooled connection.
+        """
         args = self._args
         admin_key = (args.worker_admin_api_key or args.admin_api_key) if access in ("optional", "admin") else None
         ordinary = bearer(args.api_key) if args.api_key else authorization
@@ -290,7 +297,8 @@ class Worker:
         for key in [bearer(admin_key), *filter(None, [ordinary])] if admin_key else [ordinary]:
             head = b"%b %b HTTP/1.1\r\n%b%b%bcontent-length: %d\r\n\r\n"
             head %= (method.encode(), target, self.host_line, headers, key, len(body))
-            reply = await fetch(self.control, (head, body), timeout or args.request_timeout_secs)
+            message, limit = (head, body), timeout or args.request_timeout_secs
+            reply = await (self._fetch_pooled(message, limit) if read_only else fetch(self.control, message, limit))
             if reply.status != 401:
                 break
         return reply

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from ..http.errors import HttpError
 from ..protocol.bodies import read_body
+from ..protocol.splice import Data
 
 T = TypeVar("T")
 Document = dict[str, Any]
@@ -51,7 +52,7 @@ def invalid(field: str, why: str) -> HttpError:
     return HttpError(400, f"`{field}` {why}.")
 
 
-def document_in(body: bytes | bytearray) -> Document:
+def document_in(body: Data) -> Document:
     return supported(read_body(body, Document))
 
 

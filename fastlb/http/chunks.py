@@ -7,6 +7,7 @@ from .errors import FramingError
 
 LAST_CHUNK: Final = b"0\r\n\r\n"
 _MAX_LINE: Final = 8192
+_NO_LIMIT: Final = 2**60
 _SIZE_LINE: Final = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[^\r\n]*)?\r\n")
 _SIZE, _DATA_END, _TRAILER = range(3)
 
@@ -37,10 +38,11 @@ class ChunkDecoder:
     length, and drops trailers. It reads nothing past the end of the body.
     """
 
-    __slots__ = ("_expected", "_left", "_line", "_trailer_size", "done")
+    __slots__ = ("_expected", "_left", "_line", "_trailer_size", "done", "lines")
 
     def __init__(self) -> None:
         self.done = False
+        self.lines = 0  # It has read this many lines of framing, which are what takes time.
         self._expected = _SIZE
         self._left = self._trailer_size = 0
         self._line = b""
@@ -49,10 +51,10 @@ class ChunkDecoder:
     def between_chunks(self) -> bool:
         return self._expected == _SIZE and not self._line
 
-    def feed(self, data: bytes, at: int) -> tuple[bytes, int]:
-        """Return the payload in `data[at:]`, and the offset at which the body's bytes stop."""
+    def feed(self, data: bytes, at: int, most_lines: int = _NO_LIMIT) -> tuple[bytes, int]:
+        """Return the payload in `data[at:]`, and the offset at which the body ends or `lines` reaches `most_lines`."""
         pieces = []
-        while at < len(data) and not self.done:
+        while at < len(data) and not self.done and self.lines < most_lines:
             if self._left:
                 pieces.append(piece := data[at : at + self._left])
                 self._left -= len(piece)
@@ -65,6 +67,7 @@ class ChunkDecoder:
                 raise FramingError("a line of the chunk framing is too long")
             if line.endswith(b"\n"):
                 self._line = b""
+                self.lines += 1
                 self._take_line(line)
             else:
                 self._line = line

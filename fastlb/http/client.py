@@ -9,13 +9,13 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Final, Protocol, cast
 
+from .body import Body as Body
+from .body import Upload
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
 from .errors import FramingError, HttpError
 from .limits import Limits
 from .request import NO_HEAD, Head, HeadReader
 from .response import MAX_HEAD
-
-Body = bytes | bytearray
 
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES: Final = [f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode() for status in range(1000)]
@@ -24,11 +24,14 @@ _SMALL_BODY: Final = 4096  # A route that needs no body still accepts this many 
 _SLOWEST_UPLOAD: Final = 1024  # A body must arrive with at least this many bytes a second.
 _IDLE_SECS: Final = 600  # Clients keep idle connections for less time than this, so they close first.
 _LINGER_SECS: Final = 5
+_LINES_PER_TURN: Final = 4096  # A body of tiny chunks gives the loop a turn after this many lines of framing.
 _IDLE: Final = 0
 _HEAD: Final = 1
 _BODY: Final = 2
-_BUSY: Final = 3
-_CLOSING: Final = 4
+_PUT_OFF: Final = 3  # The rest of a read, which is in the backlog, waits for the next turn of the loop.
+_BUSY: Final = 4
+_CLOSING: Final = 5
+_SERVING: Final = (_BODY, _PUT_OFF, _BUSY)
 
 
 class Handler(Protocol):
@@ -81,8 +84,8 @@ class ClientConnection(asyncio.Protocol):
         self._deadline = limits.now + limits.timeout
         self._reader: HeadReader | None = None
         self._chunks: ChunkDecoder | None = None
-        self._body = bytearray()
-        self._body_left = 0
+        self._upload: Upload | None = None
+        self._body_left = self._most_lines = 0
         self._charged = 0  # This many bytes of the current body count against the server's limit.
         self._backlog = b""  # Pipelined requests wait here until the current one is answered.
         self._keep_alive = False
@@ -110,7 +113,7 @@ class ClientConnection(asyncio.Protocol):
                 self._read_body(data, 0)
             elif state == _HEAD:
                 self._read_head(data)
-            elif state == _BUSY:
+            elif state != _CLOSING:
                 self._backlog += data
                 if len(self._backlog) > MAX_HEAD:
                     self.transport.pause_reading()
@@ -144,6 +147,7 @@ class ClientConnection(asyncio.Protocol):
         limits.check_size(length)
         self._state, self._body_left, self._deadline = _BODY, length, limits.now + limits.timeout
         self._chunks = ChunkDecoder() if head.chunked else None
+        self._upload, self._most_lines = Upload(length), _LINES_PER_TURN
         if head.expects_continue:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self._read_body(data, at)
@@ -156,19 +160,31 @@ class ClientConnection(asyncio.Protocol):
             self._body_left -= len(payload)
             done = not self._body_left
         else:
-            payload, at = self._chunks.feed(data, at)
+            payload, at = self._chunks.feed(data, at, self._most_lines)
             done = self._chunks.done
-        assert self._handler is not None
+        upload = self._upload
+        assert self._handler is not None and upload is not None
         self._charge(len(payload))
-        self._body += payload
-        if len(self._body) > _SMALL_BODY and not self._handler.needs_body:
+        upload.add(payload)
+        if upload.size > _SMALL_BODY and not self._handler.needs_body:
             raise HttpError(413, f"This route takes no body over {_SMALL_BODY} bytes.")
         if done:
-            body, self._body = self._body, bytearray()
-            self._serve(self._handler, body, data[at:])
-        else:
-            earned = self._deadline + len(payload) / _SLOWEST_UPLOAD
-            self._deadline = min(earned, self._limits.now + self._limits.timeout)
+            self._upload = None
+            self._serve(self._handler, upload.body(), data[at:])
+            return
+        earned = self._deadline + len(payload) / _SLOWEST_UPLOAD
+        self._deadline = min(earned, self._limits.now + self._limits.timeout)
+        if at < len(data):  # The decoder has had its share of this turn.
+            self._state, self._backlog = _PUT_OFF, data[at:]
+            self.transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if self._state == _PUT_OFF and not self.transport.is_closing():
+            self._state, rest, self._backlog = _BODY, self._backlog, b""
+            self._most_lines += _LINES_PER_TURN
+            self.transport.resume_reading()
+            self.data_received(rest)
 
     def _charge(self, size: int) -> None:
         self._charged += size
@@ -180,7 +196,7 @@ class ClientConnection(asyncio.Protocol):
 
     def _refuse(self, error: HttpError) -> None:
         """Answer a request that was not read to its end, which leaves the connection unusable."""
-        self._state, self._keep_alive, self._reader, self._body = _CLOSING, False, None, bytearray()
+        self._state, self._keep_alive, self._reader, self._upload = _CLOSING, False, None, None
         if self._handler is None:
             self.head = NO_HEAD
             self._handler = self._handler_for(self.head, self)
@@ -225,10 +241,15 @@ class ClientConnection(asyncio.Protocol):
         return b"%b%b%b\r\n" % (_STATUS_LINES[200], headers, self._connection_header())
 
     def stream(self, head: bytes, payload: bytes, last: bool) -> None:
-        if not self.head.http10:
-            payload = chunk(payload) + LAST_CHUNK if last else chunk(payload)
-        if not self.transport.is_closing():
+        if self.transport.is_closing():
+            pass
+        elif self.head.http10:
             self.transport.write(head + payload)
+        elif len(payload) < COPY_LIMIT:
+            self.transport.write(head + (chunk(payload) + LAST_CHUNK if last else chunk(payload)))
+        else:
+            ending = b"\r\n" + LAST_CHUNK if last else b"\r\n"
+            self.transport.writelines((b"%b%x\r\n" % (head, len(payload)), payload, ending))
         if last:
             self._finish()
 
@@ -305,12 +326,12 @@ class ClientConnection(asyncio.Protocol):
     @property
     def busy(self) -> bool:
         """Whether a request is being received or answered, or the end of an answer is still unsent."""
-        return self._state in (_BODY, _BUSY) or self.transport.get_write_buffer_size() > 0
+        return self._state in _SERVING or self.transport.get_write_buffer_size() > 0
 
     async def progress(self) -> None:
         """Wait until a busy connection may have stopped being busy."""
         unsent = self.transport.get_write_buffer_size()
-        if unsent and self._state not in (_BODY, _BUSY) and not self.transport.is_closing():
+        if unsent and self._state not in _SERVING and not self.transport.is_closing():
             # With these limits the transport pauses writing now, and resumes once its buffer is empty.
             self.transport.set_write_buffer_limits(unsent - 1, 0)
         if self._progress is None:
@@ -332,7 +353,7 @@ class ClientConnection(asyncio.Protocol):
         elif len(self._backlog) > MAX_HEAD and not self.transport.is_closing() and self._has_hung_up():
             self.transport.abort()
         elif self._state != _BUSY and now > self._deadline:
-            if self._state in (_HEAD, _BODY):
+            if self._state in (_HEAD, _BODY, _PUT_OFF):
                 self._refuse(HttpError(408, "The request stalled: see --client-timeout-secs."))
             else:
                 self.transport.abort()

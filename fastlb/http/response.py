@@ -49,6 +49,11 @@ class Response:
         return not (self.status or self._head)
 
     @property
+    def left(self) -> int:
+        """How many bytes of the body are known to be still to come."""
+        return max(self._left, 0)
+
+    @property
     def between_chunks(self) -> bool:
         return self._chunks is not None and self._chunks.between_chunks
 

@@ -1,12 +1,16 @@
 """Rules for request bodies that the router and the gRPC bridge both follow."""
 
+import re
 from typing import TypeVar
 
 import msgspec
 
 from .fields import BadRequestError
+from .splice import Data
 
 T = TypeVar("T")
+
+_BLANK = re.compile(rb"\s*+")
 
 
 class AbortBody(msgspec.Struct):
@@ -16,10 +20,14 @@ class AbortBody(msgspec.Struct):
     abort_all: bool = False
 
 
-def read_body(body: bytes | bytearray, shape: type[T]) -> T:
+def is_blank(body: Data) -> bool:
+    return _BLANK.fullmatch(body) is not None
+
+
+def read_body(body: Data, shape: type[T]) -> T:
     """Read a body as leniently as SGLang does: an empty body is {}, and "2" is an integer. Raises BadRequestError."""
     try:
-        return msgspec.json.decode(body.strip() or b"{}", type=shape, strict=False)
+        return msgspec.json.decode(b"{}" if is_blank(body) else body, type=shape, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadRequestError(f"Bad request body: {error}") from None
 

@@ -15,9 +15,8 @@ from .merge import GenerateMerge, Merge, OpenAIMerge
 from .needs import rids_of, scope_of, wants_routed_experts, with_adapters, with_affinity, with_extras, with_top_logprobs
 from .request import NO_NEEDS, Body, Needs, OpaqueBody, RequestInfo, VertexBody
 from .routes import DialectName
-from .splice import GAP, cut_numbers, encode, extended, first_byte, is_set, items
-
-Data = bytes | bytearray
+from .splice import GAP, Data, cut_numbers, encode, extended, first_byte, is_set, items
+from .steps import LARGE
 
 # In the background an engine does not notice a closed connection, so the router could not end the other leg.
 _FOREGROUND: Final = b',"background":false'
@@ -46,7 +45,7 @@ class Dialect:
     carries_label = False  # The answers of both legs name their `weight_version`.
 
     def peek(self, data: Data) -> Fields:
-        return read_fields(data)
+        return _peek(data)
 
     def meant(self, fields: Fields) -> "Dialect":
         """The dialect of this very request, where a route takes several."""
@@ -61,8 +60,8 @@ class Dialect:
         """The edits that turn a request with n > 1 into one of its samples."""
         return samples.one_sample("seed", fields.seed, index)
 
-    def merge(self, info: RequestInfo, prefill: bytes, streamed: bool, decode_repeats_prompt_rows: bool) -> Merge:
-        return OpenAIMerge(info, prefill, streamed, decode_repeats_prompt_rows)
+    def merge(self, info: RequestInfo, decode_repeats_prompt_rows: bool) -> Merge:
+        return OpenAIMerge(info, decode_repeats_prompt_rows)
 
     def join(self, info: RequestInfo) -> Join:
         return OpenAIJoin(info)
@@ -111,7 +110,7 @@ class Generate(Dialect):
     wrapper = ""  # If set, the list of a batch's answers stands under this key.
 
     def peek(self, data: Data) -> Fields:
-        return _peek_past_numbers(data, "input_ids", b'"input_ids"')
+        return _peek_past_numbers(data, "input_ids", b'"input_ids"') or _peek(data)
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         token_ids = False
@@ -153,8 +152,8 @@ class Generate(Dialect):
         ]
         return b',"sampling_params":' + encode(copies if listed else copies[0])
 
-    def merge(self, info: RequestInfo, prefill: bytes, streamed: bool, decode_repeats_prompt_rows: bool) -> Merge:
-        return GenerateMerge(info, prefill, streamed, decode_repeats_prompt_rows, self.wrapper)
+    def merge(self, info: RequestInfo, decode_repeats_prompt_rows: bool) -> Merge:
+        return GenerateMerge(info, decode_repeats_prompt_rows, self.wrapper)
 
     def join(self, info: RequestInfo) -> Join:
         return GenerateJoin(info, self.wrapper)
@@ -203,7 +202,7 @@ class Chat(Dialect):
         if token_ids:
             prompt = memoryview(fields.input_ids)
         else:
-            prompt = b"".join((fields.tools, fields.messages)) if fields.tools else memoryview(fields.messages)
+            prompt = _prompt_of(fields.tools, fields.messages) if fields.tools else memoryview(fields.messages)
         limit = fields.max_completion_tokens if is_set(fields.max_completion_tokens) else fields.max_tokens
         needs, no_output = with_extras(NO_NEEDS, fields, limit), False
         if fields.logprobs and is_true(fields.logprobs):
@@ -217,7 +216,7 @@ class Completions(Dialect):
     carries_label = True
 
     def peek(self, data: Data) -> Fields:
-        return _peek_past_numbers(data, "prompt", b'"prompt"')
+        return _peek_past_numbers(data, "prompt", b'"prompt"') or _peek(data)
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         needs = with_top_logprobs(with_extras(NO_NEEDS, fields, fields.max_tokens), fields.logprobs)
@@ -243,7 +242,7 @@ class Responses(Dialect):
         needs = _RESPONSES._replace(stores=not fields.store or is_true(fields.store), prefers_plain=background)
         needs = with_top_logprobs(needs, fields.top_logprobs)
         needs = with_affinity(needs, fields.previous_response_id, "previous_response_id")
-        prompt = b"".join((fields.tools, fields.instructions, fields.input))
+        prompt = _prompt_of(fields.tools, fields.instructions, fields.input)
         return _info(fields, fields.request_id, needs), Body(data, fields, prompt, _FOREGROUND if background else b"")
 
     def stored_id(self, answer: bytes) -> str | None:
@@ -265,7 +264,7 @@ class Messages(Dialect):
     last_event = b""
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
-        prompt = b"".join((fields.tools, fields.system, fields.messages))
+        prompt = _prompt_of(fields.tools, fields.system, fields.messages)
         return _info(fields, fields.rid, _MESSAGES), Body(data, fields, prompt, b"")
 
     def error_body(self, status: int, message: str) -> bytes:
@@ -357,18 +356,34 @@ def _sampling_of(given: Raw) -> list[Sampling]:
         return [_NO_SAMPLING]
 
 
-def _peek_past_numbers(data: Data, name: str, key: bytes) -> Fields:
+def _prompt_of(*parts: Raw) -> bytes | memoryview:
+    """What a policy sees of a prompt in several fields. A huge field stands for all, since a copy would take long."""
+    for part in parts:
+        if len(part) > 8 * LARGE:
+            return memoryview(part)
+    return b"".join(parts)
+
+
+def _peek(data: Data) -> Fields:
+    if len(data) > LARGE:
+        for name in ("input_ids", "input", "input_embeds"):
+            if fields := _peek_past_numbers(data, name, b'"%b"' % name.encode()):
+                return fields
+    return read_fields(data)
+
+
+def _peek_past_numbers(data: Data, name: str, key: bytes) -> Fields | None:
     """Read the fields, and cross the token ids under `key` without looking at each."""
     if cut := cut_numbers(data, key):
         try:
             fields = read_fields(cut[0])
         except msgspec.DecodeError:
-            pass  # The reading below says what is wrong with the body as it was sent.
+            pass  # A plain reading says what is wrong with the body as it was sent.
         else:
             if getattr(fields, name) == GAP:
                 setattr(fields, name, cut[1])
                 return fields
-    return read_fields(data)
+    return None
 
 
 def _nested_error(status: int, message: str) -> bytes:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from .steps import LARGE, Piece, Steps, sliced
+
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
 # /v1/responses and /v1/messages send these before the engine has produced anything.
@@ -26,16 +28,32 @@ def is_preamble(events: bytes | bytearray) -> bool:
     return _PREAMBLE.fullmatch(events) is not None
 
 
-def split(events: bytes) -> Iterator[tuple[bytes, bytes]]:
+def split(events: bytes) -> Iterator[tuple[bytes, Piece]]:
     """For each event: its lines before the data, and its data. SGLang writes one data line per event."""
     before, at = b"", 0
     while at < len(events):
         end = events.find(b"\n", at) + 1 or len(events)
         if events.startswith(b"data:", at):
-            yield before, events[at + 5 : end].strip()
+            yield before, events[at + 5 : end].strip() if end - at < LARGE else _data_view(events, at + 5, end)
             before = b""
         elif end - at > 2:
             before += events[at:end]
+        at = end
+
+
+def _data_view(events: bytes, start: int, end: int) -> memoryview:
+    """Large data is not copied."""
+    ending = events[end - 2 : end]
+    return memoryview(events)[start + events.startswith(b" ", start) : end - len(ending) + len(ending.rstrip())]
+
+
+def portions(events: bytes, size: int) -> Steps:
+    """The same events, in pieces that end with an event and are not much over `size`."""
+    at = 0
+    while at < len(events):
+        found = events.find(b"\n\n", at + size)
+        end = len(events) if found < 0 else found + 2
+        yield from sliced(memoryview(events)[at:end])
         at = end
 
 

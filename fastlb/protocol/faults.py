@@ -1,15 +1,20 @@
 """Finding what a worker says inside a 200: a failure, or the label of its weights."""
 
+import re
 from typing import Any, Final, NamedTuple
 
 import orjson
 
 from . import events
+from .steps import LARGE
 
 ABORTED: Final = 0  # This stands for the status of a request that /abort_request or a pause ended.
 _LABEL_KEY: Final = b'"weight_version":"'
 _LARGE: Final = 4096
 _MAX_HOPS: Final = 16
+WINDOW: Final = 2**16  # An error event, a reason to finish and a label are each shorter than this.
+_REASON_KEY: Final = b'"finish_reason"'
+_ABORT_REASON: Final = re.compile(rb'"finish_reason":\s*("abort"|\{(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\})')
 _ANTHROPIC_TYPES: Final = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -30,7 +35,14 @@ class Fault(NamedTuple):
 
 def fault_in(body: bytes, streamed: bool) -> Fault | None:
     """The failure that a worker's 200 holds, if any."""
-    aborted = b'"abort"' in body if len(body) < _LARGE else _holds_abort(body)
+    if len(body) < _LARGE:
+        aborted = b'"abort"' in body
+    elif len(body) <= LARGE:
+        aborted = _holds_abort(body)
+    elif streamed:  # An error event comes first or last.
+        return fault_in(body[:WINDOW], True) or abort_in(body) or fault_in(body[-WINDOW:], True)
+    else:
+        return abort_in(body)
     if not (aborted or b'"error"' in (body if streamed else body[:1024])):
         return None
     for text in (data for _, data in events.split(body)) if streamed else (body,):
@@ -43,13 +55,43 @@ def fault_in(body: bytes, streamed: bool) -> Fault | None:
     return None
 
 
+def abort_in(part: bytes) -> Fault | None:
+    """The failure in any part of an answer that is too large to parse, and so too large to be only an error."""
+    at = _find_key(part, _REASON_KEY, 0)
+    while at >= 0:
+        reason = _ABORT_REASON.match(part, at, at + WINDOW)
+        if reason and b'"abort"' in reason[1] and (fault := fault_in(b"{%b}" % reason[0], False)):
+            return fault
+        at = _find_key(part, _REASON_KEY, at + 1)
+    return None
+
+
 def label_in(answer: bytes) -> bytes | None:
     """The first `weight_version` in an answer, as JSON spells it. Generated text has its quotes escaped."""
-    at = answer.find(_LABEL_KEY)
+    at = answer.find(_LABEL_KEY) if len(answer) <= LARGE else _label_at(answer)
     if at < 0:
         return None
     at += len(_LABEL_KEY)
-    return answer[at : answer.find(b'"', at)]
+    end = answer.find(b'"', at)
+    return answer[at:end] if end >= 0 else None
+
+
+def _label_at(large: bytes) -> int:
+    """/generate has its label near the start, and OpenAI's routes have it near the end."""
+    for start in (0, len(large) - WINDOW):
+        if (at := large.find(_LABEL_KEY, start, start + WINDOW)) >= 0:
+            return at
+    return _find_key(large, _LABEL_KEY, 0)
+
+
+def _find_key(answer: bytes, key: bytes, at: int) -> int:
+    """Find a key that has an underscore. Numbers and base64 have none, and a search for one byte crosses them fast."""
+    while (underscore := answer.find(b"_", at)) >= 0:
+        found = answer.find(key, max(underscore - len(key), at), underscore + WINDOW + len(key))
+        if found >= 0:
+            return found
+        at = underscore + WINDOW
+    return -1
 
 
 def spelled_label(version: str) -> bytes:

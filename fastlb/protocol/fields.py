@@ -3,6 +3,7 @@
 Each stays raw: a field that is absent is empty, and so false.
 """
 
+import re
 from contextlib import suppress
 from functools import cache
 
@@ -14,6 +15,8 @@ from .splice import decode, items
 ABSENT = Raw()
 MAX_PROMPTS = 16384  # This is four times the engine's default limit.
 _SMALL = 2**18  # A value of this many bytes has too few items to do harm.
+_FIRST_LIST = re.compile(rb"\[\s*(?=\[\s*\d)")
+_LIST_END = re.compile(rb"\](?:\s*,\s*(?=\[)|\s*(\]\Z)|())")  # The next list, the end, or something else follows.
 _JSON_TRUE, _JSON_FALSE = Raw(b"true"), Raw(b"false")
 _TRUE = frozenset((b"true", b"1", b"1.0", b"on", b"t", b"y", b"yes"))
 
@@ -140,10 +143,27 @@ def batch_items(batch: Raw) -> list[Raw]:
         found = items(batch)
         if len(found) <= MAX_PROMPTS:
             return found
+    elif lists := _lists_of_ids(batch):
+        return lists
     else:
         with suppress(msgspec.ValidationError):
             return list(filter(None, msgspec.structs.astuple(_bounded_list().decode(batch))))
     raise BadRequestError(f"A batch may hold at most {MAX_PROMPTS} prompts.")
+
+
+def _lists_of_ids(batch: Raw) -> list[Raw] | None:
+    """Split a batch of token ids at its brackets, without reading a number. The worker validates those."""
+    view, lists = memoryview(batch), list[Raw]()
+    if not (last := _FIRST_LIST.match(view)):
+        return None
+    for end in _LIST_END.finditer(view):
+        if end[2] is not None or len(lists) == MAX_PROMPTS:
+            break
+        lists.append(Raw(view[last.end() : end.start() + 1]))
+        if end[1]:
+            return lists
+        last = end
+    return None
 
 
 @cache

@@ -4,13 +4,17 @@ Each sample is the whole request with n = 1, so prompt p of sample s has index p
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Raw
 
 from . import events
 from .request import RequestInfo
-from .splice import Members, decode, encode, is_set, items, members, objects
+from .splice import Members, decode, is_set, items, members, objects
+from .steps import Piece, Steps, Work, each, encoded, encoded_event
+
+_EMPTY = (Raw(b"null"), Raw(b"[]"), Raw(b"{}"))
 
 
 class Join(ABC):
@@ -20,27 +24,36 @@ class Join(ABC):
         self.failed = False  # A stream held an error event, after which the client gets no more output.
         self._info = info
 
-    @abstractmethod
-    def whole(self, answers: list[bytes]) -> bytes: ...
+    def whole(self, answers: list[bytes]) -> Steps:
+        yield from encoded((yield from self._whole(answers)), sum(map(len, answers)))
 
     @abstractmethod
-    def _event(self, sample: int, before: bytes, document: Members) -> bytes: ...
+    def _whole(self, answers: list[bytes]) -> Work[object]: ...
 
-    def events(self, sample: int, stream: bytes) -> bytes:
-        out = []
+    @abstractmethod
+    def _event(self, sample: int, before: bytes, document: Members) -> object:
+        """The document that the client gets for this one, if any."""
+
+    def events(self, sample: int, stream: bytes, ends: bool) -> bytes:
+        """With `ends`, or after an error event, the output holds the end of the client's stream."""
+        out: list[Piece] = []
         for before, data in events.split(stream):
             if data == events.DONE:
                 continue
             document = members(data)
             if is_set(document.get("error")):
                 self.failed = True
-                out.append(events.event(before, data))
-            else:
-                out.append(self._event(sample, before, document))
+                out.append(events.event(before, bytes(data)))
+            elif joined := self._event(sample, before, document):
+                out += encoded_event(before, joined, len(data))
+        if ends and not self.failed:
+            out += self._closing_events()
+        if ends or self.failed:
+            out.append(events.DONE_EVENT)
         return b"".join(out)
 
-    def ending(self) -> bytes:
-        return events.DONE_EVENT
+    def _closing_events(self) -> Iterable[Piece]:
+        return ()
 
     def _indexed(self, item: Members, sample: int) -> dict[str, object]:
         prompt = int(bytes(item["index"])) if "index" in item else 0
@@ -52,17 +65,18 @@ class GenerateJoin(Join):
         super().__init__(info)
         self._wrapper = wrapper
 
-    def whole(self, answers: list[bytes]) -> bytes:
+    def _whole(self, answers: list[bytes]) -> Work[object]:
         if key := self._wrapper:
             if answers[0] == b"[]":
-                return b"[]"
-            return encode({key: _by_prompt([items(members(answer)[key]) for answer in answers])})
+                return []
+            lists = [document[key] for document in (yield from each(members, answers))]
+            return {key: _by_prompt((yield from each(items, lists)))}
         if self._info.batch:
-            return encode(_by_prompt([items(answer) for answer in answers]))
-        return b"[%b]" % b",".join(answers)
+            return _by_prompt((yield from each(items, answers)))
+        return list(map(Raw, answers))
 
-    def _event(self, sample: int, before: bytes, document: Members) -> bytes:
-        return events.event(before, encode(self._indexed(document, sample)))
+    def _event(self, sample: int, before: bytes, document: Members) -> object:
+        return self._indexed(document, sample)
 
 
 class OpenAIJoin(Join):
@@ -71,44 +85,40 @@ class OpenAIJoin(Join):
         # A stream's closing chunks wait here, by their lines before the data and their kind, and then by sample.
         self._closing: dict[tuple[bytes, str], dict[int, Members]] = {}
 
-    def whole(self, answers: list[bytes]) -> bytes:
-        documents = [members(answer) for answer in answers]
-        by_sample = [objects(document["choices"]) for document in documents]
+    def _whole(self, answers: list[bytes]) -> Work[object]:
+        documents = yield from each(members, answers)
+        by_sample = yield from each(objects, [document["choices"] for document in documents])
         choices = [choice | {"index": index} for index, choice in enumerate(_by_prompt(by_sample))]
-        joined = _summed(documents)
-        if is_set(joined.get("sglext")):  # With n > 1 the engine lists these details even if there are none.
-            joined["sglext"] = Raw(encode({"spec_tokens_details": [], **members(joined["sglext"])}))
-        return encode({**joined, "choices": choices})
+        joined = yield from _summed(documents)
+        if isinstance(joined.get("sglext"), dict):  # With n > 1 the engine lists these details even if there are none.
+            joined["sglext"] = {"spec_tokens_details": [], **joined["sglext"]}
+        return {**joined, "choices": choices}
 
-    def _event(self, sample: int, before: bytes, document: Members) -> bytes:
+    def _event(self, sample: int, before: bytes, document: Members) -> object:
         if choices := objects(document["choices"]):
-            indexed = [self._indexed(choice, sample) for choice in choices]
-            return events.event(before, encode({**document, "choices": indexed}))
+            return {**document, "choices": [self._indexed(choice, sample) for choice in choices]}
         kind = "sglext" if is_set(document.get("sglext")) else "usage"
         self._closing.setdefault((before, kind), {})[sample] = document
-        return b""
+        return None
 
-    def ending(self) -> bytes:
-        closing = [] if self.failed else sorted(self._closing.items(), key=lambda entry: entry[0][::-1])
-        chunks = [
-            events.event(before, encode(_summed([document for _, document in sorted(by_sample.items())])))
-            for (before, _), by_sample in closing
-        ]
-        return b"".join(chunks) + events.DONE_EVENT
+    def _closing_events(self) -> Steps:
+        for (before, _), by_sample in sorted(self._closing.items(), key=lambda entry: entry[0][::-1]):
+            documents = [document for _, document in sorted(by_sample.items())]
+            yield from encoded_event(before, (yield from _summed(documents)), sum(map(len, documents[0].values())))
 
 
 def _by_prompt(by_sample: list[list[Any]]) -> list[Any]:
     return [item for samples in zip(*by_sample, strict=True) for item in samples]
 
 
-def _summed(documents: list[Members]) -> Members:
+def _summed(documents: list[Members]) -> Work[dict[str, Any]]:
     """The first document, with the usage and the extension fields of all."""
-    first = dict(documents[0])
+    first: dict[str, Any] = dict(documents[0])
     if is_set(first.get("usage")):
-        first["usage"] = Raw(encode(_usage([decode(document["usage"]) for document in documents])))
+        first["usage"] = _usage([decode(document["usage"]) for document in documents])
     if is_set(first.get("sglext")):
-        extensions = [decode(document["sglext"]) for document in documents if is_set(document.get("sglext"))]
-        first["sglext"] = Raw(encode(_extension(extensions)))
+        given = [document["sglext"] for document in documents if is_set(document.get("sglext"))]
+        first["sglext"] = yield from _extension((yield from each(members, given)))
     return first
 
 
@@ -125,11 +135,13 @@ def _usage(usages: list[dict[str, Any]]) -> dict[str, Any]:
     return total
 
 
-def _extension(extensions: list[dict[str, Any]]) -> dict[str, Any]:
+def _extension(extensions: list[Members]) -> Work[dict[str, object]]:
     """Two fields have an entry per choice; the others describe the first."""
-    joined = dict(extensions[0])
-    if joined.get("output_ids"):
-        joined["output_ids"] = [ids for extension in extensions for ids in extension["output_ids"]]
-    if joined.get("spec_tokens_details"):
+    first = extensions[0]
+    joined: dict[str, object] = dict(first)
+    if "output_ids" in first and first["output_ids"] not in _EMPTY:
+        by_sample = yield from each(items, [extension["output_ids"] for extension in extensions])
+        joined["output_ids"] = [ids for listed in by_sample for ids in listed]
+    if "spec_tokens_details" in first and first["spec_tokens_details"] not in _EMPTY:
         joined["spec_tokens_details"] = [extension.get("spec_tokens_details") for extension in extensions]
     return joined

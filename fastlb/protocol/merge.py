@@ -1,15 +1,17 @@
 """Putting what only prefill knows into decode's answer. Floats are moved as bytes, never parsed or printed."""
 
-import base64
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
 from msgspec import Raw
 
 from . import events
+from .experts import joined_rows
 from .request import RequestInfo
-from .splice import GAP, NULL, Members, cut_numbers, decode, encode, is_set, items, members, objects
+from .splice import GAP, NULL, Members, cut_numbers, encode, is_set, items, members, objects
+from .steps import LARGE, PAUSE, Piece, Spelled, Steps, Work, each, encoded, encoded_event
 
 _ZERO, _NONE = Raw(b"0"), Raw(b"[]")
 _ABORT = Raw(b'"abort"')
@@ -28,62 +30,87 @@ _read_item = msgspec.json.Decoder(_Item).decode
 class Merge(ABC):
     """Holds prefill's part of one answer, and adds it to decode's whole answer or to each of its events.
 
-    An answer of another shape than SGLang's raises one of MISSHAPEN.
+    All work is done in steps (see steps.py), and those of `read_prefill` must have ended before any others start. An
+    answer of another shape than SGLang's makes a step raise one of MISSHAPEN.
     """
 
     def __init__(self, decode_repeats_prompt_rows: bool) -> None:
         self._repeats = decode_repeats_prompt_rows
+        self._added = 0  # The merge adds at most this many bytes to an answer or an event.
 
     @abstractmethod
-    def whole(self, answer: bytes) -> bytes: ...
+    def read_prefill(self, answer: bytes, streamed: bool) -> Steps: ...
 
     @abstractmethod
-    def _event(self, before: bytes, data: bytes) -> bytes: ...
+    def whole(self, answer: bytes) -> Steps: ...
 
-    def events(self, stream: bytes) -> bytes:
-        return b"".join([self._event(before, data) for before, data in events.split(stream)])
+    @abstractmethod
+    def _event(self, before: bytes, data: Piece) -> Steps: ...
 
-    def _join_experts(self, prefill: Members, into: Members) -> None:
-        if not is_set(ours := prefill.get("routed_experts")):
-            return
-        assert ours is not None
-        prompt_rows = base64.b64decode(decode(ours))
-        later_rows = base64.b64decode(decode(into.get("routed_experts", NULL)) or "")
-        rows = prompt_rows + (later_rows[len(prompt_rows) :] if self._repeats else later_rows)
-        into["routed_experts"] = Raw(b'"%b"' % base64.b64encode(rows))
+    def events(self, stream: bytes) -> Steps:
+        for before, data in events.split(stream):
+            yield from self._event(before, data)
+
+    def _with_experts(self, prefill: Members, into: Members) -> Mapping[str, object]:
+        if not is_set(prompt_rows := prefill.get("routed_experts", NULL)):
+            return into
+        rows = joined_rows(prompt_rows, into.get("routed_experts", NULL), self._repeats)
+        return {**into, "routed_experts": Spelled(rows)}
 
 
 class GenerateMerge(Merge):
-    def __init__(self, info: RequestInfo, prefill: bytes, streamed: bool, repeats: bool, wrapper: str) -> None:
+    def __init__(self, info: RequestInfo, repeats: bool, wrapper: str) -> None:
         super().__init__(repeats)
         self._wrapper, self._batch = wrapper, info.batch
-        if streamed:
-            found = [_cut_item(data) for _, data in events.split(prefill) if data != events.DONE]
-            self._prefill = {item.index: item.meta_info for item in found}
-        elif self._batch:
-            self._prefill = {at: _cut_item(bytes(item)).meta_info for at, item in enumerate(self._items(prefill))}
-        else:
-            self._prefill = {0: _cut_item(prefill).meta_info}
+        self._prefill: dict[int, Members] = {}
 
-    def _items(self, answer: bytes) -> list[Raw]:
+    def read_prefill(self, answer: bytes, streamed: bool) -> Steps:
+        texts: Iterable[Piece | Raw] = [answer]
+        if streamed:
+            texts = (data for _, data in events.split(answer) if data != events.DONE)
+        elif self._batch:
+            texts = yield from self._items(answer)
+        for at, text in enumerate(texts):
+            item = _cut_item(text)
+            self._prefill[item.index if streamed else at] = item.meta_info
+            self._added = max(self._added, len(text))
+            yield PAUSE
+
+    def _items(self, answer: bytes) -> Work[list[Raw]]:
         if answer == b"[]":
             return []
-        return items(members(answer)[self._wrapper] if self._wrapper else answer)
+        listed = members(answer)[self._wrapper] if self._wrapper else answer
+        yield PAUSE
+        found = items(listed)
+        yield PAUSE
+        return found
 
-    def whole(self, answer: bytes) -> bytes:
+    def whole(self, answer: bytes) -> Steps:
         if not self._batch:
-            return self._merged(answer, 0)
-        merged = [Raw(self._merged(item, at)) for at, item in enumerate(self._items(answer))]
-        return encode({self._wrapper: merged} if self._wrapper and merged else merged)
+            yield from self._whole_item(answer, 0)
+            return
+        found = yield from self._items(answer)
+        merged = [Spelled(self._whole_item(item, at)) for at, item in enumerate(found)]
+        yield from encoded({self._wrapper: merged} if self._wrapper and merged else merged, LARGE)
 
-    def _event(self, before: bytes, data: bytes) -> bytes:
-        return events.event(before, data if data == events.DONE else self._merged(data, None))
+    def _whole_item(self, text: bytes | Raw, index: int) -> Steps:
+        yield from encoded((yield from self._merged(text, index)), len(text) + self._added)
 
-    def _merged(self, text: bytes | Raw, index: int | None) -> bytes:
-        item = members(text)
+    def _event(self, before: bytes, data: Piece) -> Steps:
+        if data == events.DONE:
+            yield events.event(before, events.DONE)
+        else:
+            yield from encoded_event(before, (yield from self._merged(data, None)), len(data) + self._added)
+
+    def _merged(self, text: Piece | Raw, index: int | None) -> Work[object]:
+        item, is_large = members(text), len(text) > LARGE
         if "meta_info" not in item:  # The item is an error.
-            return bytes(text)
+            return Raw(text)
+        if is_large:
+            yield PAUSE
         meta = members(item["meta_info"])
+        if is_large:
+            yield PAUSE
         prefill = self._prefill[int(bytes(item.get("index", _ZERO))) if index is None else index]
         for key, value in prefill.items():
             if key.startswith("input_"):
@@ -91,6 +118,7 @@ class GenerateMerge(Merge):
         if "output_token_ids_logprobs" in meta:
             rows, first = items(meta["output_token_ids_logprobs"]), items(prefill["output_token_ids_logprobs"])
             if rows and rows[0] in _EMPTY_ROWS:
+                yield PAUSE
                 meta["output_token_ids_logprobs"] = Raw(encode(first[:1] + rows[1:]))
         if meta.get("completion_tokens") == _ZERO and "output_token_logprobs" in meta:
             meta["output_token_logprobs"] = _NONE
@@ -99,16 +127,17 @@ class GenerateMerge(Merge):
         if _is_aborted_without_output(meta):
             meta.pop("routed_experts", None)  # A trainer could match the prompt's rows to no token.
         elif "routed_experts" in prefill and ("routed_experts" in meta or is_set(meta.get("finish_reason"))):
-            self._join_experts(prefill, meta)
-        return encode({**item, "meta_info": meta})
+            return {**item, "meta_info": self._with_experts(prefill, meta)}
+        return {**item, "meta_info": meta}
 
 
 def _is_aborted_without_output(meta: Members) -> bool:
     return meta.get("completion_tokens", _ZERO) == _ZERO and b'"abort"' in bytes(meta.get("finish_reason", NULL))
 
 
-def _cut_item(text: bytes) -> _Item:
-    if cut := cut_numbers(text, b'"input_token_logprobs"'):
+def _cut_item(text: Piece | Raw) -> _Item:
+    searchable = isinstance(text, bytes) or len(text) < 16 * LARGE  # A larger copy would be a long step itself.
+    if searchable and (cut := cut_numbers(bytes(text), b'"input_token_logprobs"')):
         with suppress(msgspec.DecodeError):
             item = _read_item(cut[0])
             if item.meta_info.get("input_token_logprobs") == GAP:
@@ -118,66 +147,88 @@ def _cut_item(text: bytes) -> _Item:
 
 
 class OpenAIMerge(Merge):
-    def __init__(self, info: RequestInfo, prefill: bytes, streamed: bool, repeats: bool) -> None:
+    def __init__(self, info: RequestInfo, repeats: bool) -> None:
         super().__init__(repeats)
         self._echoes, self._no_output = info.echoes, info.no_output
         self._choices: dict[bytes, Members] = {}  # Prefill's first choice of each index waits here for decode's.
         self._extension: Members = {}
         self._last: Members = {}
-        for text in [data for _, data in events.split(prefill) if data != events.DONE] if streamed else [prefill]:
-            answer = members(text)
-            for choice in objects(answer["choices"]):
+
+    def read_prefill(self, answer: bytes, streamed: bool) -> Steps:
+        self._added = len(answer)
+        for text in (data for _, data in events.split(answer) if data != events.DONE) if streamed else [answer]:
+            document = members(text)
+            yield PAUSE
+            for choice in objects(document["choices"]):
                 self._choices.setdefault(bytes(choice["index"]), choice)
-            if is_set(answer.get("sglext")) and "routed_experts" in (extension := members(answer["sglext"])):
+            yield PAUSE
+            if is_set(document.get("sglext")) and "routed_experts" in (extension := members(document["sglext"])):
                 self._extension = extension
 
-    def whole(self, answer: bytes) -> bytes:
+    def whole(self, answer: bytes) -> Steps:
         document = members(answer)
+        yield PAUSE
         given = objects(document["choices"])
+        yield PAUSE
         if given and given[0].get("finish_reason") == _ABORT and not _tokens_in(document):
-            return answer  # A trainer could match prefill's part to no token.
-        choices = [self._choice(choice) for choice in given]
-        self._extend(document)
-        return encode({**document, "choices": choices})
+            yield answer  # A trainer could match prefill's part to no token.
+            return
+        choices = yield from self._merged(given)
+        yield from encoded({**self._extended(document), "choices": choices}, len(answer) + self._added)
 
-    def _event(self, before: bytes, data: bytes) -> bytes:
-        document = {} if data == events.DONE else members(data)
+    def _event(self, before: bytes, data: Piece) -> Steps:
+        document, size = {} if data == events.DONE else members(data), len(data) + self._added
+        if len(data) > LARGE:
+            yield PAUSE
         if choices := objects(document.get("choices", _NONE)):
             if not self._last and choices[0].get("finish_reason") == _ABORT:
                 self._extension = {}  # The abort came before any output.
             self._last = document
             if self._no_output and is_set(choices[0].get("logprobs")):
-                return b""
+                yield PAUSE
+                return
             if self._echoes and any(bytes(choice["index"]) in self._choices for choice in choices):
-                data = encode({**document, "choices": [self._choice(choice) for choice in choices]})
+                yield from encoded_event(before, {**document, "choices": (yield from self._merged(choices))}, size)
+                return
         elif self._extension and is_set(document.get("sglext")):
-            self._extend(document)
-            data = encode(document)
+            yield from encoded_event(before, self._extended(document), size)
+            return
         elif self._extension and "error" not in document:  # After one token decode has no rows, and no chunk for them.
-            chunk = {**self._last, "choices": _NONE, "usage": NULL}
-            self._extend(chunk)
-            return events.event(b"", encode(chunk)) + events.event(before, data)
-        return events.event(before, data)
+            yield from encoded_event(b"", self._extended({**self._last, "choices": _NONE, "usage": NULL}), size)
+        yield from encoded_event(before, Raw(data), len(data))
 
-    def _extend(self, document: Members) -> None:
-        if self._extension:
-            extension = members(document["sglext"]) if is_set(document.get("sglext")) else {}
-            self._join_experts(self._extension, extension)
-            document["sglext"], self._extension = Raw(encode(extension)), {}
+    def _extended(self, document: Members) -> Mapping[str, object]:
+        if not self._extension:
+            return document
+        prefill, self._extension = self._extension, {}
+        extension = members(document["sglext"]) if is_set(document.get("sglext")) else {}
+        return {**document, "sglext": self._with_experts(prefill, extension)}
 
-    def _choice(self, choice: Members) -> Members:
-        prefill = self._choices.pop(bytes(choice["index"]), {})
-        if self._echoes and is_set(prefill.get("logprobs")):
-            prompt, output = members(prefill["logprobs"]), members(choice["logprobs"])
-            joined = {key: items(prompt[key])[:-1] + items(values) for key, values in output.items()}
-            choice["logprobs"] = Raw(encode(joined))
-        if self._no_output and is_set(choice.get("logprobs")):
-            choice["logprobs"] = Raw(b'{"content":[]}')
-        if is_set(choice.get("meta_info")) and is_set(prefill.get("meta_info")):
-            meta = members(choice["meta_info"])
-            self._join_experts(members(prefill["meta_info"]), meta)
-            choice["meta_info"] = Raw(encode(meta))
-        return choice
+    def _merged(self, choices: list[Members]) -> Work[list[dict[str, object]]]:
+        merged: list[dict[str, object]] = []
+        for choice in choices:
+            prefill, edits = self._choices.pop(bytes(choice["index"]), {}), dict[str, object]()
+            if self._echoes and is_set(prefill.get("logprobs")):
+                edits["logprobs"] = yield from _echoed(prefill["logprobs"], choice["logprobs"])
+            if self._no_output and is_set(choice.get("logprobs")):
+                edits["logprobs"] = {"content": []}
+            if is_set(choice.get("meta_info")) and is_set(prefill.get("meta_info")):
+                prompt, output = yield from each(members, (prefill["meta_info"], choice["meta_info"]))
+                edits["meta_info"] = self._with_experts(prompt, output)
+            merged.append({**choice, **edits})
+            yield PAUSE
+        return merged
+
+
+def _echoed(prefill: Raw, decode: Raw) -> Work[Members]:
+    """The logprobs of the prompt, and then those of the output. Both workers have the first token's."""
+    prompt, output = yield from each(members, (prefill, decode))
+    joined = {}
+    for key, values in output.items():
+        earlier, later = yield from each(items, (prompt[key], values))
+        joined[key] = Raw(encode(earlier[:-1] + later))
+        yield PAUSE
+    return joined
 
 
 def _tokens_in(answer: Members) -> bool:

@@ -20,6 +20,8 @@ def rids_of(given: Raw, size: int, batch: bool) -> tuple[str, ...]:
         return ()
     if len(given) * (size if first_byte(given) == b'"' else 1) > _MAX_RIDS:
         raise BadRequestError(f"The rids of all prompts together may take at most {_MAX_RIDS} bytes.")
+    if first_byte(given) == b"[":
+        batch_items(given)  # This refuses more rids than a batch can have.
     rid = decode(given)
     if isinstance(rid, str):
         return (rid, *item_rids(rid, size)) if batch else (rid,)

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 from msgspec import Raw
 
 from .fields import ABSENT, Fields
-from .splice import EMPTY_OBJECT, extended
+from .splice import EMPTY_OBJECT, Data, extended
 
 _NO_FIELDS: Final = Fields()
 _NO_BYTES: Final = memoryview(b"")
@@ -67,7 +67,7 @@ class RequestInfo:
 class Body:
     """The client's bytes. A worker gets `prefix` and then `tail(edits)`, so all legs share one copy of the prompt."""
 
-    def __init__(self, data: bytes | bytearray, fields: Fields, prompt: bytes | memoryview, pair_edits: bytes) -> None:
+    def __init__(self, data: Data, fields: Fields, prompt: bytes | memoryview, pair_edits: bytes) -> None:
         self.prefix = memoryview(data)[: self._end(data)]
         self.fields = fields
         self.prompt = prompt
@@ -75,8 +75,8 @@ class Body:
         self._edits = fields.neutralised()
         self._empty = not (prompt or self._edits) and EMPTY_OBJECT.match(data) is not None
 
-    def _end(self, data: bytes | bytearray) -> int:
-        return data.rindex(b"}")
+    def _end(self, data: Data) -> int:
+        return data.rfind(b"}")
 
     @property
     def copied(self) -> int:
@@ -99,9 +99,7 @@ class Body:
 class VertexBody(Body):
     """Vertex takes the router's fields inside `parameters`, so the tail repeats that object."""
 
-    def __init__(
-        self, data: bytes | bytearray, fields: Fields, prompt: memoryview, pair_edits: bytes, parameters: Raw
-    ) -> None:
+    def __init__(self, data: Data, fields: Fields, prompt: memoryview, pair_edits: bytes, parameters: Raw) -> None:
         super().__init__(data, fields, prompt, pair_edits)
         self._parameters = parameters
 
@@ -120,10 +118,10 @@ class VertexBody(Body):
 class OpaqueBody(Body):
     """These bytes need not be JSON, so a worker gets them unchanged."""
 
-    def __init__(self, data: bytes | bytearray) -> None:
+    def __init__(self, data: Data) -> None:
         super().__init__(data, _NO_FIELDS, b"", b"")
 
-    def _end(self, data: bytes | bytearray) -> int:
+    def _end(self, data: Data) -> int:
         return len(data)
 
     def _closing(self, edits: bytes) -> bytes:

@@ -2,10 +2,14 @@
 
 import re
 import secrets
+from mmap import mmap
 
 import msgspec
 from msgspec import Raw
 
+from .steps import LARGE
+
+Data = bytes | bytearray | mmap  # A request's body comes as one of these.
 Members = dict[str, Raw]
 
 encode = msgspec.json.Encoder().encode
@@ -38,13 +42,16 @@ def extended(document: bytes | Raw, edits: bytes) -> bytes:
     return text[: text.rindex(b"}")] + edits + b"}"
 
 
-def cut_numbers(document: bytes | bytearray, key: bytes) -> tuple[bytes, Raw] | None:
+def cut_numbers(document: Data, key: bytes) -> tuple[bytes, Raw] | None:
     """The document with GAP for the array under the first `key`, and that array, if it holds no string or object.
 
     Even a parser that builds nothing takes 30 times longer over numbers than a search for the next quote.
     The caller must check that the field it means reads as GAP: this key may be a nested one, or a duplicate.
     """
     at = document.find(key, 0, _KEY_WINDOW)
+    if at < 0 and len(document) > LARGE:  # An array that makes up most of a document covers its middle.
+        key_end = document.rfind(b'"', 0, len(document) // 2) + 1
+        at = document.find(key, max(key_end - len(key), 0), key_end)
     opening = _ARRAY_START.match(document, at + len(key)) if at >= 0 else None
     if opening is None:
         return None

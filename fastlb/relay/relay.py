@@ -1,5 +1,7 @@
 """All running exchanges."""
 
+from collections.abc import Iterable
+
 from ..args import RouterArgs
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.ticket import Demand
@@ -22,6 +24,9 @@ class Relay:
     def __init__(self, args: RouterArgs, dispatcher: Dispatcher) -> None:
         self.live: dict[Exchange, None] = {}  # The oldest comes first.
         self.stopping = False
+        # Each rid leads to the exchanges that have it, and to its place in their batch, or to None for the whole.
+        self._by_rid: dict[str, dict[Exchange, int | None]] = {}
+        self._named = 0  # This many live exchanges have a rid.
         self._dispatcher = dispatcher
         self._sent_aborts = SentAborts()
         self._timeout = args.request_timeout_secs
@@ -40,13 +45,14 @@ class Relay:
         except HttpError as error:
             handler.reject(client, id, error)
         else:
-            self._start(handler, client, Request(id, handler.upstream_head, dialect, info, body), demand)
+            request = Request(id, handler.upstream_head, dialect, info, body, demand.split or self._checks_ranks)
+            self._start(handler, client, request, demand)
 
     def serve_named(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes, url: str) -> None:
         """Relay an admin's request to one worker, untouched."""
         dialect, info, body = read_request(DIALECTS["opaque"], data)
         demand = self._dispatcher.demand_of(url, info, body)
-        self._start(handler, client, Request(id, handler.upstream_head, dialect, info, body), demand)
+        self._start(handler, client, Request(id, handler.upstream_head, dialect, info, body, False), demand)
 
     def _start(self, handler: RouteHandler, client: ClientConnection, request: Request, demand: Demand) -> None:
         dispatcher, aborts = self._dispatcher, self._sent_aborts
@@ -56,33 +62,51 @@ class Relay:
             exchange = Exchange(self, dispatcher, aborts, handler, client, request, demand)
         client.attach(exchange)
         self.live[exchange] = None
+        if request.info.rids:
+            self._index(exchange)
         exchange.start()
+
+    def _index(self, exchange: Exchange) -> None:
+        info = exchange.request.info
+        items = info.engine_rids
+        places = {rid: place for place, rid in reversed(list(enumerate(items)))} if len(items) > 1 else {}
+        self._named += 1
+        for rid in info.rids:
+            self._by_rid.setdefault(rid, {})[exchange] = places.get(rid)
 
     def ended(self, exchange: Exchange) -> None:
         del self.live[exchange]
+        if rids := exchange.request.info.rids:
+            self._named -= 1
+            for rid in set(rids):
+                del self._by_rid[rid][exchange]
+                if not self._by_rid[rid]:
+                    del self._by_rid[rid]
 
-    def abort(self, rid: str, send: SendAbort) -> None:
-        """Abort the requests, or the prompts of a batch, that have this rid. Only legs that still run are told."""
+    def abort(self, rid: str, send: SendAbort, busy_urls: Iterable[str]) -> None:
+        """Abort the requests, or the prompts of a batch, that have this rid. Only legs that still run are told.
+
+        An engine makes up a rid for a request that has none, and the client may have seen that. So while there are such
+        requests, an unknown rid goes to all of `busy_urls`.
+        """
 
         def tell(url: str, name: str) -> None:
             self._sent_aborts.note(url, name)
             send(url, name)
 
-        found = [exchange for exchange in self.live if rid in exchange.request.info.rids]
-        for exchange in found:
-            items = exchange.request.info.engine_rids
+        found = list(self._by_rid.get(rid, {}).items())
+        for exchange, place in found:
             for sample in exchange.samples:
-                if rid in items and len(items) > 1:
-                    sample.abort_item(sample.rids[items.index(rid)], tell)
+                if place is not None:
+                    sample.abort_item(sample.rids[place], tell)
                 else:
                     for url in sample.running_urls:
                         for name in sample.rids:
                             tell(url, name)
-            if rid not in items or len(items) == 1:
+            if place is None:
                 exchange.abort()
-        if not found:  # An engine makes up a rid for a request that has none, and the client may have seen that.
-            unnamed = [sample for each in self.live if not each.request.info.rids for sample in each.samples]
-            for url in dict.fromkeys([url for sample in unnamed for url in sample.running_urls]):
+        if not found and len(self.live) > self._named:
+            for url in busy_urls:
                 tell(url, rid)
 
     def abort_all(self, waiting_too: bool, on: str | None = None) -> None:

@@ -9,11 +9,12 @@ from ..protocol.request import Body, RequestInfo
 class Request:
     """A request that has been read, with the start of the head that its workers get."""
 
-    def __init__(self, id: bytes, head: bytes, dialect: Dialect, info: RequestInfo, body: Body) -> None:
+    def __init__(self, id: bytes, head: bytes, dialect: Dialect, info: RequestInfo, body: Body, joined: bool) -> None:
         self.id = id
         self.dialect = dialect
         self.info = info
         self.body = body
+        self.joined = joined  # The exchange reads the answers, so it needs whole answers or whole events.
         self._head = head
 
     def message(self, host_line: bytes, tail: bytes) -> Message:

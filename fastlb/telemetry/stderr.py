@@ -25,6 +25,7 @@ class StderrHandler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._stream = sys.stderr
+        self._is_replaced = sys.stderr is not sys.__stderr__  # A notebook, for one, has an object of its own there.
         self._queue: SimpleQueue[str] = SimpleQueue()
         self._queued = self._written = 0  # Each of these counts of characters is written by one thread only.
         self._unreported = 0
@@ -70,7 +71,7 @@ class StderrHandler(logging.Handler):
 
     def _write(self, text: str) -> None:
         stream = self._stream
-        if stream is not sys.__stderr__:  # The program has put an object of its own in its place.
+        if self._is_replaced:
             stream.write(text)
             stream.flush()
             return

@@ -1,0 +1,42 @@
+"""The memory for a request body that comes in several reads."""
+
+import mmap
+from contextlib import suppress
+
+Body = bytes | bytearray | mmap.mmap
+
+_HEAP_LIMIT = 8 * 2**20  # The allocator reuses blocks of up to this size: see tuning.py.
+_PROOF = 2**20  # A client must send this much before it gets memory in larger steps.
+
+
+class Upload:
+    """Collects one body, whose `length` is 0 if it is not known in advance.
+
+    A large body needs fresh memory, and the kernel's page faults would cost more than all other work on it. So it gets
+    a mapping of its own, in huge pages. Pages count only once they are written, so a claimed length holds no memory.
+    """
+
+    def __init__(self, length: int) -> None:
+        self.size = 0
+        self._length = length
+        self._bytes = bytearray()
+        self._mapping: mmap.mmap | None = None
+
+    def add(self, payload: bytes | memoryview) -> None:
+        self.size += len(payload)
+        if self._mapping is not None:
+            self._mapping.write(payload)
+            return
+        self._bytes += payload
+        if self._length > _HEAP_LIMIT and self.size >= _PROOF:
+            self._mapping = mmap.mmap(-1, self._length, mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every build of it.
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+            self._mapping.write(self._bytes)
+            self._bytes.clear()
+
+    def body(self) -> Body:
+        if self._mapping is None:
+            return self._bytes
+        self._mapping.seek(0)  # A mapping's searches start at its position.
+        return self._mapping

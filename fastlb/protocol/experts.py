@@ -1,0 +1,45 @@
+"""Joining the routed-expert rows of prefill and decode, which both spell them in base64."""
+
+import re
+from binascii import a2b_base64, b2a_base64
+
+from msgspec import Raw
+
+from .splice import NULL, decode, first_byte
+from .steps import PAUSE, Steps, Work, sliced
+
+_ESCAPE = re.compile(rb"\\")
+
+
+def joined_rows(prefill: Raw, later: Raw, repeats: bool) -> Steps:
+    """The JSON string of all rows. With `repeats`, decode's rows start with as many bytes as prefill has.
+
+    Four characters spell three bytes. So prefill's text stands up to its last four, and only the rest is spelled anew.
+    """
+    prompt_text = yield from _text(prefill)
+    later_text = yield from _text(later)
+    if len(prompt_text) % 4:
+        raise ValueError("the rows are not base64")
+    kept, rows = prompt_text[:-4], a2b_base64(prompt_text[-4:])
+    groups, extra = divmod(len(kept) // 4 * 3 + len(rows) if repeats else 0, 3)
+    yield b'"'
+    yield from sliced(kept)
+    for text in sliced(later_text[groups * 4 :]):
+        rows += a2b_base64(text)[extra:]
+        whole, extra = len(rows) // 3 * 3, 0
+        yield b2a_base64(rows[:whole], newline=False)
+        rows = rows[whole:]
+    yield b2a_base64(rows, newline=False) + b'"'
+
+
+def _text(value: Raw) -> Work[memoryview]:
+    """The characters of a JSON string, which are copied only if some are escaped."""
+    if value == NULL:
+        return memoryview(b"")
+    if first_byte(value) != b'"':
+        raise TypeError("the rows are not a string")
+    for text in sliced(value):
+        if _ESCAPE.search(text):
+            return memoryview(decode(value).encode())
+        yield PAUSE
+    return memoryview(value)[1:-1]
