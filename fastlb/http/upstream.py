@@ -4,6 +4,7 @@ import asyncio
 import errno
 from collections import deque
 from collections.abc import Awaitable, Callable
+from io import BytesIO
 from time import monotonic
 from typing import Final, cast
 
@@ -17,6 +18,8 @@ Connect = Callable[[Callable[[], asyncio.Protocol]], Awaitable[object]]
 CONNECT_SECS: Final = 5
 _IDLE_SECS: Final = 3  # SGLang closes idle connections after 5.
 _STALE_SECS: Final = 2  # A stale socket shows within a round trip. A later loss means that the worker had the request.
+_MAX_WHOLE: Final = 2 * 2**20  # A larger body comes in parts, if its transfer takes them.
+_MIN_PART: Final = 200_000  # One full read makes a part.
 _OUR_LIMITS: Final = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
@@ -38,6 +41,13 @@ class Transfer:
         self.connecting: asyncio.Task[None] | None = None
 
     def on_response(self, response: Response, body: bytes) -> None:
+        raise NotImplementedError
+
+    def takes_parts(self) -> bool:
+        """Whether a large 200 may come to on_part, so that on_response gets only the rest."""
+        return False
+
+    def on_part(self, response: Response, part: bytes) -> None:
         raise NotImplementedError
 
     def on_stream(self, response: Response, payload: bytes, piped: bytes) -> None:
@@ -84,7 +94,7 @@ class WorkerConnection(asyncio.Protocol):
         # The pipe's last two reads are kept, because a stream's error event is followed by one more.
         self._last_piped = self._earlier_piped = b""
         self._response: Response | None = None
-        self._pieces: list[bytes] = []
+        self._body: BytesIO | None = None  # It grows read by read, since one join at the end would hold the loop.
         self._paused = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -132,7 +142,15 @@ class WorkerConnection(asyncio.Protocol):
             if response.delimiter and transfer.streams:
                 transfer.on_stream(response, payload, b"")
             else:
-                self._pieces.append(payload)
+                self._collect(transfer, response, payload)
+
+    def _collect(self, transfer: Transfer, response: Response, payload: bytes) -> None:
+        body = self._body = self._body or BytesIO()
+        body.write(payload)
+        is_due = body.tell() > max(_MAX_WHOLE - response.left, _MIN_PART)
+        if is_due and response.status == 200 and transfer.takes_parts():
+            self._body = None
+            transfer.on_part(response, body.getvalue())
 
     def _complete(self, response: Response, payload: bytes) -> None:
         transfer, pool = self.transfer, self._pool
@@ -143,9 +161,9 @@ class WorkerConnection(asyncio.Protocol):
             self.rest()
         else:
             self.transport.abort()
-        if self._pieces:
-            payload = b"".join((*self._pieces, payload))
-            self._pieces.clear()
+        if self._body is not None:
+            self._body.write(payload)
+            payload, self._body = self._body.getvalue(), None
         if transfer is not None:
             transfer.travel_on(None)
             if response.delimiter and transfer.streams:

@@ -13,8 +13,10 @@ from ..http.fetch import Reply
 from ..http.response import Response
 from ..http.upstream import Message, Transfer
 from ..protocol import events
-from ..protocol.faults import ABORTED, Fault, fault_in, label_in
-from ..protocol.merge import MISSHAPEN, Merge
+from ..protocol.faults import ABORTED, WINDOW, Fault, abort_in, fault_in, label_in
+from ..protocol.merge import Merge
+from ..protocol.steps import Steps
+from .pump import PORTION, Pump
 from .request import Request
 from .state import Event
 
@@ -50,6 +52,12 @@ class Leg(Transfer):
         else:
             self._attempt.prefill_answered(self.claim, response, body)
 
+    def takes_parts(self) -> bool:
+        return self.streams and self._attempt.may_flow()
+
+    def on_part(self, response: Response, part: bytes) -> None:
+        self._attempt.main_flowed(response, part)
+
     def on_stream(self, response: Response, payload: bytes, piped: bytes) -> None:
         self._attempt.main_streamed(response, payload, piped)
 
@@ -63,12 +71,14 @@ class Attempt:
     An attempt only reports: its listener looks each event up in the table, and closes it. After `close` it reports
     nothing more. It holds output back while the first events may still be an error, while a merge lacks prefill's
     part, and while the legs' labels are in doubt. It passes on only whole events, so an error event can always follow.
+    A large answer that needs no merge flows in parts, and its last bytes are held back until all of it is found good.
     """
 
     def __init__(self, listener: Listener, request: Request, lease: Lease, labels: LabelCheck) -> None:
         self.lease = lease
         self.failure: Failure | None = None  # The answer held this error, which the client got as it was.
         self.committed = False  # The client has output.
+        self.is_flowing = False
         self._listener = listener
         self._request = request
         self._labels = labels
@@ -78,6 +88,9 @@ class Attempt:
         self._held: bytes | bytearray = b""
         self._awaits_merge = lease.prefill is not None and request.info.merges
         self._merge: Merge | None = None
+        self._reading: Pump | None = None  # This is set while the merge reads prefill's answer.
+        self._merging: Pump | None = None  # This is set while output is on its way from `_held` to the listener.
+        self._merges_last = False
         self._was_aborted = False  # The main leg's first output says so.
         self._hearsay: Failure | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -110,6 +123,9 @@ class Attempt:
     def flow(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
         """Follow the client's pace. If the stream needs only forwarding, its tokens now go straight to `pipe`."""
         connection = self._main.connection if self._main is not None else None
+        if self._merging is not None:
+            self._merging.pause(paused)
+            paused = paused or len(self._held) > _MAX_HELD
         if connection is not None and self._response is not None:
             connection.pause(paused)
             forwards = self._merge is None and not (self._held or self._checking_labels)
@@ -120,6 +136,9 @@ class Attempt:
         prefill, self._prefill = self._prefill, None
         if prefill is not None:
             prefill.cancel(drain)
+        if self._reading is not None:
+            self._reading.cancel()
+            self._reading = None
 
     def close(self, drain: bool) -> None:
         """With `drain`, prefill may finish its answer unread, so that its connection is kept."""
@@ -127,6 +146,9 @@ class Attempt:
         main, self._main = self._main, None
         if main is not None:
             main.cancel()
+        if self._merging is not None:
+            self._merging.cancel()
+            self._merging = None
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -134,7 +156,7 @@ class Attempt:
     # The prefill leg
 
     def prefill_answered(self, claim: Claim, response: Response, body: bytes) -> None:
-        request, streamed = self._request, bool(response.delimiter)
+        streamed = bool(response.delimiter)
         if response.status != 200:
             self._fail(self._refusal(claim, response, body))
             return
@@ -144,15 +166,24 @@ class Attempt:
             reply = Reply(200, body, response.headers) if streamed and not self._speaks_of_items(body) else None
             self._fail(self._listener.judge(fault.status, fault.message, reply, claim))
             return
-        if self._awaits_merge:
-            try:
-                self._merge = request.dialect.merge(request.info, body, streamed, self.lease.main.repeats_prompt_rows)
-            except MISSHAPEN:
-                self.lost(claim, ValueError("its answer is not SGLang's"))
-                return
-            self._awaits_merge = False
         if self._compares_labels:
             self._prefill_label = label_in(body)
+        if self._awaits_merge:
+            self._read_prefill(claim, body, streamed)
+        else:
+            self._prefill_done(claim)
+
+    def _read_prefill(self, claim: Claim, body: bytes, streamed: bool) -> None:
+        merge = self._request.dialect.merge(self._request.info, self.lease.main.repeats_prompt_rows)
+
+        def done(output: bytes, ended: bool) -> None:
+            self._merge, self._awaits_merge, self._reading = merge, False, None
+            self._prefill_done(claim)
+
+        self._reading = Pump(merge.read_prefill(body, streamed), False, done, lambda: self._misshapen(claim))
+        self._reading.start(len(body))
+
+    def _prefill_done(self, claim: Claim) -> None:
         claim.hear()
         self._listener.on_event("prefill_done", None)
         if self._hearsay is not None:
@@ -165,8 +196,20 @@ class Attempt:
     def main_answered(self, response: Response, body: bytes) -> None:
         if response.status != 200:
             self._fail(self._refusal(self.lease.main, response, body))
-            return
-        fault = fault_in(body, False)
+        elif self.is_flowing:
+            self.main_flowed(response, body)
+        else:
+            self._take_answer(response, body, fault_in(body, False))
+
+    def may_flow(self) -> bool:
+        return not (self._awaits_merge or self._merge or self._request.joined)
+
+    def main_flowed(self, response: Response, part: bytes) -> None:
+        """What is held overlaps with the last part, so no label or failure can hide between two parts."""
+        self.is_flowing, body = True, bytes(self._held) + part
+        self._take_answer(response, body, abort_in(body))
+
+    def _take_answer(self, response: Response, body: bytes, fault: Fault | None) -> None:
         if fault is not None and not self._is_own_abort(fault, b'"completion_tokens":0' in body):
             self._fail(self._listener.judge(fault.status, fault.message, None, self.lease.main))
             return
@@ -188,7 +231,7 @@ class Attempt:
             if piped:
                 self._look_for_error(piped)
         else:
-            first = bytes(held if response.done else held[: events.whole_events_end(held, response.delimiter)])
+            first = _start_of(held, len(held) if response.done else events.whole_events_end(held, response.delimiter))
             if events.is_preamble(first):
                 if response.done:
                     self.lost(self.lease.main, ValueError("its stream ended before any output"))
@@ -222,7 +265,7 @@ class Attempt:
 
     def _accept(self, first: bytes) -> None:
         self.lease.main.hear()
-        if self._compares_labels:
+        if self._compares_labels and self._main_label is None:
             self._main_label = label_in(first)
 
     def _look_for_error(self, stream: bytes) -> None:
@@ -232,28 +275,47 @@ class Attempt:
     def _pass_on(self) -> None:
         response, held, merge = self._response, self._held, self._merge
         assert response is not None
-        if self._awaits_merge or (self._compares_labels and not self._labels_agree(response.done)):
+        if self._awaits_merge or self._merging or (self._compares_labels and not self._labels_agree(response.done)):
             if self._main is not None and self._main.connection is not None:
                 self._main.connection.pipe_to(None)
                 if len(held) > _MAX_HELD:
                     self._main.connection.pause(True)
             return
-        end = len(held) if response.done else events.whole_events_end(held, response.delimiter)
-        output, self._held = bytes(held[:end]), held[end:] if end else held
-        if self.committed:
+        if response.done:
+            end = len(held)
+        else:
+            end = max(len(held) - WINDOW, 0) if self.is_flowing else events.whole_events_end(held, response.delimiter)
+        output, self._held = _start_of(held, end), held[end:] if end else held
+        if self.committed and not self.is_flowing:
             self._look_for_error(output)
         if merge is not None:
-            try:
-                output = merge.events(output) if response.delimiter else merge.whole(output)
-            except MISSHAPEN:
-                self.lost(self.lease.main, ValueError("its answer is not SGLang's"))
-                return
-        if response.done:
+            self._pump(merge.events(output) if response.delimiter else merge.whole(output), response, len(output))
+        elif end > PORTION and response.delimiter and self._request.joined:  # A join takes its time over each event.
+            self._pump(events.portions(output, PORTION), response, len(output))
+        else:
+            self._deliver(response, output, response.done)
+
+    def _pump(self, steps: Steps, response: Response, size: int) -> None:
+        self._merges_last = response.done
+        self._merging = Pump(steps, bool(response.delimiter), self._pumped, lambda: self._misshapen(self.lease.main))
+        self._merging.start(size)
+
+    def _pumped(self, output: bytes, ended: bool) -> None:
+        response = self._response
+        assert response is not None
+        if ended:
+            self._merging = None
+        self._deliver(response, output, ended and self._merges_last)
+        if ended and self._main is not None and (response.done or events.whole_events_end(self._held, b"\n\n")):
+            self._pass_on()  # More came meanwhile.
+
+    def _deliver(self, response: Response, output: bytes, last: bool) -> None:
+        if last:
             self._listener.on_event("done", None)
         elif output and not self.committed:
             self._listener.on_event("batch_output" if self._request.info.batch else "output", None)
-        if response.delimiter:
-            self._listener.on_events(response.headers, output, response.done)
+        if response.delimiter or self.committed or not last:
+            self._listener.on_events(response.headers, output, last)
         else:
             self._listener.on_answer(response.headers, output)
 
@@ -264,6 +326,8 @@ class Attempt:
         expected, prefill, main = self.lease.label, self._prefill_label, self._main_label
         if self._checking_labels:
             return False
+        if main is None and self.is_flowing and not is_last:  # The label may be in a later part.
+            return True
         if main is not None and main == expected and prefill is None and self._prefill is not None:
             if is_last and self._timer is None:
                 self._timer = asyncio.get_running_loop().call_later(_LABEL_SECS, self._check_labels)
@@ -278,7 +342,8 @@ class Attempt:
     def _check_labels(self) -> None:
         if self._compares_labels and not self._checking_labels and self._main_label is not None:
             self._checking_labels = True
-            self._labels.start(self.lease, self._prefill_label, self._main_label, self.committed, self._labels_checked)
+            streams = self.committed and not self.is_flowing
+            self._labels.start(self.lease, self._prefill_label, self._main_label, streams, self._labels_checked)
 
     def _labels_checked(self, agree: bool) -> None:
         self._compares_labels = self._checking_labels = False
@@ -296,6 +361,9 @@ class Attempt:
         if failure.kind is not failures.STALE:
             log.warning("%s failed request %r: %s", claim.url, self._request.id.decode("latin-1"), error)
         self._fail(failure)
+
+    def _misshapen(self, claim: Claim) -> None:
+        self.lost(claim, ValueError("its answer is not SGLang's"))
 
     def _refusal(self, claim: Claim, response: Response, body: bytes) -> Failure:
         reply = Reply(response.status, body, response.headers)
@@ -328,3 +396,8 @@ class Attempt:
     def _speaks_of_items(self, stream: bytes) -> bool:
         """Whether a failed stream speaks of some prompts of a batch, and so cannot stand for the whole."""
         return self._request.info.batch and (b'"meta_info"' in stream or b'"choices"' in stream)
+
+
+def _start_of(held: bytes | bytearray, end: int) -> bytes:
+    """A slice of a bytearray would be one more copy."""
+    return held[:end] if isinstance(held, bytes) else bytes(memoryview(held)[:end])

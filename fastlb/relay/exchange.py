@@ -17,10 +17,12 @@ from ..protocol.merge import MISSHAPEN
 from ..telemetry.counters import Cause, Phase
 from .aborts import SentAborts
 from .entry import RouteHandler
+from .pump import Pump
 from .request import Request
 from .sample import Sample
 
 _ABORT_SECS = 5.0  # Workers get this long to end an aborted request themselves, with its partial output.
+_STARTS_PER_TURN = 32
 _MISSHAPEN = "A worker's answer is not SGLang's."
 
 
@@ -51,10 +53,12 @@ class Exchange:
         self._owner, self._dispatcher, self._handler, self._client = owner, dispatcher, handler, client
         self._demand = demand
         self._is_streaming = False
+        self._is_flowing = False  # What streams is one large answer, and not events.
         self._pipe: Callable[[bytes], None] | None = None
         self._aborted_in: Phase | None = None
         self._abort_timer: asyncio.TimerHandle | None = None
         self._join: Join | None = None
+        self._joining: Pump | None = None
         info = request.info
         if not demand.split:
             rids = info.engine_rids if info.rids else ()
@@ -69,23 +73,36 @@ class Exchange:
             edits = request.dialect.sample_edits(request.body.fields, index) + rid_edits
             self.samples.append(Sample(self, dispatcher, sent_aborts, request, demand, index, edits, rids))
 
-    def start(self) -> None:
-        for sample in self.samples:
-            sample.start()
+    def start(self, first: int = 0) -> None:
+        end = min(first + _STARTS_PER_TURN, len(self.samples))
+        listed = self.samples  # A start may end the request, which replaces the list.
+        for index in range(first, end):
+            listed[index].start()
+        if end < len(self.samples):
+            asyncio.get_running_loop().call_soon(self.start, end)
 
     # Output
 
     def on_answer(self, sample: Sample, headers: bytes, body: bytes) -> None:
-        if self._join is not None:
-            self._answers[sample.index] = body
-            self._unfinished -= 1
-            if self._unfinished:
-                return
-            try:
-                body = self._join.whole(self._answers)
-            except MISSHAPEN:
-                self.end_with_error(502, _MISSHAPEN, "worker_failed")
-                return
+        if self._join is None:
+            self._respond(sample, headers, body)
+            return
+        self._answers[sample.index] = body
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._join_answers(self._join, sample, headers)
+
+    def _join_answers(self, join: Join, sample: Sample, headers: bytes) -> None:
+        answers, self._answers = self._answers, []
+        self._joining = Pump(
+            join.whole(answers), False, lambda body, _: self._respond(sample, headers, body), self._misshapen
+        )
+        self._joining.start(sum([len(answer) for answer in answers]))
+
+    def _misshapen(self) -> None:
+        self.end_with_error(502, _MISSHAPEN, "worker_failed")
+
+    def _respond(self, sample: Sample, headers: bytes, body: bytes) -> None:
         self._pin(sample, body)
         self._client.respond(200, headers + self._handler.headers_for(self.request.id), body)
         self._finish()
@@ -96,12 +113,11 @@ class Exchange:
             self._unfinished -= last
             if join is not None:
                 try:
-                    events = join.events(sample.index, events)
-                    last = join.failed or not self._unfinished
-                    events += join.ending() if last else b""
+                    events = join.events(sample.index, events, not self._unfinished)
                 except MISSHAPEN:
-                    self.end_with_error(502, _MISSHAPEN, "worker_failed")
+                    self._misshapen()
                     return
+                last = join.failed or not self._unfinished
             head = b"" if self._is_streaming else self._begin_stream(sample, headers, events)
             if self._silent and not last:
                 self._free_body_if_unneeded()
@@ -112,8 +128,9 @@ class Exchange:
 
     def _begin_stream(self, sample: Sample, headers: bytes, events: bytes) -> bytes:
         client = self._client
-        self._is_streaming = True
-        self._handler.record_first_token(self.started)
+        self._is_streaming, self._is_flowing = True, sample.is_flowing
+        if not self._is_flowing:
+            self._handler.record_first_token(self.started)
         if self._join is None and not client.head.http10:
             self._pipe = client.transport.write
         self._pin(sample, events)
@@ -153,7 +170,7 @@ class Exchange:
 
     def _abort_samples(self, at_once: bool) -> None:
         for sample in self.samples:
-            sample.abort(at_once)
+            sample.abort(at_once and not sample.is_flowing)  # A flowing answer has no generation left to end.
 
     def on_failure(self, sample: Sample, failure: Failure) -> None:
         info = self.request.info
@@ -174,7 +191,8 @@ class Exchange:
     def end_with_error(self, status: int, message: str, cause: Cause, phase: Phase | None = None) -> None:
         dialect, phase = self.request.dialect, phase or self._phase()
         if self._is_streaming:
-            self._client.stream(b"", dialect.error_event(status, message), last=False)
+            if not self._is_flowing:
+                self._client.stream(b"", dialect.error_event(status, message), last=False)
             self._client.cut()
             self._exit(200, cause, phase)
         else:
@@ -204,6 +222,9 @@ class Exchange:
         self._owner.ended(self)
         if self._abort_timer is not None:
             self._abort_timer.cancel()
+        if self._joining is not None:
+            self._joining.cancel()
+            self._joining = None
         for sample in closing:
             sample.close()
         self._dispatcher.leave(self._demand)

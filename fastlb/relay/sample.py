@@ -160,6 +160,11 @@ class Sample(Ticket):
         return self.phase == "stream"
 
     @property
+    def is_flowing(self) -> bool:
+        """Whether its output is the parts of one large answer, and not events."""
+        return self._attempt is not None and self._attempt.is_flowing
+
+    @property
     def running_urls(self) -> list[str]:
         """The workers that still have a leg of this sample."""
         return [claim.url for claim in self._attempt.lease.claims if claim.active] if self._attempt is not None else []
@@ -180,7 +185,8 @@ class Sample(Ticket):
 
     def abort_item(self, rid: str, send: SendAbort) -> None:
         """Abort one prompt of a batch, in this attempt and in any later one."""
-        self._item_aborts = {**(self._item_aborts or {}), rid: send}
+        self._item_aborts = self._item_aborts or {}
+        self._item_aborts[rid] = send
         self._send_item_aborts({rid: send})
 
     def _send_item_aborts(self, aborts: dict[str, SendAbort]) -> None:
