@@ -10,23 +10,30 @@ tests:
   bodies   CPU per request for chats and token ids of 10 KB to 100 MB, one at a time
   stall    the longest delay of a stream's tokens (1,000 a second) while the largest allowed body passes;
            with two cores the rig itself adds to that delay, and --router relay shows how much
+  stalls   the longest turn of fastlb's loop, in CPU time, and its peak memory, for huge bodies, merges, joins and
+           scrapes, and for clients and a log that nobody reads; it has workers of its own, and ignores --router
+  burst    how long 500 new connections wait for their first answer while 1,000 streams run at 50 tokens a second
 
 Needs Linux, a C compiler, two idle cores and, for stall, about 6 GB of memory. All traffic stays on loopback.
 """
 
 import argparse
+import socket
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+import uvloop
 from tqdm import tqdm
 
 from fastlb.args import RouterArgs
+from perf import stalls as stall_cases
 from perf.options import names_from, positive
-from perf.process import RouterError
+from perf.process import RouterError, wait_for
 from perf.report import FOLDER, figure, table, verdict
 from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, hold_streams, outcome
@@ -34,6 +41,7 @@ from perf.rig.processes import Disturbance, RigError, hardware, resident_mib
 from perf.rig.scenarios import SCENARIOS, Scenario, of_size
 
 TARGET_STREAMS, TARGET_MIB = 5000, 150
+BURST_STREAMS = 1000
 FLEET_SIZES = (2, 4, 16, 64, 256)
 BODY_SIZES = (10**4, 10**5, 10**6, 10**7, 10**8)
 SHAPES = ("chat", "ids")
@@ -106,8 +114,34 @@ def stall(options: argparse.Namespace) -> str:
     return table(["meanwhile", "longest delay, ms", "peak MiB so far"], rows)
 
 
+def stalls(options: argparse.Namespace) -> str:
+    return uvloop.run(stall_cases.report(min(options.largest / stall_cases.FULL_SIZE, 1)))
+
+
+def burst(options: argparse.Namespace) -> str:
+    running = min(options.streams, BURST_STREAMS)
+    with fresh(options.router) as router, ExitStack() as stack:
+        load = Load(router, replace(SCENARIOS["tokens"], connections=running))
+        router.workers.set_step(0)
+        stack.enter_context(load.client(float("inf")))
+        if not wait_for(lambda: router.workers.streams() == running):
+            raise BadAnswers("the streams did not open")
+        router.workers.set_step(20_000)
+        waiting, waits = [], []
+        for _ in range(running // 2):
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", router.port), 60))
+            connection.sendall(b"GET /health HTTP/1.1\r\nhost: rig\r\n\r\n")
+            waiting.append((connection, time.monotonic()))
+        for connection, since in waiting:
+            if not connection.recv(4096).startswith(b"HTTP/1.1 200"):
+                raise BadAnswers("a new connection got no answer")
+            waits.append((time.monotonic() - since) * 1000)
+    row = [f"{running:,}", f"{len(waits):,}", figure(statistics.median(waits)), figure(max(waits))]
+    return table(["streams", "new connections", "median wait, ms", "longest wait, ms"], [row])
+
+
 TESTS: dict[str, Callable[[argparse.Namespace], str]] = {
-    test.__name__: test for test in (streams, soak, workers, bodies, stall)
+    test.__name__: test for test in (streams, soak, workers, bodies, stall, stalls, burst)
 }
 
 

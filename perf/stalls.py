@@ -1,0 +1,212 @@
+"""The cases of `perf.scale --only stalls`: whatever could hold the loop, or fill the memory."""
+
+import asyncio
+import base64
+import json
+import subprocess
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from perf.report import figure, table, verdict
+from perf.rig.bulk import Rig, rig
+from perf.rig.measure import BadAnswers
+from perf.rig.processes import cpu_seconds
+from perf.rig.scenarios import CHAT, of_size
+
+TARGET_MS = 100
+FULL_SIZE = 64 * 10**6
+_DONE = b"data: [DONE]\n\n"
+_ROW = b"[-1.2345678901234567,12345,null]"
+_EXPERTS: dict[str, Any] = {"text": "a", "return_routed_experts": True}
+_LOGPROBS: dict[str, Any] = {"text": "a", "return_logprob": True, "logprob_start_len": 0}
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    stall_ms: float
+    peak_mib: float
+    target_mib: int | None = None
+    note: str = ""
+
+    def cells(self) -> list[str]:
+        met = self.stall_ms < TARGET_MS and self.peak_mib < (self.target_mib or float("inf"))
+        target = f"{TARGET_MS} ms" + (f", {self.target_mib} MiB" if self.target_mib else "")
+        return [self.case, figure(self.stall_ms), figure(self.peak_mib), f"{target} {verdict(met)}", self.note]
+
+
+class Cases:
+    """Each method is a group of cases with a fresh router. All sizes and counts shrink with `share`, for tests."""
+
+    def __init__(self, share: float) -> None:
+        self._share, self._size = share, int(FULL_SIZE * share)
+        self._mb = f"{self._size / 1e6:g} MB"
+
+    def _count(self, full: int) -> int:
+        return max(int(full * self._share), 2)
+
+    async def unread_log(self) -> AsyncIterator[Row]:
+        async with rig({}, stderr=subprocess.PIPE) as router, asyncio.timeout(120):
+            for _ in range(self._count(5000)):
+                await router.call("/health", head=b"x-request-id: %b\r\n" % (b"=" * 200))
+            stall, peak, began = await router.stall_ms(), router.peak_mib, time.monotonic()
+            router.process.terminate()
+            await asyncio.to_thread(router.process.wait)
+        yield Row("Nobody reads standard error", stall, peak, note=f"stops in {time.monotonic() - began:.1f} s")
+
+    async def merged_stream(self) -> AsyncIterator[Row]:
+        rows, count = _repeated(_ROW, 32_768), self._count(2000)
+        prefill = _event(_item(b'"input_token_logprobs":' + rows)) + _DONE
+        async with rig({"prefill": prefill, "decode": _event(_item(b'"a":1')) * count + _DONE}) as router:
+            await _expect(router, "/generate", _LOGPROBS | {"stream": True}, count * len(rows), 4 * self._share)
+            yield await _row(
+                router, f"32,768 prompt logprobs in each of {count:,} events, to a client that pauses", 150
+            )
+
+    async def unread_answers(self) -> AsyncIterator[Row]:
+        answer, count = _item(b'"output_token_logprobs":' + _filled(_ROW, 20 * 10**6)), self._count(80)
+        async with rig({"decode": answer}) as router:
+            pause = 4 * self._share
+            await asyncio.gather(
+                *(_expect(router, "/generate", {"text": "a"}, len(answer), pause) for _ in range(count))
+            )
+            yield await _row(router, f"{count} answers of 20 MB that nobody reads yet", 400)
+
+    async def scrapes(self) -> AsyncIterator[Row]:
+        series = [f'sglang:m{at // 20}{{model_name="rig",tp_rank="0",le="{at % 20}"}} {at}.0\n' for at in range(880)]
+        settings = "".join(f',"setting_{at}":"value"' for at in range(600))
+        answers = {
+            "/metrics": "".join(series).encode(),
+            "/server_info": f'{settings},"internal_states":[{{"a":1{settings}}}]'.encode(),
+            "/v1/loads": json.dumps({"loads": [{f"count_{at}": at for at in range(60)}] * 8}).encode(),
+        }
+        for workers in (self._count(32) * 2, self._count(128) * 2):
+            async with rig(answers, workers // 2) as router:
+                for path, source in (("/engine_metrics", "/metrics"), ("/server_info",) * 2, ("/v1/loads",) * 2):
+                    await _expect(router, path, None, workers * len(answers[source]) // 2)
+                    yield await _row(router, f"{path} with {workers} workers")
+
+    async def merges(self) -> AsyncIterator[Row]:
+        size, prompts = self._size, self._count(16_384)
+        half = _item(b'"routed_experts":"%b"' % base64.b64encode(bytes(size * 3 // 8 + 1)))
+        rows, each = _filled(_ROW, size), _filled(_ROW, size // prompts)
+        batch = _repeated(_item(b'"input_token_logprobs":' + each), prompts), _repeated(_item(b'"a":1'), prompts)
+        cases = {
+            "routed experts": (_EXPERTS, half, half),
+            "routed experts, streamed": (_EXPERTS | {"stream": True}, _event(half) + _DONE, _event(half) + _DONE),
+            "prompt logprobs": (_LOGPROBS, _item(b'"input_token_logprobs":' + rows), _item(b'"a":1')),
+            "output logprobs": (_LOGPROBS, _item(b'"a":1'), _item(b'"output_token_logprobs":' + rows)),
+            f"logprobs of {prompts:,} prompts": (_LOGPROBS | {"text": ["a"] * prompts}, *batch),
+        }
+        answers: dict[str, bytes] = {}
+        async with rig(answers) as router:
+            for name, (request, answers["prefill"], answers["decode"]) in cases.items():
+                await _expect(router, "/generate", request, size * 0.95)
+                yield await _row(router, f"Merging {self._mb} of {name}")
+
+    async def joins(self) -> AsyncIterator[Row]:
+        token = b'{"token":"word","bytes":[119,111,114,100],"logprob":-1.2345678901234567,"top_logprobs":[]}'
+        chat = b'{"choices":[{"index":0,"logprobs":{"content":%b}}],"metadata":{"weight_version":"1"}}'
+        chat %= _filled(token, self._size // 8)
+        answers, samples = {"decode": chat}, self._count(1024)
+        async with rig(answers) as router:
+            await _expect(router, CHAT, {"messages": [], "n": 8}, self._size * 0.95)
+            yield await _row(router, f"Joining {self._mb} of a chat with n = 8")
+            answers["decode"] = _event(_item(b'"a":1')) * (self._size // 8 // 1000) + _DONE
+            request = {"text": "a", "stream": True, "sampling_params": {"n": 8}}
+            await _expect(router, "/generate", request, 8 * (len(answers["decode"]) - len(_DONE)))
+            yield await _row(router, f"Joining a burst of {self._size // 1000:,} events with n = 8")
+            answers["decode"] = _item(b'"output_token_logprobs":' + _filled(_ROW, self._size // samples))
+            await _expect(router, "/generate", {"text": "a", "sampling_params": {"n": samples}}, self._size * 0.95)
+            yield await _row(router, f"Joining {self._mb} with n = {samples:,}")
+
+    async def bodies(self) -> AsyncIterator[Row]:
+        size, prompts = self._size, self._count(16_384)
+        ids = _repeated(_filled(b"12345", size // prompts), prompts)
+        texts = _repeated(b'"%b"' % (b"a" * (size // prompts)), prompts)
+        cases = {
+            "a chat": (CHAT, of_size("chat", size).body),
+            "token ids": ("/generate", of_size("ids", size).body),
+            f"{prompts:,} prompts of token ids": ("/generate", b'{"input_ids":%b}' % ids),
+            f"{prompts:,} prompts of text": ("/generate", b'{"text":%b}' % texts),
+            "text for /v1/tokenize": ("/v1/tokenize", b'{"prompt":%b}' % texts),
+        }
+        async with rig({}) as router:
+            for name, (path, body) in cases.items():
+                await router.call(path, body)
+                yield await _row(router, f"A body with {self._mb} of {name}")
+            chunks = b'9\r\n{"text":"\r\n%b2\r\n"}\r\n0\r\n\r\n' % (b"1\r\na\r\n" * (count := self._count(10**6)))
+            await router.call("/generate", chunks, head=b"transfer-encoding: chunked\r\n")
+            yield await _row(router, f"A body in {count:,} chunks")
+
+    async def calls(self) -> AsyncIterator[Row]:
+        async with rig({}) as router:
+            before, count = router.workers.connections, self._count(1000)
+            for _ in range(count):
+                await router.call("/v1/tokenize", b'{"prompt":"a"}')
+            note = f"{router.workers.connections - before} new connections to workers"
+            yield await _row(router, f"{count:,} calls of /v1/tokenize", note=note)
+            for live in (self._count(250), self._count(4000)):
+                yield await self._aborts(router, live)
+
+    async def _aborts(self, router: Rig, live: int) -> Row:
+        rids, held, running = [f"hold-{live}-{at}" for at in range(live)], router.workers.held, []
+        async with asyncio.timeout(120):
+            for count, rid in enumerate(rids, 1):
+                running.append(asyncio.create_task(router.call("/generate", _json({"rid": rid, "text": "a"}))))
+                while router.workers.held < held + 2 * count - (100 if count < live else 0):
+                    await asyncio.sleep(0.001)
+        await router.stall_ms()
+        before, aborted = cpu_seconds(router.process), rids[:200]
+        for rid in aborted:
+            await router.call("/abort_request", b'{"rid":"%b"}' % rid.encode())
+        note = f"{figure((cpu_seconds(router.process) - before) / len(aborted) * 1e6)} µs of CPU each"
+        row = await _row(router, f"Aborts by rid among {live:,} requests", note=note)
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+        return row
+
+
+GROUPS: list[Callable[[Cases], AsyncIterator[Row]]] = [
+    *(Cases.unread_log, Cases.merged_stream, Cases.unread_answers, Cases.scrapes),
+    *(Cases.merges, Cases.joins, Cases.bodies, Cases.calls),
+]
+
+
+async def report(share: float) -> str:
+    rows = [row.cells() for group in GROUPS async for row in group(Cases(share))]
+    return table(["case", "longest stall, CPU ms", "peak MiB so far", "target", "also"], rows)
+
+
+async def _row(router: Rig, case: str, target_mib: int | None = None, note: str = "") -> Row:
+    return Row(case, await router.stall_ms(), router.peak_mib, target_mib, note)
+
+
+async def _expect(router: Rig, path: str, request: object, least: float, pause: float = 0) -> None:
+    answer = await router.call(path, None if request is None else _json(request), pause=pause)
+    if answer.size < least or (answer.start.startswith(b"data:") and not answer.end.endswith(_DONE)):
+        raise BadAnswers(f"{path} gave {answer.size:,} bytes of at least {least:,.0f}, ending in {answer.end!r}")
+
+
+def _json(document: object) -> bytes:
+    return json.dumps(document).encode()
+
+
+def _item(members: bytes) -> bytes:
+    start = b'"finish_reason":{"type":"length"},"completion_tokens":1,"weight_version":"1"'
+    return b'{"text":"a","meta_info":{%b,%b}}' % (start, members)
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
+
+
+def _repeated(item: bytes, count: int) -> bytes:
+    return b"[%b%b]" % ((item + b",") * (count - 1), item)
+
+
+def _filled(item: bytes, size: int) -> bytes:
+    return _repeated(item, size // (len(item) + 1) + 1)
