@@ -93,11 +93,13 @@ class Cases:
         half = _item(b'"routed_experts":"%b"' % base64.b64encode(bytes(size * 3 // 8 + 1)))
         rows, each = _filled(_ROW, size), _filled(_ROW, size // prompts)
         batch = _repeated(_item(b'"input_token_logprobs":' + each), prompts), _repeated(_item(b'"a":1'), prompts)
+        short, long = _item(b'"a":1'), _item(b'"output_token_logprobs":' + rows)
         cases = {
             "routed experts": (_EXPERTS, half, half),
             "routed experts, streamed": (_EXPERTS | {"stream": True}, _event(half) + _DONE, _event(half) + _DONE),
-            "prompt logprobs": (_LOGPROBS, _item(b'"input_token_logprobs":' + rows), _item(b'"a":1')),
-            "output logprobs": (_LOGPROBS, _item(b'"a":1'), _item(b'"output_token_logprobs":' + rows)),
+            "output logprobs in one event": (_LOGPROBS | {"stream": True}, _event(short) + _DONE, _event(long) + _DONE),
+            "prompt logprobs": (_LOGPROBS, _item(b'"input_token_logprobs":' + rows), short),
+            "output logprobs": (_LOGPROBS, short, long),
             f"logprobs of {prompts:,} prompts": (_LOGPROBS | {"text": ["a"] * prompts}, *batch),
         }
         answers: dict[str, bytes] = {}

@@ -11,7 +11,6 @@ RECORDS = {
     "args.py": {"args"},
     "cli.py": {"parser"},
     "http/upstream.py": {"failure"},
-    "control/info.py": {"family", "joined"},
     "fleet/ledger.py": {"holding", "earlier", "new", "sync"},
     "fleet/worker.py": {"self.target"},
     **{f"policies/{name}.py": {"account", "prefix"} for name in ("cache_aware", "prefix_index", "ranking")},

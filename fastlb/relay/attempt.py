@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Final, Protocol
 
 from ..dispatch import failures
@@ -128,7 +129,7 @@ class Attempt:
             paused = paused or len(self._held) > _MAX_HELD
         if connection is not None and self._response is not None:
             connection.pause(paused)
-            forwards = self._merge is None and not (self._held or self._checking_labels)
+            forwards = self._merge is None and self._merging is None and not (self._held or self._checking_labels)
             if forwards and self._response.between_chunks:
                 connection.pipe_to(pipe)
 
@@ -175,13 +176,13 @@ class Attempt:
 
     def _read_prefill(self, claim: Claim, body: bytes, streamed: bool) -> None:
         merge = self._request.dialect.merge(self._request.info, self.lease.main.repeats_prompt_rows)
-
-        def done(output: bytes, ended: bool) -> None:
-            self._merge, self._awaits_merge, self._reading = merge, False, None
-            self._prefill_done(claim)
-
-        self._reading = Pump(merge.read_prefill(body, streamed), False, done, lambda: self._misshapen(claim))
+        done, fail = partial(self._prefill_read, claim, merge), partial(self._misshapen, claim)
+        self._reading = Pump(merge.read_prefill(body, streamed), False, done, fail)
         self._reading.start(len(body))
+
+    def _prefill_read(self, claim: Claim, merge: Merge, output: bytes, ended: bool) -> None:
+        self._merge, self._awaits_merge, self._reading = merge, False, None
+        self._prefill_done(claim)
 
     def _prefill_done(self, claim: Claim) -> None:
         claim.hear()
@@ -239,6 +240,8 @@ class Attempt:
             if not self._may_pass_on_first(response, first):
                 return
             self._accept(first)
+            if len(first) == len(held):  # This saves a second copy of a long event.
+                self._held = first
         self._pass_on()
 
     def _may_pass_on_first(self, response: Response, first: bytes) -> bool:
@@ -297,7 +300,7 @@ class Attempt:
 
     def _pump(self, steps: Steps, response: Response, size: int) -> None:
         self._merges_last = response.done
-        self._merging = Pump(steps, bool(response.delimiter), self._pumped, lambda: self._misshapen(self.lease.main))
+        self._merging = Pump(steps, bool(response.delimiter), self._pumped, self._main_misshapen)
         self._merging.start(size)
 
     def _pumped(self, output: bytes, ended: bool) -> None:
@@ -306,7 +309,11 @@ class Attempt:
         if ended:
             self._merging = None
         self._deliver(response, output, ended and self._merges_last)
-        if ended and self._main is not None and (response.done or events.whole_events_end(self._held, b"\n\n")):
+        if (
+            ended
+            and self._main is not None
+            and (response.done or events.whole_events_end(self._held, response.delimiter))
+        ):
             self._pass_on()  # More came meanwhile.
 
     def _deliver(self, response: Response, output: bytes, last: bool) -> None:
@@ -364,6 +371,9 @@ class Attempt:
 
     def _misshapen(self, claim: Claim) -> None:
         self.lost(claim, ValueError("its answer is not SGLang's"))
+
+    def _main_misshapen(self) -> None:
+        self._misshapen(self.lease.main)
 
     def _refusal(self, claim: Claim, response: Response, body: bytes) -> Failure:
         reply = Reply(response.status, body, response.headers)

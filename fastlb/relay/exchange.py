@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -94,10 +95,11 @@ class Exchange:
 
     def _join_answers(self, join: Join, sample: Sample, headers: bytes) -> None:
         answers, self._answers = self._answers, []
-        self._joining = Pump(
-            join.whole(answers), False, lambda body, _: self._respond(sample, headers, body), self._misshapen
-        )
+        self._joining = Pump(join.whole(answers), False, partial(self._joined, sample, headers), self._misshapen)
         self._joining.start(sum([len(answer) for answer in answers]))
+
+    def _joined(self, sample: Sample, headers: bytes, body: bytes, ended: bool) -> None:
+        self._respond(sample, headers, body)
 
     def _misshapen(self) -> None:
         self.end_with_error(502, _MISSHAPEN, "worker_failed")

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -20,9 +21,13 @@ def read(dialect, data):
     return read_request(DIALECTS[dialect], data)
 
 
-def merge_for(request, *prefill):
+def merge_for(request, prefill, streamed, repeats):
     dialect, info, _ = request
-    return dialect.merge(info, *prefill)
+    merge = dialect.merge(info, repeats)
+    assert not b"".join(merge.read_prefill(prefill, streamed))
+    return SimpleNamespace(
+        whole=lambda answer: b"".join(merge.whole(answer)), events=lambda stream: b"".join(merge.events(stream))
+    )
 
 
 @st.composite

@@ -179,7 +179,7 @@ class Rig:
             self.rng.choice(self.clients[-4:]).abort()
 
     def abort(self):
-        self.relay.abort(self.rng.choice(["mine", "mine_1", "other"]), lambda url, rid: None)
+        self.relay.abort(self.rng.choice(["mine", "mine_1", "other"]), lambda url, rid: None, [])
 
     def fleet_changes(self):
         worker, reason = self.rng.choice(list(self.fleet.workers.values())), self.rng.choice(list(Reason)[:-2])
