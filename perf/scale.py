@@ -12,7 +12,7 @@ tests:
            with two cores the rig itself adds to that delay, and --router relay shows how much
   stalls   the longest turn of fastlb's loop, in CPU time, and its peak memory, for huge bodies, merges, joins and
            scrapes, and for clients and a log that nobody reads; it has workers of its own, and ignores --router
-  burst    how long 500 new connections wait for their first answer while 1,000 streams run at 50 tokens a second
+  burst    how long 500 new connections wait for their first answer while 1,000 streams run at 200 tokens a second
 
 Needs Linux, a C compiler, two idle cores and, for stall, about 6 GB of memory. All traffic stays on loopback.
 """
@@ -126,7 +126,7 @@ def burst(options: argparse.Namespace) -> str:
         stack.enter_context(load.client(float("inf")))
         if not wait_for(lambda: router.workers.streams() == running):
             raise BadAnswers("the streams did not open")
-        router.workers.set_step(20_000)
+        router.workers.set_step(5000)
         waiting, waits = [], []
         for _ in range(running // 2):
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", router.port), 60))

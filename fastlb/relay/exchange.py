@@ -126,7 +126,9 @@ class Exchange:
             client.stream(head, events, last)
             if last:
                 self._finish()
-        sample.flow(self._pipe, client.full)
+        if self._is_flowing:  # Each answer gets one part in a turn of the loop, which would otherwise read 32.
+            asyncio.get_running_loop().call_soon(self.client_pressure_changed)
+        sample.flow(self._pipe, client.full or self._is_flowing)
 
     def _begin_stream(self, sample: Sample, headers: bytes, events: bytes) -> bytes:
         client = self._client
