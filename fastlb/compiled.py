@@ -18,7 +18,7 @@ MODULES = {
     "fleet": "breaker lineup worker",
     "http": "body chunks client fetch limits request response server template upstream",
     "policies": "cache_aware least_context prefix_index ranking simple",
-    "protocol": "dialects events faults needs request splice",
+    "protocol": "dialects events faults join merge needs request splice steps",
     "relay": "aborts attempt entry exchange pump relay request sample state",
     "telemetry": "access counters",
 }

@@ -10,7 +10,7 @@ from functools import cache
 import msgspec
 from msgspec import Raw
 
-from .splice import decode, items
+from .splice import Members, decode, items
 
 ABSENT = Raw()
 MAX_PROMPTS = 16384  # This is four times the engine's default limit.
@@ -128,6 +128,14 @@ class Session(msgspec.Struct, gc=False):
     id: Raw = ABSENT
 
 
+class Item(msgspec.Struct, gc=False):
+    """One answer of /generate, as far as a merge reads it. It is here because a struct cannot be compiled."""
+
+    meta_info: Members = {}
+    index: int = 0
+
+
+read_item = msgspec.json.Decoder(Item).decode
 read_session = msgspec.json.Decoder(Session).decode
 read_fields = msgspec.json.Decoder(Fields).decode
 read_sampling = msgspec.json.Decoder(Sampling).decode

@@ -1,7 +1,7 @@
 """Putting what only prefill knows into decode's answer. Floats are moved as bytes, never parsed or printed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from . import events
 from .experts import joined_rows
+from .fields import Item, read_item
 from .request import RequestInfo
 from .splice import GAP, NULL, Members, cut_numbers, encode, is_set, items, members, objects
 from .steps import LARGE, PAUSE, Piece, Spelled, Steps, Work, each, encoded, encoded_event
@@ -17,14 +18,6 @@ _ZERO, _NONE = Raw(b"0"), Raw(b"[]")
 _ABORT = Raw(b'"abort"')
 _EMPTY_ROWS = (NULL, _NONE)
 MISSHAPEN = (msgspec.DecodeError, LookupError, TypeError, ValueError)
-
-
-class _Item(msgspec.Struct, gc=False):
-    meta_info: Members = {}
-    index: int = 0
-
-
-_read_item = msgspec.json.Decoder(_Item).decode
 
 
 class Merge(ABC):
@@ -65,9 +58,9 @@ class GenerateMerge(Merge):
         self._prefill: dict[int, Members] = {}
 
     def read_prefill(self, answer: bytes, streamed: bool) -> Steps:
-        texts: Iterable[Piece | Raw] = [answer]
+        texts: Sequence[Piece | Raw] = [answer]
         if streamed:
-            texts = (data for _, data in events.split(answer) if data != events.DONE)
+            texts = [data for _, data in events.split(answer) if data != events.DONE]
         elif self._batch:
             texts = yield from self._items(answer)
         for at, text in enumerate(texts):
@@ -79,28 +72,31 @@ class GenerateMerge(Merge):
     def _items(self, answer: bytes) -> Work[list[Raw]]:
         if answer == b"[]":
             return []
-        listed = members(answer)[self._wrapper] if self._wrapper else answer
+        # Raw passes for bytes in its stubs but not in compiled code, so the two must not share a variable.
+        listed = memoryview(members(answer)[self._wrapper]) if self._wrapper else memoryview(answer)
         yield PAUSE
         found = items(listed)
         yield PAUSE
         return found
 
     def whole(self, answer: bytes) -> Steps:
-        if not self._batch:
-            yield from self._whole_item(answer, 0)
-            return
+        return self._whole_batch(answer) if self._batch else self._whole_item(answer, 0)
+
+    def _whole_batch(self, answer: bytes) -> Steps:
         found = yield from self._items(answer)
         merged = [Spelled(self._whole_item(item, at)) for at, item in enumerate(found)]
         yield from encoded({self._wrapper: merged} if self._wrapper and merged else merged, LARGE)
 
     def _whole_item(self, text: bytes | Raw, index: int) -> Steps:
-        yield from encoded((yield from self._merged(text, index)), len(text) + self._added)
+        merged = yield from self._merged(text, index)
+        yield from encoded(merged, len(text) + self._added)
 
     def _event(self, before: bytes, data: Piece) -> Steps:
         if data == events.DONE:
             yield events.event(before, events.DONE)
         else:
-            yield from encoded_event(before, (yield from self._merged(data, None)), len(data) + self._added)
+            merged = yield from self._merged(data, None)
+            yield from encoded_event(before, merged, len(data) + self._added)
 
     def _merged(self, text: Piece | Raw, index: int | None) -> Work[object]:
         item, is_large = members(text), len(text) > LARGE
@@ -135,15 +131,15 @@ def _is_aborted_without_output(meta: Members) -> bool:
     return meta.get("completion_tokens", _ZERO) == _ZERO and b'"abort"' in bytes(meta.get("finish_reason", NULL))
 
 
-def _cut_item(text: Piece | Raw) -> _Item:
+def _cut_item(text: Piece | Raw) -> Item:
     searchable = isinstance(text, bytes) or len(text) < 16 * LARGE  # A larger copy would be a long step itself.
     if searchable and (cut := cut_numbers(bytes(text), b'"input_token_logprobs"')):
         with suppress(msgspec.DecodeError):
-            item = _read_item(cut[0])
+            item = read_item(cut[0])
             if item.meta_info.get("input_token_logprobs") == GAP:
                 item.meta_info["input_token_logprobs"] = cut[1]
                 return item
-    return _read_item(text)
+    return read_item(text)
 
 
 class OpenAIMerge(Merge):
@@ -156,7 +152,7 @@ class OpenAIMerge(Merge):
 
     def read_prefill(self, answer: bytes, streamed: bool) -> Steps:
         self._added = len(answer)
-        for text in (data for _, data in events.split(answer) if data != events.DONE) if streamed else [answer]:
+        for text in [data for _, data in events.split(answer) if data != events.DONE] if streamed else [answer]:
             document = members(text)
             yield PAUSE
             for choice in objects(document["choices"]):
@@ -188,7 +184,8 @@ class OpenAIMerge(Merge):
                 yield PAUSE
                 return
             if self._echoes and any(bytes(choice["index"]) in self._choices for choice in choices):
-                yield from encoded_event(before, {**document, "choices": (yield from self._merged(choices))}, size)
+                merged = yield from self._merged(choices)
+                yield from encoded_event(before, {**document, "choices": merged}, size)
                 return
         elif self._extension and is_set(document.get("sglext")):
             yield from encoded_event(before, self._extended(document), size)
@@ -207,7 +204,8 @@ class OpenAIMerge(Merge):
     def _merged(self, choices: list[Members]) -> Work[list[dict[str, object]]]:
         merged: list[dict[str, object]] = []
         for choice in choices:
-            prefill, edits = self._choices.pop(bytes(choice["index"]), {}), dict[str, object]()
+            prefill = self._choices.pop(bytes(choice["index"]), {})
+            edits: dict[str, object] = {}
             if self._echoes and is_set(prefill.get("logprobs")):
                 edits["logprobs"] = yield from _echoed(prefill["logprobs"], choice["logprobs"])
             if self._no_output and is_set(choice.get("logprobs")):
