@@ -34,6 +34,6 @@ def test_full_pipe_holds_up_neither_logging_nor_the_exit(level):
 def test_every_line_is_written_or_counted():
     with start("info", 30) as process:
         dropped = int(process.stdout.readline())
-        *lines, report = process.stderr.read().splitlines()
-    assert len(lines) + dropped == 1000
-    assert re.search(f"WARNING {dropped} log lines were dropped", report)
+        output = process.stderr.read()
+    assert output.count("x" * 10_000 + "\n") + dropped == 1000
+    assert sum(map(int, re.findall(r"WARNING (\d+) log lines were dropped", output))) == dropped > 0
