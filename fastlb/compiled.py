@@ -16,10 +16,10 @@ ROOT = Path(__file__).parent
 MODULES = {
     "dispatch": "admission choice dispatcher lease queue rooms signal ticket",
     "fleet": "breaker lineup worker",
-    "http": "chunks client fetch limits request response server template upstream",
+    "http": "body chunks client fetch limits request response server template upstream",
     "policies": "cache_aware least_context prefix_index ranking simple",
-    "protocol": "dialects events faults needs request splice",
-    "relay": "aborts attempt entry exchange relay request sample state",
+    "protocol": "dialects events faults join merge needs request splice steps",
+    "relay": "aborts attempt entry exchange pump relay request sample state",
     "streams": "forwarder",
     "telemetry": "access counters",
 }
