@@ -94,8 +94,11 @@ class Router:
             args, counters, self._access_log, relay.serve, control.serve, fleet.probe_with_client_key
         )
         self._lender = lender = Lender(args.stream_processes, relay.live)
-        handler_for = lender.offered_by(routes.handler_for)
-        self._server = Server(handler_for, args.client_timeout_secs, args.max_payload_size, args.max_buffered_bytes)
+        if args.stream_processes not in (0, "auto"):
+            relay.offer_streams_to(lender.offer)
+        self._server = Server(
+            routes.handler_for, args.client_timeout_secs, args.max_payload_size, args.max_buffered_bytes
+        )
         self._servers = [self._server]
         stack.push_async_callback(self._close_servers)
         stack.push_async_callback(control.close)

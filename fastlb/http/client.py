@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any, Final, Protocol, cast
+from typing import Final, Protocol, cast
 
 from .body import Body as Body
 from .body import Upload
@@ -75,7 +75,6 @@ class ClientConnection(asyncio.Protocol):
     def __init__(self, limits: Limits, handler_for: HandlerFor, owner: Owner) -> None:
         self.full = False  # While this is set, the client reads more slowly than the router writes.
         self.head = NO_HEAD
-        self.offer: Callable[[Any], None] | None = None  # A listener offers itself here once its stream can be lent.
         self._is_lent = False
         self._last_event = b""  # The event that `cut_after` was given waits here while the socket is lent.
         self._limits = limits
@@ -325,9 +324,6 @@ class ClientConnection(asyncio.Protocol):
             self._listener.client_pressure_changed()
 
     # Lending
-
-    def offer_streams_to(self, offer: Callable[[Any], None]) -> None:
-        self.offer = offer
 
     def lend(self) -> None:
         """Another process writes the stream until `take_back`. Meanwhile only `cut_after` may be given output."""

@@ -36,14 +36,14 @@ class Fault(NamedTuple):
 def fault_in(body: bytes, streamed: bool) -> Fault | None:
     """The failure that a worker's 200 holds, if any."""
     if len(body) < _LARGE:
-        aborted = b'"abort"' in body
+        aborted = body.find(b'"abort"') >= 0  # With bytes, `in` first tries its operand as a number, which is slow.
     elif len(body) <= LARGE:
         aborted = _holds_abort(body)
     elif streamed:  # An error event comes first or last.
         return fault_in(body[:WINDOW], True) or abort_in(body) or fault_in(body[-WINDOW:], True)
     else:
         return abort_in(body)
-    if not (aborted or b'"error"' in (body if streamed else body[:1024])):
+    if not aborted and (body if streamed else body[:1024]).find(b'"error"') < 0:
         return None
     for text in (data for _, data in events.split(body)) if streamed else (body,):
         try:

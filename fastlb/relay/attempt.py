@@ -235,7 +235,7 @@ class Attempt:
                 held = bytearray(held)
             held += payload
         self._held = held = held or payload
-        if not (response.done or b"\n" in payload):  # This is the middle of a long event.
+        if not response.done and payload.find(b"\n") < 0:  # This is the middle of a long event.
             return
         if self.lease.main.has_output:
             self.lease.main.hear()

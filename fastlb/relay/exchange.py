@@ -29,6 +29,7 @@ _MISSHAPEN = "A worker's answer is not SGLang's."
 
 
 class Owner(Protocol):
+    def offer(self, exchange: "Exchange") -> None: ...
     def ended(self, exchange: "Exchange") -> None: ...
 
 
@@ -131,9 +132,9 @@ class Exchange:
         if self._is_flowing:  # Each answer gets one part in a turn of the loop, which would otherwise read 32.
             asyncio.get_running_loop().call_soon(self.client_pressure_changed)
         sample.flow(self._pipe, client.full or self._is_flowing)
-        if client.offer is not None and not self._was_offered and self.piped() is not None:
+        if not self._was_offered and self.piped() is not None:
             self._was_offered = True
-            client.offer(self)
+            self._owner.offer(self)
 
     def _begin_stream(self, sample: Sample, headers: bytes, events: bytes) -> bytes:
         client = self._client
@@ -173,7 +174,7 @@ class Exchange:
 
     def stream_lost(self) -> None:
         if self.samples:
-            self.end_with_error(500, "The router's process that forwarded this stream has died.", "shutdown")
+            self.end_with_error(500, "The router's process that forwarded this stream has died.", "stream_lost")
 
     # Ending
 

@@ -1,6 +1,6 @@
 """All running exchanges."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..args import RouterArgs
 from ..dispatch.dispatcher import Dispatcher
@@ -27,6 +27,7 @@ class Relay:
         # Each rid leads to the exchanges that have it, and to its place in their batch, or to None for the whole.
         self._by_rid: dict[str, dict[Exchange, int | None]] = {}
         self._named = 0  # This many live exchanges have a rid.
+        self._lend: Callable[[Exchange], None] | None = None
         self._dispatcher = dispatcher
         self._sent_aborts = SentAborts()
         self._timeout = args.request_timeout_secs
@@ -73,6 +74,14 @@ class Relay:
         self._named += 1
         for rid in info.rids:
             self._by_rid.setdefault(rid, {})[exchange] = places.get(rid)
+
+    def offer_streams_to(self, lend: Callable[[Exchange], None]) -> None:
+        self._lend = lend
+
+    def offer(self, exchange: Exchange) -> None:
+        """From now on, this exchange needs only forwarding."""
+        if self._lend is not None:
+            self._lend(exchange)
 
     def ended(self, exchange: Exchange) -> None:
         del self.live[exchange]

@@ -7,8 +7,6 @@ from contextlib import suppress
 from itertools import islice
 from time import monotonic, thread_time
 
-from ..http.client import ClientConnection, Handler, HandlerFor
-from ..http.request import Head
 from . import demand
 from .loan import Stream, ends_of
 from .process import StreamProcess
@@ -78,16 +76,7 @@ class Lender:
 
     # Streams
 
-    def offered_by(self, handler_for: HandlerFor) -> HandlerFor:
-        """With a fixed number of processes, make the clients of a server offer each stream as soon as it qualifies."""
-
-        def offering(head: Head, client: ClientConnection) -> Handler:
-            client.offer_streams_to(self._offer)
-            return handler_for(head, client)
-
-        return offering if self._is_fixed and self._most else handler_for
-
-    def _offer(self, stream: Stream) -> None:
+    def offer(self, stream: Stream) -> None:
         # The loop may send what was just written to the client only at the end of this turn.
         asyncio.get_running_loop().call_soon(self._lend, (stream,))
 

@@ -7,7 +7,9 @@ from typing import Literal
 
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 45, 60, 90, 120, 180, 240)
 
-Cause = Literal["completed", "refused", "worker_failed", "client_left", "aborted", "rejected", "timeout", "shutdown"]
+Cause = Literal[
+    "completed", "refused", "worker_failed", "client_left", "aborted", "rejected", "timeout", "shutdown", "stream_lost"
+]
 Phase = Literal["request", "queue", "hold", "backoff", "prefill", "decode", "stream", "control", "done"]
 ENDED_BY: dict[Cause, str] = {
     "completed": "worker",
@@ -18,6 +20,7 @@ ENDED_BY: dict[Cause, str] = {
     "rejected": "router",
     "timeout": "router",
     "shutdown": "router",
+    "stream_lost": "router",
 }
 
 
