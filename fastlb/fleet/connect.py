@@ -94,11 +94,19 @@ class TcpDialer(Dialer):
             protocol, ip, self._address.port, ssl=self._context, server_hostname=name
         )
         if not transport.is_closing():
-            connected = transport.get_extra_info("socket")
-            connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in TCP_OPTIONS.items():
-                connected.setsockopt(socket.IPPROTO_TCP, option, value)
+            _keep_alive(transport.get_extra_info("socket").fileno())
         return transport
+
+
+def _keep_alive(descriptor: int) -> None:
+    """uvloop's own socket object would make a real one for each option."""
+    connected = socket.SocketType(socket.AF_INET, socket.SOCK_STREAM, 0, descriptor)
+    try:
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in TCP_OPTIONS.items():
+            connected.setsockopt(socket.IPPROTO_TCP, option, value)
+    finally:
+        connected.detach()
 
 
 class Connector:

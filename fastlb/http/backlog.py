@@ -1,6 +1,7 @@
 """Accepting a burst of connections."""
 
 import asyncio
+import select
 import socket
 import ssl
 from collections.abc import Callable
@@ -28,12 +29,14 @@ class Backlog:
         self._listeners, self._protocol, self._tls, self._handshake_secs = listeners, protocol, tls, handshake_secs
         self._last = 0.0
         self._adopting: set[asyncio.Task[None]] = set()
+        self._waiting = select.poll()
         for listener in listeners:
             listener.setblocking(False)
+            self._waiting.register(listener, select.POLLIN)
 
     def loop_accepted(self) -> None:
         last, self._last = self._last, monotonic()
-        if self._last - last < _SLOW_SECS:
+        if self._last - last < _SLOW_SECS or not self._waiting.poll(0):
             return
         for listener in self._listeners:
             with suppress(OSError):  # No connection waits, or no descriptor is free.

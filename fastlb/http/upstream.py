@@ -277,19 +277,18 @@ class Pool:
 
     async def _connect_and_send(self, transfer: Transfer, epoch: int) -> None:
         connection = WorkerConnection(self)
+        # A bare timer costs a fraction of `asyncio.timeout`, and a long stream pays for a connection of its own.
+        timer = asyncio.get_running_loop().call_later(CONNECT_SECS, _give_up, transfer, asyncio.current_task())
         try:
-            async with asyncio.timeout(CONNECT_SECS):
-                await self._connect(lambda: connection)
+            await self._connect(lambda: connection)
             if connection.transport.is_closing():
                 raise ConnectionResetError("it closed the connection at once")
         except (OSError, UnicodeError) as error:
-            if transfer.connecting is not None:
-                transfer.wait_for(None)
-                failure = ConnectError(f"cannot connect: {str(error) or 'timed out'}")
-                failure.__cause__ = error
-                transfer.on_failure(failure)
+            _not_connected(transfer, error)
         else:
             self._connected(connection, transfer, current=epoch == self._epoch)
+        finally:
+            timer.cancel()
 
     def _connected(self, connection: WorkerConnection, transfer: Transfer, current: bool) -> None:
         wanted = transfer.connecting is not None
@@ -320,3 +319,16 @@ class Pool:
     def close(self, error: Exception) -> None:
         self.reusing = False
         self.fail_all(error)
+
+
+def _give_up(transfer: Transfer, connecting: "asyncio.Task[None] | None") -> None:
+    if connecting is not None and connecting.cancel():
+        _not_connected(transfer, TimeoutError())
+
+
+def _not_connected(transfer: Transfer, error: Exception) -> None:
+    if transfer.connecting is not None:
+        transfer.wait_for(None)
+        failure = ConnectError(f"cannot connect: {str(error) or 'timed out'}")
+        failure.__cause__ = error
+        transfer.on_failure(failure)

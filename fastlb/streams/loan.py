@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 from collections.abc import Callable
 from typing import Protocol
 
@@ -31,7 +30,7 @@ def _can_pass(transport: asyncio.Transport) -> bool:
     """The state of TLS is in this process. So is the source of a gRPC worker's events, behind a Unix socket."""
     if transport.is_closing() or transport.get_write_buffer_size() or transport.get_extra_info("sslcontext"):
         return False
-    return bool(transport.get_extra_info("socket").family != socket.AF_UNIX)
+    return isinstance(transport.get_extra_info("peername"), tuple)
 
 
 class Loan:
