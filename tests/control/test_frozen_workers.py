@@ -38,7 +38,7 @@ async def test_request_that_is_stuck_on_it_does_not_stall_the_drain(frozen):
 
 
 async def test_reads_that_went_to_it_move_on(frozen, monkeypatch):
-    monkeypatch.setattr("fastlb.control.single.QUICK_SECS", 0.4)
+    monkeypatch.setattr("fastlb.control.request.QUICK_SECS", 0.4)
     fleet, _ = frozen
     replies = await asyncio.gather(*(fleet.get("/v1/models") for _ in fleet.engines))
     assert {reply.status for reply in replies} == {200}
