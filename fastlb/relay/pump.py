@@ -31,7 +31,8 @@ class Pump:
     def start(self, size: int) -> None:
         """`size` is that of the input. A large one has already cost this turn enough."""
         if size > LARGE:
-            asyncio.get_running_loop().call_soon(self._run)
+            loop = asyncio.get_running_loop()
+            loop.call_soon(loop.call_soon, self._run)  # A single call would run before the loop has read anything else.
         else:
             self._run()
 

@@ -145,6 +145,8 @@ class TestGrpcWorkers:
         assert routed.get("/health_generate").status_code == 200
         assert_same(answer(routed, "/v1/models", None, "GET"), answer(plain, "/v1/models", None, "GET"))
         model, expected = routed.get("/model_info").json(), plain.get("/model_info").json()
+        role = routed.get("/workers").json()["workers"][0]["worker_type"]
+        expected["disaggregation_mode"] = "null" if role == "regular" else role  # One worker answers for the fleet.
         assert model == {name: expected[name] for name in model}
         info = routed.get("/server_info").json()
         for worker in info["prefill"] + info["decode"] + info.get("regular", []):
