@@ -220,7 +220,8 @@ class Fleet:
 
         Returns whether a reading is under way.
         """
-        workers = self.lineup.needs_auth
+        if not (workers := self.lineup.needs_auth):
+            return False
         for worker in workers:
             if Reason.RECHECKING not in worker.reasons and worker.client_key != authorization:
                 worker.borrow_key(authorization)

@@ -36,7 +36,7 @@ class Head:
         self.query = query
         self.headers = headers
         self.http10 = http10
-        self.keep_alive = b"keep-alive" in connection if http10 else b"close" not in connection
+        self.keep_alive = connection.find(b"keep-alive") >= 0 if http10 else connection.find(b"close") < 0
         self.expects_continue = headers.get(b"expect", b"").lower() == b"100-continue" and not http10
         self.chunked = coding is not None
         self.length = int(length.lstrip(b"0") or b"0") if length else 0

@@ -145,7 +145,7 @@ _PATTERNS = [
 
 def find(path: str) -> tuple[list[Route], dict[str, str]]:
     """The routes at `path`, whatever their methods, and the values of its {placeholders}."""
-    plain = unquote(path)
+    plain = unquote(path) if "%" in path else path
     if routes := _EXACT.get(plain) or _EXACT.get(plain.rstrip("/")):
         return routes, {}
     for pattern, routes in _PATTERNS:

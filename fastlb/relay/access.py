@@ -42,7 +42,7 @@ class Guard:
 
     def denial(self, access: Access, head: Head, client: ClientConnection) -> HttpError | None:
         api_key, admin_key = self._args.api_key, self._args.admin_api_key
-        if access == "open" or presents(head, admin_key):
+        if access == "open" or (access == "normal" and not api_key) or presents(head, admin_key):
             return None
         if access != "normal" and admin_key:
             return HttpError(401, "Unauthorized: this route needs the router's --admin-api-key.", _CHALLENGE)

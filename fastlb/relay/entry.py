@@ -23,6 +23,7 @@ _ID_HEADERS = ("x-request-id", "x-correlation-id", "x-trace-id", "request-id")
 _MAX_ID = 200
 _MAX_LOGGED_PATH = 200
 _FORWARDED = frozenset((b"content-type", b"accept", b"traceparent", b"tracestate", b"baggage", b"x-sgl-routing-key"))
+_FORWARDED_PREFIX = b"x-sglext-"
 _PLAIN_TEXT = re.compile(rb"[\w./:@+-]+")
 _NOWHERE = routes.Route("other", (), "open", "", "sglang")
 
@@ -77,9 +78,8 @@ class RouteHandler:
             self.target = b"/" + b"".join(head.target.split(b"/", 3)[3:])
         elif not self.params:  # Workers get the path as the table spells it.
             self.target = self.route.path.encode() + (b"?" + head.query if head.query else b"")
-        self.forwarded = b"".join(
-            [b"%b: %b\r\n" % line for line in headers.items() if line[0] in _FORWARDED or line[0][:9] == b"x-sglext-"]
-        )
+        names = [name for name in headers if name in _FORWARDED or name.startswith(_FORWARDED_PREFIX)]
+        self.forwarded = b"".join([b"%b: %b\r\n" % (name, headers[name]) for name in names])
         self.authorization = b""
         if factory.args.api_key:
             self.authorization = bearer(factory.args.api_key)

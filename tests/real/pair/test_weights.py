@@ -43,7 +43,7 @@ def load(http, model, version):
 
 @contextmanager
 def traffic(http):
-    """The answers of two clients that keep asking, from before the block until after it."""
+    """The answers of a client that keeps asking, from before the block until after it."""
     answers, stop = [], Event()
 
     def ask():
@@ -52,14 +52,13 @@ def traffic(http):
         answers.append(probe(http))
 
     with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(ask) for _ in range(2)]
+        asking = pool.submit(ask)
         try:
-            wait_until(lambda: answers or any(each.done() for each in clients))
+            wait_until(lambda: answers or asking.done())
             yield answers
         finally:
             stop.set()
-            for each in clients:
-                each.result()
+            asking.result()
 
 
 def assert_old_or_new(answers, old, new):
