@@ -10,7 +10,7 @@ BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 3
 Cause = Literal[
     "completed", "refused", "worker_failed", "client_left", "aborted", "rejected", "timeout", "shutdown", "stream_lost"
 ]
-Phase = Literal["request", "queue", "hold", "backoff", "prefill", "decode", "stream", "control", "done"]
+Phase = Literal["request", "queue", "hold", "turn", "backoff", "prefill", "decode", "stream", "control", "done"]
 ENDED_BY: dict[Cause, str] = {
     "completed": "worker",
     "refused": "worker",
@@ -55,6 +55,8 @@ class Counters:
         self.completed = 0  # These ended with a 200. Every other ending is in `endings`.
         self.endings: Counter[tuple[int, Cause, Phase]] = Counter()
         self.retries: Counter[str] = Counter()
+        self.prompt_tokens = 0  # Workers have reported prompts of this many tokens, and had so many of them cached.
+        self.cached_tokens = 0
         self.first_token = Histogram(self._bounds)
         self.queue_wait = Histogram(self._bounds)
 
