@@ -16,6 +16,8 @@ def page() -> str:
     rows, defaults = [INTRO], RouterArgs()
     for name, flag, spec in declared(RouterArgs):
         names = f"`--{flag}`" if flag else "no flag"
+        if spec.negatable:
+            names += f", `--no-{flag}`"
         if flag.replace("-", "_") != name:
             names += f" (`{name}`)"
         default = getattr(defaults, name)

@@ -13,7 +13,11 @@ from .policies import ASSIGNMENT_MODES, POLICY_NAMES, Policy, PolicyOptions
 
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")
 _NEVER_PREFIXED = ("host", "port", "worker_urls")
-_ONLY_PREFIXED = ("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector")
+# A trainer may have attributes of these names that mean something else.
+_ONLY_PREFIXED = (
+    *("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector"),
+    *("state", "state_name", "log_format", "reuse_port"),
+)
 _POLICY_DEFAULTS = PolicyOptions()
 _CACHE_POLICIES = ("cache_aware", "consistent_hashing")  # The second routes as the first does when there is no key.
 
@@ -22,7 +26,7 @@ _REFUSED_FLAGS = (
     *("enable-igw", "backend", "reasoning-parser", "tool-call-parser", "mcp-config-path", "history-backend"),
     *("oracle-wallet-path", "oracle-tns-alias", "oracle-connect-descriptor", "oracle-username", "oracle-password"),
     *("oracle-pool-min", "oracle-pool-max", "oracle-pool-timeout-secs", "postgres-db-url", "postgres-pool-max"),
-    *("redis-url", "redis-pool-max", "redis-retention-days", "enable-trace", "otlp-traces-endpoint"),
+    *("redis-url", "redis-pool-max", "redis-retention-days"),
     *("control-plane-api-keys", "control-plane-audit-enabled"),
     *("jwt-issuer", "jwt-audience", "jwt-jwks-uri", "jwt-role-mapping"),
 )
@@ -34,6 +38,10 @@ def _secs(default: float, help: str, low: float = 0.001, **details: Any) -> Any:
 
 def _count(default: int, help: str, low: int = 1, **details: Any) -> Any:
     return option(default, help, int, low=low, **details)
+
+
+def _key(help: str, env: str) -> Any:
+    return option(None, help, env=env, secret=True)
 
 
 def _ignored(default: int, reason: str) -> Any:
@@ -52,10 +60,13 @@ class RouterArgs:
     # Listening
     host: str = option("127.0.0.1", "Address to listen on")
     port: int = option(30000, "Port to listen on; 0 takes a free one", int, low=0, high=65535)
+    reuse_port: bool = option(False, "Share the ports with another router, and listen only once ready")
     server_cert_path: str | None = option(None, "Certificate chain (PEM) for serving HTTPS", flag="tls-cert-path")
     server_key_path: str | None = option(None, "Private key (PEM) of that certificate", flag="tls-key-path")
     cors_allowed_origins: list[str] = option([], "Origins whose web pages may call the router, or *")
     shutdown_grace_period_secs: float = _secs(180, "Time that running requests get after SIGTERM", low=0)
+    sse_keepalive_secs: float | None = option(
+        None, "Send a comment line on a stream that is silent this long; off if left out or 0", float, low=0)
 
     # Workers
     worker_urls: list[str] = option([], "Plain workers")
@@ -66,7 +77,9 @@ class RouterArgs:
     decode_urls: list[str] = option([], "A decode worker", flag="decode", repeated="URL URL")
     worker_startup_timeout_secs: float = _secs(600, "Exit if the listed workers leave the router unready this long")
     worker_startup_check_interval: float = _secs(30, "Longest wait, in seconds, between tries at a worker that is down")
-    dp_aware: bool = option(False, "Route to each data-parallel rank of a worker")
+    connect_timeout_secs: float = _secs(5, "Time that opening a connection to a worker may take")
+    dp_aware: bool | None = option(
+        None, "Route to each data-parallel rank of a worker; by default, where the engine supports it", negatable=True)
     test_external_dp_routing: bool = option(False, "As --dp-aware, and fail a /generate that another rank answered")
     client_cert_path: str | None = option(None, "Certificate chain (PEM) to present to https:// workers")
     client_key_path: str | None = option(None, "Private key (PEM) of that certificate")
@@ -77,6 +90,7 @@ class RouterArgs:
     prefill_policy: str | Policy | None = option(None, "--policy for prefill workers", word, choices=POLICY_NAMES)
     decode_policy: str | Policy | None = option(None, "--policy for decode workers", word, choices=POLICY_NAMES)
     mini_lb: bool = option(False, "Use the random policy, as MiniLB does")
+    disable_prefill_queue: bool = option(False, "Send each request to its prefill worker as it arrives")
     cache_threshold: float = option(
         _POLICY_DEFAULTS.cache_threshold,
         "cache_aware: the cached share of a prompt worth a longer wait for a warm worker",
@@ -99,11 +113,16 @@ class RouterArgs:
     max_idle_secs: float = _secs(
         _POLICY_DEFAULTS.max_idle_secs, "manual: forget a routing key that is unused this long", policies=("manual",))
 
+    # State
+    state: str | None = option(
+        None, "File, or redis:// or rediss:// URL, that keeps the fleet's state", env="FASTLB_STATE", secret=True)
+    state_name: str = option("default", "The fleet's name in a store that several fleets share")
+
     # Keys
-    api_key: str | None = option(None, "Key that clients must present, and that workers get", env="FASTLB_API_KEY")
-    admin_api_key: str | None = option(None, "Key for the admin routes", env="FASTLB_ADMIN_API_KEY")
-    worker_admin_api_key: str | None = option(
-        None, "The workers' admin key, if it is not --admin-api-key", env="FASTLB_WORKER_ADMIN_API_KEY")
+    api_key: str | None = _key("Key that clients must present, and that workers get", "FASTLB_API_KEY")
+    admin_api_key: str | None = _key("Key for the admin routes", "FASTLB_ADMIN_API_KEY")
+    worker_admin_api_key: str | None = _key(
+        "The workers' admin key, if it is not --admin-api-key", "FASTLB_WORKER_ADMIN_API_KEY")
     admin_allow: list[str] = option(
         [], "Networks (CIDR) that may use the admin routes while there is no admin key", env="FASTLB_ADMIN_ALLOW")
 
@@ -160,11 +179,15 @@ class RouterArgs:
 
     # Logs and metrics
     log_level: str | None = option(None, "Least level that is logged", word, choices=_LOG_LEVELS, cli_default="info")
+    log_format: str = option("text", "Form of the log's lines", word, choices=("text", "json"))
+    log_json: bool = option(False, "As --log-format json")
     log_dir: str | None = option(None, "Folder for log files, besides the console")
     request_id_headers: list[str] | None = option(None, "Headers to take the request id from", many=True)
     prometheus_host: str | None = option(None, "Address to serve metrics on", cli_default="127.0.0.1")
     prometheus_port: int | None = option(None, "Port to serve metrics on", int, low=0, high=65535, cli_default=29000)
     prometheus_duration_buckets: list[float] | None = option(None, "Histogram bounds, in seconds", float, many=True)
+    enable_trace: bool = option(False, "Send OpenTelemetry traces")
+    otlp_traces_endpoint: str = option("localhost:4317", "HOST:PORT of the OTLP collector for those traces")
 
     # These only tune sglang-router's internals, and have its defaults.
     bucket_adjust_interval_secs: int = _ignored(5, "fastlb has no bucket policy")
@@ -183,7 +206,7 @@ class RouterArgs:
         for name, flag, spec in declared(RouterArgs):
             if flag and not (exclude_host_port and name in ("host", "port")):
                 prefix = "router-" if use_router_prefix and name not in _NEVER_PREFIXED else ""
-                add_flag(parser, f"--{prefix}{flag}", spec, getattr(defaults, name))
+                add_flag(parser, prefix, flag, spec, getattr(defaults, name))
         if use_router_prefix:  # Trainers parse in several passes, each of which skips the flags that it does not know.
             hidden = argparse.SUPPRESS
             for flag in _REFUSED_FLAGS:
@@ -227,7 +250,12 @@ class RouterArgs:
         args.prefill_urls = [(_url(url), port) for url, port in prefills]
         args.health_check_endpoint = "/" + args.health_check_endpoint.strip().lstrip("/")
         args.stream_processes = _stream_processes(args.stream_processes)
-        args.dp_aware = args.dp_aware or args.test_external_dp_routing
+        args.state = str(args.state or "").strip() or None
+        args.sse_keepalive_secs = args.sse_keepalive_secs or None
+        if args.test_external_dp_routing:
+            args.dp_aware = True
+        if args.log_json:
+            args.log_format = "json"
         if args.mini_lb:
             args.policy, args.prefill_policy, args.decode_policy = "random", None, None
         args._check_combinations()

@@ -24,6 +24,8 @@ class Option:
     cli_default: object = None  # The flag has this default in place of the field's.
     many: bool = False  # The option takes a list, though its default is None.
     repeated: str | None = None  # The flag may be repeated, and these words name its values in the help.
+    negatable: bool = False  # The option is a switch that has a --no- form, and is None if neither form is given.
+    secret: bool = False  # The value is left out of the repr.
     env: str | None = None  # This environment variable gives the value if the option is not set.
     policies: Sequence[str] = ()  # If any are named, only these policies read the option.
     ignored: str | None = None  # The option is accepted but has no effect, for this reason.
@@ -31,10 +33,9 @@ class Option:
 
 def option(default: Any, help: str, parse: Callable[[str], Any] = str, **details: Any) -> Any:
     spec = Option(help, parse, **details)
-    shown = not (spec.env or "").endswith("KEY")
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.copy(default), metadata={"option": spec})
-    return field(default=default, repr=shown, metadata={"option": spec})
+    return field(default=default, repr=not spec.secret, metadata={"option": spec})
 
 
 def word(text: str) -> str:
@@ -48,12 +49,16 @@ def declared(options: Any) -> list[tuple[str, str, Option]]:
     return [(name, name.replace("_", "-") if spec.flag is None else spec.flag, spec) for name, spec in specs]
 
 
-def add_flag(parser: argparse.ArgumentParser, flag: str, spec: Option, default: object) -> None:
+def add_flag(parser: argparse.ArgumentParser, prefix: str, name: str, spec: Option, default: object) -> None:
+    flag = f"--{prefix}{name}"
     default = spec.cli_default or default
     notes = [f"default: {default}"] if default and not isinstance(default, list) else []
     notes += [f"environment: {spec.env}"] if spec.env else []
     help = f"{spec.help} ({'; '.join(notes)})" if notes else spec.help
-    if isinstance(default, bool):
+    if spec.negatable:
+        dest = parser.add_argument(flag, action="store_true", default=None, help=help).dest
+        parser.add_argument(f"--{prefix}no-{name}", action="store_false", default=None, dest=dest, help=f"Never {flag}")
+    elif isinstance(default, bool):
         parser.add_argument(flag, action="store_true", help=help)
     elif spec.repeated:
         parser.add_argument(flag, action="append", nargs="+", metavar=tuple(spec.repeated.split()), help=help)

@@ -10,10 +10,10 @@ from fastlb import RouterArgs
 from fastlb.cli import main
 from fastlb.policies import PolicyOptions
 
-# sglang-router's names and defaults, but for the limit on concurrency.
+# sglang-router's names and defaults, but for the limit on concurrency and dp_aware.
 DEFAULTS = {
     **{"host": "127.0.0.1", "port": 30000, "worker_urls": [], "prefill_urls": [], "decode_urls": []},
-    **{"mini_lb": False, "pd_disaggregation": False, "dp_aware": False, "api_key": None, "log_dir": None},
+    **{"mini_lb": False, "pd_disaggregation": False, "dp_aware": None, "api_key": None, "log_dir": None},
     **{"policy": "cache_aware", "prefill_policy": None, "decode_policy": None, "cache_threshold": 0.3},
     **{"balance_abs_threshold": 64, "balance_rel_threshold": 1.5, "eviction_interval_secs": 120},
     **{"max_tree_size": 2**26, "max_payload_size": 512 * 2**20, "max_idle_secs": 14400, "assignment_mode": "random"},
@@ -31,10 +31,10 @@ DEFAULTS = {
 }
 ONLY_FROM_FLAGS = {"log_level": "info", "prometheus_host": "127.0.0.1", "prometheus_port": 29000}
 PEERS_FLAGS = [
-    *("--enable-igw", "--enable-trace", "--control-plane-audit-enabled"),
+    *("--enable-igw", "--control-plane-audit-enabled"),
     *("--reasoning-parser qwen3", "--tool-call-parser=json", "--jwt-issuer x"),
     *("--mcp-config-path x", "--history-backend redis", "--redis-url x", "--postgres-db-url x", "--oracle-username x"),
-    *("--otlp-traces-endpoint x", "--control-plane-api-keys x"),
+    "--control-plane-api-keys x",
 ]
 
 
@@ -98,6 +98,23 @@ def test_prefixed_flags_live_beside_a_trainers_own():
     args = RouterArgs.from_cli_args(parser.parse_args(line.split()), use_router_prefix=True)
     assert (args.host, args.port, args.policy) == ("h", 30000, "manual")
     assert (args.prefill_urls, args.decode_urls, args.selector) == ([], ["http://a:1"], {})
+
+
+@pytest.mark.parametrize("prefix", ["", "router-"])
+@pytest.mark.parametrize(("line", "value"), [("", None), ("--dp-aware", True), ("--no-dp-aware", False)])
+def test_dp_aware_has_three_values(prefix, line, value):
+    assert parse(line.replace("--", f"--{prefix}"), use_router_prefix=bool(prefix)).resolved().dp_aware is value
+
+
+@pytest.mark.parametrize("line", ["--log-format JSON", "--log-json"])
+def test_either_flag_asks_for_a_json_log(line):
+    assert parse(line).resolved().log_format == "json"
+
+
+def test_the_state_comes_from_the_environment_and_is_never_shown(monkeypatch):
+    monkeypatch.setenv("FASTLB_STATE", "redis://:hunter2@127.0.0.1:1\n")
+    args = RouterArgs().resolved()
+    assert args.state == "redis://:hunter2@127.0.0.1:1" and "hunter2" not in repr(args)
 
 
 def test_args_pickle():
