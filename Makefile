@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 HOT_PATH := $(shell $(PYTHON) -c 'import runpy; print(*runpy.run_path("fastlb/compiled.py")["SOURCES"])')
 
-.PHONY: dependencies install demo test test-python test-real test-cluster lint bench docs
+.PHONY: dependencies install programs demo test test-python test-real test-cluster lint bench docs
 
 dependencies: .venv/dependencies
 
 install: .venv/installed
+
+programs: .venv/programs/installed
 
 .venv/dependencies: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -17,17 +19,24 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
+# Without micromamba, the tests look for these programs on PATH, and skip what they cannot run.
+.venv/programs/installed: tests/programs.txt
+ifneq ($(shell command -v micromamba),)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge --file $<
+	touch $@
+endif
+
 demo: install
 	$(BIN)/fastlb-up --demo
 
-test: install
+test: install programs
 	$(BIN)/pytest -q
 
 # Only the packages that have compiled modules run differently without them.
 test-python: dependencies
 	FASTLB_COMPILED=0 $(BIN)/pytest -q $(wildcard $(patsubst fastlb/%,tests/%,$(sort $(dir $(HOT_PATH))))) tests/test_chaos.py
 
-test-real: install
+test-real: install programs
 	$(BIN)/python -m tests.real
 
 lint: dependencies
