@@ -105,7 +105,7 @@ class WorkerConnection(asyncio.Protocol):
     def send(self, transfer: Transfer, reused_at: float = 0.0) -> None:
         self.transfer, self._response, self.since = transfer, Response(), reused_at
         transfer.travel_on(self)
-        message = transfer.message
+        message = _under(self._pool.path, transfer.message) if self._pool.path else transfer.message
         if isinstance(message, bytes):
             self.transport.write(message)
         else:
@@ -236,10 +236,17 @@ class WorkerConnection(asyncio.Protocol):
 
 
 class Pool:
-    """The connections to one worker. A transfer takes the idle one that was used last, or else opens a new one."""
+    """The connections to one worker. A transfer takes the idle one that was used last, or else opens a new one.
 
-    def __init__(self, connect: Connect, reusing: bool = True) -> None:
+    If the worker's URL ends in a `path`, as behind an ingress, that goes in front of every request's own path.
+    """
+
+    def __init__(
+        self, connect: Connect, reusing: bool = True, connect_secs: float = CONNECT_SECS, path: str = ""
+    ) -> None:
         self.reusing = reusing
+        self.path = path.encode()
+        self._connect_secs = connect_secs
         self.connections: set[WorkerConnection] = set()
         self.outputs = 0  # This grows whenever the worker is heard to produce output.
         self.now = monotonic()  # This is the time of the last sweep.
@@ -278,7 +285,7 @@ class Pool:
     async def _connect_and_send(self, transfer: Transfer, epoch: int) -> None:
         connection = WorkerConnection(self)
         # A bare timer costs a fraction of `asyncio.timeout`, and a long stream pays for a connection of its own.
-        timer = asyncio.get_running_loop().call_later(CONNECT_SECS, _give_up, transfer, asyncio.current_task())
+        timer = asyncio.get_running_loop().call_later(self._connect_secs, _give_up, transfer, asyncio.current_task())
         try:
             await self._connect(lambda: connection)
             if connection.transport.is_closing():
@@ -319,6 +326,12 @@ class Pool:
     def close(self, error: Exception) -> None:
         self.reusing = False
         self.fail_all(error)
+
+
+def _under(path: bytes, message: Message) -> Message:
+    """Put `path` in front of the request's target, which follows the first space."""
+    parts = (message,) if isinstance(message, bytes) else message
+    return bytes(parts[0]).replace(b" ", b" " + path, 1), *parts[1:]
 
 
 def _give_up(transfer: Transfer, connecting: "asyncio.Task[None] | None") -> None:
