@@ -5,17 +5,16 @@ from collections import OrderedDict
 from time import monotonic
 
 from ..args import RouterArgs
-from ..telemetry.counters import Histogram
 from .ticket import Demand
 
 
 class Admission:
     """Admits requests in their order of arrival, within the limits. A request keeps its slot until it leaves."""
 
-    def __init__(self, args: RouterArgs, waits: Histogram) -> None:
-        self.queued: OrderedDict[Demand, float] = OrderedDict()  # Each has the time of its arrival.
+    def __init__(self, args: RouterArgs, waits: object = None) -> None:
+        self.queued: OrderedDict[Demand, None] = OrderedDict()
         self.running: set[Demand] = set()
-        self._waits = waits
+        self.admitted = 0
         self._size = args.queue_size
         self._cap = args.max_concurrent_requests if args.max_concurrent_requests > 0 else math.inf
         self._rate = float(args.rate_limit_tokens_per_second or 0)
@@ -29,18 +28,18 @@ class Admission:
             return False
         self.leave(demand)
         self.running.add(demand)
+        self.admitted += 1
         return True
 
     def enqueue(self, demand: Demand) -> bool:
         """Returns False if there is no room."""
         if demand not in self.queued and len(self.queued) < self._size:
-            self.queued[demand] = monotonic()
+            self.queued[demand] = None
         return demand in self.queued
 
     def leave(self, demand: Demand) -> None:
         self.running.discard(demand)
-        if demand in self.queued:
-            self._waits.observe(monotonic() - self.queued.pop(demand))
+        self.queued.pop(demand, None)
 
     def secs_until_token(self) -> float | None:
         """None if the first in line waits for a slot, and not for time to pass."""

@@ -29,6 +29,7 @@ class Retries:
     def __init__(self, fleet: Fleet) -> None:
         self.fresh = False  # Workers close their idle connections all at once, so a retry takes no second one.
         self.contested = False  # A refusal has been put to another worker, which happens once.
+        self.exhausted = False  # The last failure would have been retried, had a try been left.
         self._fleet, self._args = fleet, fleet.args
         self._tries = 0
         self._last_failure = monotonic()
@@ -98,6 +99,7 @@ class Retries:
         if not (kind is UNREACHED and culprit_is_new):
             self._tries += 1
         if self._tries >= args.retry_max_retries:
+            self.exhausted = True
             return None
         grown = args.retry_initial_backoff_ms * args.retry_backoff_multiplier ** min(max(self._tries - 1, 0), 100)
         jitter = 1 + args.retry_jitter_factor * (2 * random.SystemRandom().random() - 1)

@@ -1,7 +1,7 @@
 """Judging a worker by how its legs end, compared with its peers."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from time import monotonic
 from typing import Final
@@ -99,6 +99,8 @@ class Breaker:
     def __init__(self, args: RouterArgs, mark: Callable[[Reason, str | None], None]) -> None:
         self.state = CLOSED
         self.reason = Reason.FAILING
+        self.transitions: Counter[tuple[int, int]] = Counter()  # This counts the changes of `circuit_state`.
+        self._counted_state = CLOSED
         self._args = args
         self._mark = mark
         self._why = ""
@@ -150,6 +152,9 @@ class Breaker:
         if self._timer is not None:
             self._timer.cancel()
         self.state, self._successes = state, 0
+        if self.circuit_state != self._counted_state:
+            self.transitions[self._counted_state, self.circuit_state] += 1
+            self._counted_state = self.circuit_state
         self._update()
 
     def _update(self) -> None:

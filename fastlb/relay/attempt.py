@@ -1,7 +1,6 @@
 """One attempt: turning what its legs say into events, and passing the answer on."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -21,8 +20,6 @@ from ..protocol.steps import Steps
 from .pump import PORTION, Pump
 from .request import Request
 from .state import Event
-
-log: Final = logging.getLogger("fastlb.relay")
 
 _MAX_HELD: Final = 2**20  # Past this many bytes of held output, the main leg is no longer read.
 # A leg that reports its partner's failure waits for the partner's own word, which may come a whole forward pass later.
@@ -105,7 +102,7 @@ class Attempt:
 
     # Orders from the sample
 
-    def send(self, edits: bytes, fresh: bool) -> None:
+    def send(self, edits: bytes, fresh: bool, tries: int) -> None:
         request, lease = self._request, self.lease
         prefill, main = lease.prefill, lease.main
         if prefill is not None:
@@ -113,9 +110,9 @@ class Attempt:
         framed = request.framed(edits + lease.main_edits)
         if prefill is not None:
             own = framed if lease.prefill_edits is lease.main_edits else request.framed(edits + lease.prefill_edits)
-            self._prefill = Leg(self, prefill, request.message(prefill.host_line, own), False)
+            self._prefill = Leg(self, prefill, request.message(prefill, own, tries), False)
             prefill.send(self._prefill, fresh)
-        self._main = Leg(self, main, request.message(main.host_line, framed), True)
+        self._main = Leg(self, main, request.message(main, framed, tries), True)
         main.send(self._main, fresh)
 
     def commit(self) -> None:
@@ -374,10 +371,7 @@ class Attempt:
     # Failures
 
     def lost(self, claim: Claim, error: Exception) -> None:
-        failure = failures.of_error(error, claim.role)
-        if failure.kind is not failures.STALE:
-            log.warning("%s failed request %r: %s", claim.url, self._request.id.decode("latin-1"), error)
-        self._fail(failure)
+        self._fail(failures.of_error(error, claim.role))
 
     def _misshapen(self, claim: Claim) -> None:
         self.lost(claim, ValueError("its answer is not SGLang's"))

@@ -1,12 +1,10 @@
 """Where requests come in. All that follows from a head is worked out once, for every request that repeats it."""
 
-import re
 import secrets
+import time
 from collections.abc import Callable
 from itertools import count
-from time import monotonic
-
-import orjson
+from typing import Final
 
 from ..args import RouterArgs
 from ..http.client import Body, ClientConnection
@@ -17,16 +15,22 @@ from ..protocol import routes
 from ..protocol.dialects import DIALECTS
 from ..telemetry.access import AccessLog
 from ..telemetry.counters import Cause, Counters, Phase
+from ..telemetry.lines import text_of
+from ..telemetry.timeline import Timeline, Trace
 from .access import Guard, presents
 
 _ID_HEADERS = ("x-request-id", "x-correlation-id", "x-trace-id", "request-id")
 _MAX_ID = 200
 _MAX_LOGGED_PATH = 200
-_FORWARDED = frozenset((b"content-type", b"accept", b"traceparent", b"tracestate", b"baggage", b"x-sgl-routing-key"))
+_TRACE_HEADERS: Final = (b"traceparent", b"tracestate")
+# SGLang read the routing key under its first name until 1.0, and since then under the second.
+_FOR_THE_ENGINE: Final = (b"x-smg-routing-key", b"x-sgl-routing-key", b"x-custom-labels")
+_FORWARDED: Final = frozenset((b"content-type", b"accept", b"baggage", *_TRACE_HEADERS, *_FOR_THE_ENGINE))
 _FORWARDED_PREFIX = b"x-sglext-"
-_PLAIN_TEXT = re.compile(rb"[\w./:@+-]+")
 _NOWHERE = routes.Route("other", (), "open", "", "sglang")
+_now: Final = time.monotonic  # Compiled code calls this without looking it up in its module.
 
+BeginTrace = Callable[[str, str, bytes, dict[bytes, bytes]], Trace]  # It takes the method, route, id and headers.
 Serve = Callable[["RouteHandler", ClientConnection, Body, bytes], None]
 
 
@@ -41,9 +45,11 @@ class HandlerFactory:
         relay: Serve,
         control: Serve,
         probe_with_client_key: Callable[[bytes], object],
+        begin_trace: BeginTrace | None = None,
     ) -> None:
         self.args, self.counters, self.access_log = args, counters, access_log
         self.relay, self.control, self.probe_with_client_key = relay, control, probe_with_client_key
+        self.begin_trace = begin_trace
         self.guard = Guard(args)
         self.id_headers = [name.strip().lower().encode() for name in args.request_id_headers or _ID_HEADERS]
         self.id_format = secrets.token_hex(8).encode() + b"%x"
@@ -79,7 +85,9 @@ class RouteHandler:
         elif not self.params:  # Workers get the path as the table spells it.
             self.target = self.route.path.encode() + (b"?" + head.query if head.query else b"")
         names = [name for name in headers if name in _FORWARDED or name.startswith(_FORWARDED_PREFIX)]
-        self.forwarded = b"".join([b"%b: %b\r\n" % (name, headers[name]) for name in names])
+        self.forwarded = relayed = _lines(headers, names)
+        if factory.begin_trace is not None:  # Each leg then names its own span as the parent.
+            relayed = _lines(headers, [name for name in names if name not in _TRACE_HEADERS])
         self.authorization = b""
         if factory.args.api_key:
             self.authorization = bearer(factory.args.api_key)
@@ -88,7 +96,7 @@ class RouteHandler:
             if self.denial is None:  # Generation asks for this reading again, and waits for its result.
                 factory.probe_with_client_key(self.authorization)
         start = b"%b %b HTTP/1.1\r\n" % (head.method.encode(), self.target)
-        self.upstream_head = start + self.forwarded + self.authorization
+        self.upstream_head = start + relayed + self.authorization
 
     def _find_route(self, client: ClientConnection) -> None:
         head = self.head
@@ -120,7 +128,7 @@ class RouteHandler:
         id = self._id or self._factory.id_format % self._factory.next_id()
         if b"access-control-allow-methods" in self.reply_headers:  # This is a preflight from a listed origin.
             client.respond(200, self.headers_for(id), b"")
-            self.record(id, 200, monotonic(), "completed", "control")
+            self.record(id, 200, _now(), "completed", "control")
         else:
             self.reject(client, id, error)
 
@@ -128,7 +136,7 @@ class RouteHandler:
         """Answer a request that goes no further."""
         body = self.dialect.error_body(error.status, error.message)
         client.respond(error.status, JSON + error.headers + self.headers_for(id), body)
-        self.record(id, error.status, monotonic(), "rejected", "request")
+        self.record(id, error.status, _now(), "rejected", "request")
 
     def headers_for(self, id: bytes) -> bytes:
         return b"%bx-request-id: %b\r\n" % (self.reply_headers, id)
@@ -137,24 +145,37 @@ class RouteHandler:
     def is_logged(self) -> bool:
         return self._factory.access_log.enabled
 
-    def record_first_token(self, started: float) -> None:
-        self._factory.counters.first_token.observe(monotonic() - started)
+    def begin(self, id: bytes, streamed: bool) -> Timeline:
+        """Count a generation request that has been read."""
+        factory, head = self._factory, self.head
+        self._counters.count_generation(streamed)
+        begin_trace = factory.begin_trace
+        trace = None if begin_trace is None else begin_trace(head.method, self.route.path, id, head.headers)
+        return Timeline(id, factory.counters, self._counters, trace)
 
-    def record(self, id: bytes, status: int, started: float, cause: Cause, phase: Phase, workers: str = "") -> None:
+    def record(
+        self,
+        id: bytes,
+        status: int,
+        started: float,
+        cause: Cause,
+        phase: Phase,
+        workers: str = "",
+        timeline: Timeline | None = None,
+    ) -> None:
         """Count and log the end of a request."""
-        factory, seconds = self._factory, monotonic() - started
-        self._counters.duration.observe(seconds)
-        factory.counters.count_ending(status, cause, phase)
-        if factory.access_log.enabled:
+        factory, seconds = self._factory, _now() - started
+        factory.counters.count_ending(self._counters, status, seconds, cause, phase)
+        if timeline is not None and timeline.trace is not None:
+            timeline.trace.end(status, cause, phase, timeline)
+        log = factory.access_log
+        if log.enabled:
             if not self._logged:  # The query is left out, since it may hold anything.
                 path = self.head.target.partition(b"?")[0][:_MAX_LOGGED_PATH]
-                self._logged = f"{self.head.method or '-'} {_quoted(path)}"
-            logged_id = _quoted(id) if self._id else id.decode()
-            factory.access_log.write(self._logged, logged_id, status, seconds, cause, phase, workers)
+                self._logged = log.describe(self.head.method, text_of(path))
+            logged_id = log.spell(text_of(id)) if self._id else id.decode()
+            log.write(self._logged, logged_id, status, seconds, cause, phase, workers, timeline)
 
 
-def _quoted(text: bytes) -> str:
-    """A client's text, such that it can pass for neither another field nor another line."""
-    if _PLAIN_TEXT.fullmatch(text):
-        return text.decode()
-    return orjson.dumps(text.decode("ascii", "backslashreplace")).decode().replace("=", "\\u003d")
+def _lines(headers: dict[bytes, bytes], names: list[bytes]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % (name, headers[name]) for name in names])

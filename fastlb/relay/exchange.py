@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from typing import Protocol
 
 from ..dispatch.dispatcher import Dispatcher
@@ -51,7 +50,7 @@ class Exchange:
         demand: Demand,
     ) -> None:
         self.request = request
-        self.started = monotonic()
+        self.started = request.timeline.started
         self.samples: list[Sample] = []  # This is emptied at the exit, which also frees everything by reference count.
         self._owner, self._dispatcher, self._handler, self._client = owner, dispatcher, handler, client
         self._demand = demand
@@ -140,7 +139,7 @@ class Exchange:
         client = self._client
         self._is_streaming, self._is_flowing = True, sample.is_flowing
         if not self._is_flowing:
-            self._handler.record_first_token(self.started)
+            self.request.timeline.began_stream()
         if self._join is None and not client.head.http10:
             self._pipe = client.transport.write
         self._pin(sample, events)
@@ -250,7 +249,7 @@ class Exchange:
             sample.close()
         self._dispatcher.leave(self._demand)
         workers = _served_by(closing) if self._handler.is_logged else ""
-        self._handler.record(self.request.id, status, self.started, cause, phase, workers)
+        self._handler.record(self.request.id, status, self.started, cause, phase, workers, self.request.timeline)
 
 
 class RankCheckingExchange(Exchange):

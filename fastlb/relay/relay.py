@@ -6,7 +6,7 @@ from ..args import RouterArgs
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.ticket import Demand
 from ..http.client import Body, ClientConnection
-from ..http.errors import RETRY_AFTER, HttpError, ShutdownError
+from ..http.errors import HttpError, ShutdownError
 from ..protocol import samples
 from ..protocol.dialects import DIALECTS, read_request
 from ..protocol.fields import BadRequestError
@@ -35,8 +35,6 @@ class Relay:
 
     def serve(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes) -> None:
         try:
-            if self.stopping:
-                raise HttpError(503, STOPPING, RETRY_AFTER)
             dialect, info, body = read_request(handler.dialect, data)
             demand = self._dispatcher.demand(info, body, handler.served_by, handler.routing_key, handler.authorization)
             if demand.split:
@@ -46,14 +44,16 @@ class Relay:
         except HttpError as error:
             handler.reject(client, id, error)
         else:
-            request = Request(id, handler.upstream_head, dialect, info, body, demand.split or self._checks_ranks)
+            joined, timeline = demand.split or self._checks_ranks, handler.begin(id, info.stream)
+            request = Request(id, handler.upstream_head, dialect, info, body, joined, timeline)
             self._start(handler, client, request, demand)
 
     def serve_named(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes, url: str) -> None:
         """Relay an admin's request to one worker, untouched."""
         dialect, info, body = read_request(DIALECTS["opaque"], data)
         demand = self._dispatcher.demand_of(url, info, body)
-        self._start(handler, client, Request(id, handler.upstream_head, dialect, info, body, False), demand)
+        request = Request(id, handler.upstream_head, dialect, info, body, False, handler.begin(id, False))
+        self._start(handler, client, request, demand)
 
     def _start(self, handler: RouteHandler, client: ClientConnection, request: Request, demand: Demand) -> None:
         dispatcher, aborts = self._dispatcher, self._sent_aborts
@@ -130,7 +130,7 @@ class Relay:
             oldest.end_with_error(504, "The request took longer than --request-timeout-secs.", "timeout")
 
     def stop(self) -> None:
-        """Refuse new generation from now on."""
+        """Turn unready. Requests that still arrive are served."""
         self.stopping = True
 
     def close(self) -> None:

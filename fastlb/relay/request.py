@@ -1,20 +1,25 @@
 """What all samples and attempts of one request share."""
 
+from ..dispatch.lease import Claim
 from ..http.client import COPY_LIMIT
 from ..http.upstream import Message
 from ..protocol.dialects import Dialect
 from ..protocol.request import Body, RequestInfo
+from ..telemetry.timeline import Timeline
 
 
 class Request:
     """A request that has been read, with the start of the head that its workers get."""
 
-    def __init__(self, id: bytes, head: bytes, dialect: Dialect, info: RequestInfo, body: Body, joined: bool) -> None:
+    def __init__(
+        self, id: bytes, head: bytes, dialect: Dialect, info: RequestInfo, body: Body, joined: bool, timeline: Timeline
+    ) -> None:
         self.id = id
         self.dialect = dialect
         self.info = info
         self.body = body
         self.joined = joined  # The exchange reads the answers, so it needs whole answers or whole events.
+        self.timeline = timeline
         self._head = head
 
     def framed(self, edits: bytes) -> Message:
@@ -24,6 +29,9 @@ class Request:
         lines = b"x-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (self.id, length)
         return b"".join((lines, prefix, tail)) if length < COPY_LIMIT else (lines, prefix, tail)
 
-    def message(self, host_line: bytes, framed: Message) -> Message:
-        head = self._head + host_line
+    def message(self, claim: Claim, framed: Message, tries: int) -> Message:
+        """What the leg to this worker sends. If the request is traced, the leg's span begins here."""
+        head, trace = self._head + claim.host_line, self.timeline.trace
+        if trace is not None:
+            head += trace.begin_leg(claim, claim.role, claim.url, claim.endpoint.rank, tries)
         return head + framed if isinstance(framed, bytes) else (head, *framed)

@@ -1,7 +1,9 @@
 """One sample of a request: its attempts, one after another, until one of them answers."""
 
+import logging
 from collections.abc import Callable
-from typing import Protocol
+from time import monotonic
+from typing import Final, Protocol
 
 from ..dispatch import failures
 from ..dispatch.dispatcher import Dispatcher
@@ -10,11 +12,18 @@ from ..dispatch.lease import Claim, Lease
 from ..dispatch.ticket import Demand, Ticket, Wait
 from ..http.fetch import Reply
 from ..http.upstream import WorkerConnection
+from ..policies import Role
 from ..telemetry.counters import Phase
 from .aborts import SendAbort, SentAborts
 from .attempt import Attempt
 from .request import Request
 from .state import STEPS, Event, State
+
+# A failed try is a warning, unless the client or the router itself has brought it about.
+_LEVELS: Final = {
+    **dict.fromkeys((failures.REFUSED, failures.CANCELLED), logging.DEBUG),
+    **dict.fromkeys((failures.STALE, failures.LATE_ABORT, failures.DUPLICATE), logging.INFO),
+}
 
 
 class Listener(Protocol):
@@ -56,6 +65,12 @@ class Sample(Ticket):
         self._request = request
         self._edits = edits
         self._attempt: Attempt | None = None
+        self._tries = 0
+        self._failed_role: Role | None = None  # The latest attempt failed on a worker of this role.
+        self._waiting_since = (
+            0.0  # This is set while the ticket is in the dispatcher's queue, for the reason in `phase`.
+        )
+        self._waited = 0.0
         self._is_aborting = False
         self._late_abort_waits = False
         self._item_aborts: dict[str, SendAbort] | None = None
@@ -64,6 +79,8 @@ class Sample(Ticket):
 
     def on_event(self, event: Event, failure: Failure | None) -> None:
         step = STEPS[self.state][event]
+        if self._waiting_since:
+            self._end_wait()
         self.state = step.state
         if step.phase is not None:
             self.phase = step.phase
@@ -78,7 +95,9 @@ class Sample(Ticket):
         elif attempt is None:
             raise AssertionError(f"{action} needs an attempt")
         elif action == "send":
-            attempt.send(self._edits, self.retries is not None and self.retries.fresh)
+            self._tries += 1
+            self._request.timeline.tried(self._tries)
+            attempt.send(self._edits, self.retries is not None and self.retries.fresh, self._tries)
         elif action == "finish_prefill" or action == "drop_prefill":
             self._release_prefill(attempt, action == "finish_prefill", failure)
         elif action == "commit":
@@ -89,8 +108,10 @@ class Sample(Ticket):
             self._release(attempt, attempt.failure, answered=True)
         elif action == "retry":
             assert failure is not None
+            failure = failures.ABORT if self._is_aborting else failure
+            self._report(attempt.lease, failure)
             self._release(attempt, None, answered=False)
-            self._dispatcher.retry(self, attempt.lease, failures.ABORT if self._is_aborting else failure)
+            self._dispatcher.retry(self, attempt.lease, failure)
         if self._item_aborts and action in ("send", "finish_prefill"):
             self._send_item_aborts(self._item_aborts)
 
@@ -100,7 +121,13 @@ class Sample(Ticket):
         if lease.prefill is not None:
             lease.prefill.release(served)
         if failure is not None:
+            self._report(lease, failure)
             self._dispatcher.blame(self, lease, failure)
+        timeline = self._request.timeline
+        if served and not self._request.info.stream:
+            timeline.prefilled()
+        if timeline.trace is not None:
+            timeline.trace.end_leg(lease.prefill, None)
 
     def _give_up(self, failure: Failure | None) -> None:
         attempt = self._attempt
@@ -114,13 +141,40 @@ class Sample(Ticket):
         self._attempt, self.failure = None, attempt.failure
         attempt.close(drain=answered)
         if failure is not None:
+            self._report(attempt.lease, failure)
             self._dispatcher.blame(self, attempt.lease, failure)
         self._dispatcher.release(attempt.lease, served=answered and failure is None)
+        if (trace := self._request.timeline.trace) is not None:
+            for claim in attempt.lease.claims:
+                trace.end_leg(claim, None)
+
+    # For the timeline
+
+    def _report(self, lease: Lease, failure: Failure) -> None:
+        claim, kind, timeline = lease.sides(failure.role)[0], failure.kind, self._request.timeline
+        self._failed_role, level = claim.role, _LEVELS.get(kind, logging.WARNING)
+        timeline.try_failed(level, self._tries, claim.role, claim.url, kind.name, failure.status, failure.message)
+        if timeline.trace is not None:
+            timeline.trace.end_leg(claim, kind.name)
+
+    def _end_wait(self) -> None:
+        seconds, self._waiting_since = monotonic() - self._waiting_since, 0.0
+        self._waited += seconds
+        self._request.timeline.waited(self.phase, seconds, self._waited)
+
+    @property
+    def _retried_role(self) -> Role:
+        """A retry for lack of workers counts under the role of the worker that would have given the answer."""
+        return self._failed_role or self.demand.role or "decode"
 
     # From the dispatcher
 
     def on_wait(self, wait: Wait) -> None:
-        self.phase = wait
+        if self._waiting_since:
+            self._end_wait()
+        self.phase, self._waiting_since = wait, monotonic()
+        if wait == "backoff":
+            self._request.timeline.retried(self._retried_role)
 
     def on_granted(self, lease: Lease) -> None:
         self.lease, self._attempt = lease, Attempt(self, self._request, lease, self._dispatcher.labels)
@@ -129,6 +183,8 @@ class Sample(Ticket):
         self.on_event("alone" if lease.prefill is None else "pair", None)
 
     def on_denied(self, failure: Failure) -> None:
+        if self.retries is not None and self.retries.exhausted:
+            self._request.timeline.ran_out_of_tries(self._retried_role)
         self.on_event("denied", failure)
 
     def on_evicted(self, failure: Failure) -> None:

@@ -1,11 +1,11 @@
 """What is counted while requests run: plain numbers, which cost a twentieth of prometheus_client's."""
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import Final, Literal
 
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 45, 60, 90, 120, 180, 240)
+WAITS: Final = ("queue", "hold", "turn", "backoff")
 
 Cause = Literal[
     "completed", "refused", "worker_failed", "client_left", "aborted", "rejected", "timeout", "shutdown", "stream_lost"
@@ -25,27 +25,43 @@ ENDED_BY: dict[Cause, str] = {
 
 
 class Histogram:
-    __slots__ = ("bounds", "counts", "total")
-
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
+    def __init__(self, bounds: list[float]) -> None:
+        self.bounds: Final = bounds
+        self.counts: Final = [0] * (len(bounds) + 1)
         self.total = 0.0
 
     def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
+        bounds, low, high = self.bounds, 0, len(self.bounds)
+        while low < high:  # Compiled, this search costs a fraction of a call to `bisect`.
+            middle = (low + high) >> 1
+            if bounds[middle] < value:
+                low = middle + 1
+            else:
+                high = middle
+        self.counts[low] += 1
         self.total += value
 
 
 class RouteCounters:
-    __slots__ = ("duration", "requests")
+    """What is counted for one method and path. Each request's duration is in one of the two histograms."""
 
-    def __init__(self, bounds: Sequence[float]) -> None:
+    def __init__(self, bounds: list[float]) -> None:
         self.requests = 0
-        self.duration = Histogram(bounds)
+        self.whole = self.streamed = 0  # These generation requests were read, and asked for workers.
+        self.served = Histogram(bounds)  # This has the generation requests that completed.
+        self.others = Histogram(bounds)
+        self.errors: Counter[int] = Counter()  # This counts by status those that asked for workers and failed.
+        self.retries: Counter[str] = Counter()  # These two count by the role of the worker that failed.
+        self.exhausted: Counter[str] = Counter()
 
     def count(self) -> None:
         self.requests += 1
+
+    def count_generation(self, streamed: bool) -> None:
+        if streamed:
+            self.streamed += 1
+        else:
+            self.whole += 1
 
 
 class Counters:
@@ -58,13 +74,17 @@ class Counters:
         self.prompt_tokens = 0  # Workers have reported prompts of this many tokens, and had so many of them cached.
         self.cached_tokens = 0
         self.first_token = Histogram(self._bounds)
-        self.queue_wait = Histogram(self._bounds)
+        self.queue_wait = {wait: Histogram(self._bounds) for wait in WAITS}
 
-    def count_ending(self, status: int, cause: Cause, phase: Phase) -> None:
+    def count_ending(self, route: RouteCounters, status: int, seconds: float, cause: Cause, phase: Phase) -> None:
         if phase == "done" and status == 200:
             self.completed += 1
-        else:
-            self.endings[status, cause, phase] += 1
+            route.served.observe(seconds)
+            return
+        self.endings[status, cause, phase] += 1
+        route.others.observe(seconds)
+        if ENDED_BY[cause] != "client" and phase not in ("request", "control"):
+            route.errors[status] += 1
 
     def count_retry(self, cause: str) -> None:
         self.retries[cause] += 1

@@ -56,7 +56,8 @@ class StderrHandler(logging.Handler):
     def _report(self) -> str:
         lost, self._unreported = self._unreported, 0
         message = f"{lost} log lines were dropped, because standard error was not read"
-        return self.format(logging.makeLogRecord({"msg": message, "levelname": "WARNING"})) + "\n" if lost else ""
+        record = {"name": "fastlb", "msg": message, "levelname": "WARNING"}
+        return self.format(logging.makeLogRecord(record)) + "\n" if lost else ""
 
     def _put(self, text: str) -> None:
         if text:
