@@ -48,9 +48,10 @@ lint: dependencies
 bench: install
 	$(BIN)/python -m perf.bench
 
-test-cluster: install
-	tests/cluster/run
+test-cluster: install programs
+	$(BIN)/pytest -q tests/cluster
 
-docs: install
+docs: install programs
 	$(BIN)/python docs/make_options.py > docs/options.md
 	$(BIN)/python docs/make_states.py
+	.venv/programs/bin/helm template fastlb deploy/chart --set image=registry.example/fastlb:0.1.0 > docs/examples/kubernetes.yaml

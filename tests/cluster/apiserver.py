@@ -6,15 +6,18 @@ import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import httpx
 import trustme
 import yaml
 
+from tests.deploy.chart import EXAMPLE
+from tests.programs import program
 from tests.support.waiting import wait_until
 
-MANIFEST = list(yaml.safe_load_all((Path(__file__).parents[2] / "docs/examples/kubernetes.yaml").read_text()))
+MANIFEST = list(yaml.safe_load_all(EXAMPLE.read_text()))
 
 
 @dataclass
@@ -22,6 +25,41 @@ class ApiServer:
     port: int
     authority: Path
     admin: httpx.Client
+    folder: Path
+
+    def kubeconfig(self, token, port=None):
+        cluster = {"server": f"https://127.0.0.1:{port or self.port}", "certificate-authority": str(self.authority)}
+        config = {
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "test", "user": {"token": token}}],
+        }
+        return yaml.safe_dump(config)
+
+    @property
+    def admin_kubeconfig(self):
+        return self.folder / "admin.kubeconfig"
+
+
+@contextmanager
+def running(command, folder):
+    name, *flags = command.split()
+    with (
+        (folder / "log").open("ab") as log,
+        subprocess.Popen([program(name), *flags], cwd=folder, stdout=log, stderr=log) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def running_controllers(server):
+    """The controllers that make a Deployment's pods and keep its disruption budget."""
+    command = f"""kube-controller-manager --kubeconfig {server.admin_kubeconfig.name} --leader-elect=false
+        --secure-port 0 --controllers deployment,replicaset,disruption"""
+    return running(command, server.folder)
 
 
 @contextmanager
@@ -45,10 +83,8 @@ def running_apiserver(folder):
         --service-account-key-file accounts.key --service-account-signing-key-file accounts.key
         --endpoint-reconciler-type none --disable-admission-plugins ServiceAccount"""
     with ExitStack() as stack:
-        log = stack.enter_context((folder / "log").open("wb"))
-        for command in (etcd, apiserver):
-            process = stack.enter_context(subprocess.Popen(command.split(), cwd=folder, stdout=log, stderr=log))
-            stack.callback(process.kill)
+        stack.enter_context(running(etcd, folder))
+        process = stack.enter_context(running(apiserver, folder))
         admin = httpx.Client(
             base_url=f"https://127.0.0.1:{port}",
             headers={"Authorization": f"Bearer {token}"},
@@ -60,7 +96,10 @@ def running_apiserver(folder):
         with suppress(AssertionError):  # The assertion below shows the log.
             wait_until(lambda: process.poll() is not None or _is_ready(admin), pause=0.2)
         assert _is_ready(admin), (folder / "log").read_text()[-3000:]
-        yield ApiServer(port, folder / "ca.pem", admin)
+        server = ApiServer(port, folder / "ca.pem", admin, folder)
+        server.admin_kubeconfig.touch(0o600)
+        server.admin_kubeconfig.write_text(server.kubeconfig(token))
+        yield server
 
 
 def _is_ready(admin):
@@ -69,16 +108,20 @@ def _is_ready(admin):
 
 
 class Namespace:
-    """A new namespace that holds the example manifest."""
+    """A new namespace that holds the example manifest, unless it is given another."""
 
-    def __init__(self, server):
+    def __init__(self, server, manifest=MANIFEST):
         self.server, self.name = server, f"test-{secrets.token_hex(4)}"
         labels = {"pod-security.kubernetes.io/warn": "restricted"}
         self.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.name, "labels": labels}})
         self.pods = f"/api/v1/namespaces/{self.name}/pods"
-        self.warnings = [warning for item in MANIFEST for warning in self.create(item).headers.get_list("warning")]
-        accounts = f"/api/v1/namespaces/{self.name}/serviceaccounts"
-        self.token = self.call("POST", f"{accounts}/fastlb/token", {"spec": {}}).json()["status"]["token"]
+        self.warnings = [warning for item in manifest for warning in self.create(item).headers.get_list("warning")]
+
+    @cached_property
+    def token(self):
+        """It has the rights of the service account `fastlb`, and no others."""
+        path = f"/api/v1/namespaces/{self.name}/serviceaccounts/fastlb/token"
+        return self.call("POST", path, {"spec": {}}).json()["status"]["token"]
 
     def call(self, method, path, body=None, **params):
         headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
@@ -109,13 +152,3 @@ class Namespace:
 
     def delete_pod(self, name, grace_seconds=0):
         self.call("DELETE", f"{self.pods}/{name}", gracePeriodSeconds=grace_seconds)
-
-    def kubeconfig(self, port):
-        """A configuration that has the rights of the manifest's service account, and no others."""
-        cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(self.server.authority)}
-        return {
-            "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "fastlb"}}],
-            "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": "fastlb", "user": {"token": self.token}}],
-        }

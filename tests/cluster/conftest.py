@@ -1,7 +1,4 @@
-import shutil
-
 import pytest
-import yaml
 
 from .apiserver import Namespace, running_apiserver
 from .link import Link
@@ -9,8 +6,6 @@ from .link import Link
 
 @pytest.fixture(scope="session")
 def apiserver(tmp_path_factory):
-    if not (shutil.which("kube-apiserver") and shutil.which("etcd")):
-        pytest.fail("kube-apiserver and etcd must be on PATH; tests/cluster/run installs them", pytrace=False)
     with running_apiserver(tmp_path_factory.mktemp("apiserver")) as server:
         yield server
 
@@ -24,6 +19,6 @@ def namespace(apiserver):
 async def link(namespace, tmp_path, monkeypatch):
     """Every test has a KUBECONFIG that names the tests' own server, so none can reach a real cluster."""
     async with Link(namespace.server.port) as link:
-        (tmp_path / "kubeconfig").write_text(yaml.safe_dump(namespace.kubeconfig(link.port)))
+        (tmp_path / "kubeconfig").write_text(namespace.server.kubeconfig(namespace.token, link.port))
         monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
         yield link

@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from fastlb import Router, RouterArgs
+from tests.deploy.chart import LOOPBACK, as_started, pod_spec
 from tests.standin import Hold
 from tests.support import until
 
@@ -15,19 +16,18 @@ from .apiserver import MANIFEST
 
 pytestmark = pytest.mark.timeout(200)
 
-[CONTAINER] = next(item for item in MANIFEST if item["kind"] == "Deployment")["spec"]["template"]["spec"]["containers"]
+[CONTAINER] = pod_spec(MANIFEST)["containers"]
 LIVENESS, READINESS = (CONTAINER[probe]["httpGet"]["path"] for probe in ("livenessProbe", "readinessProbe"))
 PROMPT = {"text": "hello", "sampling_params": {"max_new_tokens": 8}}
 
 
 @asynccontextmanager
-async def deployed(namespace, worker_port):
-    """A client of the manifest's router, moved to loopback."""
+async def deployed(namespace, worker_port, pod=None):
+    """A client of the pod's router, or else of the manifest's, moved to loopback."""
     parser = argparse.ArgumentParser()
     RouterArgs.add_cli_args(parser)
-    flags = [flag.replace("$(POD_NAMESPACE)", namespace.name) for flag in CONTAINER["args"]]
-    flags += ["--host=127.0.0.1", "--port=0", "--prometheus-host=127.0.0.1", "--prometheus-port=0"]
-    flags += [f"--service-discovery-port={worker_port}", "--shutdown-grace-period-secs=1"]
+    flags, _ = as_started(pod or pod_spec(MANIFEST), namespace.name)
+    flags += [*LOOPBACK, f"--service-discovery-port={worker_port}", "--shutdown-grace-period-secs=1"]
     async with (
         Router(RouterArgs.from_cli_args(parser.parse_args(flags))) as router,
         httpx.AsyncClient(base_url=router.url, trust_env=False, timeout=30) as client,
