@@ -1,10 +1,12 @@
 """Asking one worker whether it is ready and healthy."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 from time import monotonic
 
 from ..args import RouterArgs
+from ..policies import Role
 from .gate import Gate
 from .state import Reason
 from .worker import Worker
@@ -21,7 +23,10 @@ class HealthCheck:
     dropped, while the router itself keeps the worker from generating.
     """
 
-    def __init__(self, worker: Worker, args: RouterArgs, gate: Gate) -> None:
+    def __init__(
+        self, worker: Worker, args: RouterArgs, gate: Gate, verdicts: Counter[tuple[Role, bool]] | None = None
+    ) -> None:
+        self._verdicts = Counter() if verdicts is None else verdicts
         self._worker, self._args, self._gate = worker, args, gate
         self._has_ready = True  # SGLang has /ready since 0.5.20.
         self._outputs = 0
@@ -88,6 +93,7 @@ class HealthCheck:
             good = good or worker.pool.outputs != outputs
             if gate.closings != closings or self._is_excused or Reason.PAUSED in worker.reasons:
                 continue
+            self._verdicts[worker.role, good] += 1
             streak = 0 if good == (Reason.UNHEALTHY not in worker.reasons) else streak + 1
             if streak >= (args.health_success_threshold if good else args.health_failure_threshold):
                 streak = 0
