@@ -147,6 +147,7 @@ class Router:
         queue = dispatcher.admission.queued if dispatcher.admission else {}
         gauges = {
             "smg_http_connections_active": ("Open connections from clients", lambda: len(server.connections)),
+            "fastlb_ready": ("1 if /readiness answers 200", lambda: fleet.lineup.ready and not relay.stopping),
             "fastlb_requests_active": ("Requests in the router, waiting ones included", lambda: len(relay.live)),
             "fastlb_requests_queued": ("Requests that wait for admission", lambda: len(queue)),
             "fastlb_requests_held": ("Requests held by a pause or an update", lambda: len(held)),

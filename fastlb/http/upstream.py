@@ -114,6 +114,13 @@ class WorkerConnection(asyncio.Protocol):
     def pipe_to(self, write: Callable[[bytes], None] | None) -> None:
         self._pipe = write
 
+    def end_pipe(self) -> bool:
+        """Let the transfer hear the next read. Returns whether any read could bypass it until now, or still can."""
+        was_piped, self._pipe = self._pipe is not None, None
+        if self._recall is not None:
+            self._recall()
+        return was_piped or self._recall is not None
+
     @property
     def pool(self) -> "Pool":
         return self._pool
