@@ -1,4 +1,4 @@
-"""Replay traces through routers, against simulated prefill workers, and compare time to first token."""
+"""Replay workloads through routers, against simulated workers, and compare time to first token."""
 
 import argparse
 import math
@@ -10,12 +10,15 @@ from pathlib import Path
 
 import uvloop
 
+from fastlb.tuning import tuned
 from perf import peers
 from perf.process import RouterError
 
-from .model import PrefillModel, speed_for
-from .run import Result, replay
-from .trace import Request, TraceError, agent_sessions, overlay, read_trace
+from .model import Engine
+from .result import Result
+from .run import Replay, Setup
+from .trace import TraceError, read_trace
+from .workloads import Workload, agent_sessions, at_load, overlay, part_of, rl_burst
 
 ROUTERS = ("fastlb", "smg", "sglang-router")
 
@@ -31,27 +34,51 @@ def count(text: str) -> int:
     return int(text)
 
 
+def part(text: str) -> slice:
+    start, stop = (int(bound) if bound.strip() else None for bound in text.split(":"))
+    return slice(start, stop)
+
+
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m perf.replay", description=__doc__)
     add = parser.add_argument
     add(
-        "traces", nargs="+", metavar="TRACE", help="a Mooncake trace (.jsonl or .jsonl.xz), or `agents` to generate one"
+        "workloads",
+        nargs="+",
+        metavar="WORKLOAD",
+        help="a Mooncake trace (.jsonl or .jsonl.xz), `agents` for generated sessions, or `burst` for one RL step",
     )
     add(
         "--router",
         action="append",
         metavar="NAME[=COMMAND]",
         help=f"one of {', '.join(ROUTERS)} (default: all), or a command that takes sglang-router's flags, such as "
-        "'rr=fastlb --policy round_robin'; repeatable",
+        "'rr=fastlb --policy round_robin'; repeatable, and ratios are to the first",
     )
-    add("--workers", type=count, default=8, help="prefill workers (default: %(default)s)")
-    add("--cache-tokens", type=count, default=1_000_000, help="each worker's cache (default: %(default)s)")
-    add("--load", type=positive, default=0.8, help="share of time busy if caches were pooled (default: %(default)s)")
-    add("--copies", type=count, default=1, help="overlay shifted copies of the trace, for a larger fleet")
-    add("--seconds", type=positive, default=math.inf, help="replay only the start of the trace")
-    add("--speedup", type=positive, default=10, help="trace seconds per real second (default: %(default)s)")
+    add("--replicas", type=count, default=1, help="processes of each router, which get requests at random (default: 1)")
+    add("--speedup", type=positive, default=10, help="simulated seconds per real second (default: %(default)s)")
     add("--settle", type=positive, default=2, help="seconds for a router to find all workers (default: %(default)s)")
     add("--plot", type=Path, metavar="FILE", help="draw the distributions in this .png or .svg")
+
+    add = parser.add_argument_group("fleet").add_argument
+    add("--workers", type=count, default=8, help="prefill workers; half as many decode (default: %(default)s)")
+    add("--cache-tokens", type=count, default=Engine.cache_tokens, help="each prefill cache (default: %(default)s)")
+    add("--decode-tokens", type=count, default=Engine.decode_tokens, help="each decode's memory (default: %(default)s)")
+    add("--no-loads", action="store_true", help="workers answer /v1/loads with 404")
+
+    add = parser.add_argument_group("traces and agents").add_argument
+    add("--load", type=positive, default=0.85, help="share of time busy if caches were pooled (default: %(default)s)")
+    add("--copies", type=count, default=1, help="overlay shifted copies of the workload, for a larger fleet")
+    add("--part", type=part, default=slice(None), metavar="FROM:TO", help="play only these requests of a trace")
+    add("--warm-up", type=count, default=0, metavar="N", help="the first N requests of that part only fill the caches")
+    add("--users", type=count, default=30, help="agents' users for each prefill worker (default: %(default)s)")
+    add("--turns", type=count, default=30, help="turns of each of those users, roughly (default: %(default)s)")
+
+    add = parser.add_argument_group("burst").add_argument
+    add("--prompts", type=count, default=512, help="(default: %(default)s)")
+    add("--samples", type=count, default=8, help="requests for each prompt (default: %(default)s)")
+    add("--prompt-tokens", type=count, default=2000, help="the mean length (default: %(default)s)")
+
     options = parser.parse_args(argv)
     for router in options.router or ():
         if router not in ROUTERS and not router.partition("=")[2].strip():
@@ -62,7 +89,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def command(router: str, speedup: float) -> list[str]:
-    """A known router runs with its defaults, but for its timers, which follow trace time as whole seconds allow."""
+    """A known router runs with its defaults, but its timers follow simulated time, as far as whole seconds allow."""
     program, *flags = shlex.split(router.split("=", 1)[-1])
     if program not in ROUTERS:
         return [program, *flags]
@@ -73,41 +100,52 @@ def command(router: str, speedup: float) -> list[str]:
     return words + flags
 
 
-def load_trace(trace: str, options: argparse.Namespace) -> list[Request]:
-    whole = agent_sessions() if trace == "agents" else read_trace(Path(trace))
-    requests = [request for request in whole if request.at <= options.seconds]
-    if not requests[-1].at:
-        raise TraceError(f"--seconds {options.seconds:g} leaves only the first moment of {trace}")
-    return overlay(requests, options.copies)
+def load_workload(name: str, engine: Engine, options: argparse.Namespace) -> Workload:
+    if name == "burst":
+        return rl_burst(options.prompts, options.samples, options.prompt_tokens)
+    if name == "agents":
+        workload = agent_sessions(options.users * options.workers, options.turns)
+    else:
+        workload = part_of(read_trace(Path(name)), options.part, options.warm_up)
+    return at_load(overlay(workload, options.copies), options.load, options.workers, engine)
 
 
-def play(words: list[str], requests: list[Request], speed: float, options: argparse.Namespace) -> Result:
-    models = [PrefillModel(speed, options.cache_tokens) for _ in range(options.workers)]
-    return uvloop.run(replay(words, requests, models, options.speedup, options.settle))
+def play(words: list[str], workload: Workload, setup: Setup) -> Result:
+    with tuned():  # The replay holds as many sockets and large bodies as its router does.
+        return uvloop.run(Replay(workload, setup).run(words))
 
 
-def compare(trace: str, requests: list[Request], options: argparse.Namespace) -> dict[str, Result]:
+def compare(name: str, workload: Workload, setup: Setup, routers: list[str]) -> dict[str, Result]:
     """All routers run at once, each with a fleet and a process of its own."""
-    speed = speed_for(options.load, requests, options.workers, options.cache_tokens)
-    commands = {router.partition("=")[0]: command(router, options.speedup) for router in options.router or ROUTERS}
-    print(f"{trace}: {len(requests):,} requests in {requests[-1].at:,.0f} s, {options.workers} x {speed:,.0f} tokens/s")
-    print(f"{'router':<16}{'hit rate':>9}{'mean s':>9}{'p99 s':>9}{'lag s':>8}{'failed':>8}", flush=True)
+    commands = {router.partition("=")[0]: command(router, setup.speedup) for router in routers}
+    print(f"{name}: {len(workload.requests):,} requests in {workload.requests[-1].at:,.1f} s", flush=True)
     with ProcessPoolExecutor(len(commands), get_context("spawn")) as pool:
-        runs = {name: pool.submit(play, words, requests, speed, options) for name, words in commands.items()}
-    results = {name: run.result() for name, run in runs.items()}
-    for name, result in results.items():
-        print(
-            f"{name:<16}{result.hit_rate:>9.1%}{result.mean:>9.2f}{result.p99:>9.2f}{result.lag:>8.2f}{result.failed:>8}"
-            + ("  fell behind: lower --speedup" if result.fell_behind else "")
-        )
-    return results
+        runs = {router: pool.submit(play, words, workload, setup) for router, words in commands.items()}
+    return {router: run.result() for router, run in runs.items()}
+
+
+def print_table(results: dict[str, Result]) -> None:
+    """Each time is in seconds, and is followed by its ratio to the first router's."""
+    rows = {router: (result.mean, result.p99, result.worst, result.finish) for router, result in results.items()}
+    firsts = next(iter(rows.values()))
+    heads = "".join(f"{head:>16}" for head in ("mean", "p99", "worst", "finish"))
+    print(f"{'router':<20}{'hit rate':>9}{heads}{'lag':>7}{'failed':>8}  kept up")
+    for router, result in results.items():
+        times = "".join(f"{time:>9.2f} ({time / first:.2f})" for time, first in zip(rows[router], firsts, strict=True))
+        verdict = "yes" if result.kept_up else "NO: lower --speedup"
+        print(f"{router:<20}{result.hit_rate:>9.1%}{times}{result.lag:>7.3f}{result.failed:>8}  {verdict}", flush=True)
 
 
 def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
+    engine = Engine(cache_tokens=options.cache_tokens, decode_tokens=options.decode_tokens)
+    setup = Setup(engine, options.workers, options.replicas, not options.no_loads, options.speedup, options.settle)
+    results = {}
     try:
-        traces = {trace: load_trace(trace, options) for trace in options.traces}
-        results = {Path(trace).name: compare(trace, requests, options) for trace, requests in traces.items()}
+        workloads = {Path(name).name: load_workload(name, engine, options) for name in options.workloads}
+        for name, workload in workloads.items():
+            results[name] = compare(name, workload, setup, options.router or list(ROUTERS))
+            print_table(results[name])
     except (TraceError, RouterError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -115,4 +153,4 @@ def main(argv: list[str] | None = None) -> int:
         from .plot import plot  # The import waits until here because matplotlib is optional.
 
         plot(results, f"{options.workers} simulated prefill workers at load {options.load:g}", options.plot)
-    return int(any(result.failed or result.fell_behind for routers in results.values() for result in routers.values()))
+    return int(any(result.failed or not result.kept_up for routers in results.values() for result in routers.values()))

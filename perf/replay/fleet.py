@@ -1,77 +1,63 @@
-"""Simulated prefill and decode workers behind real sockets."""
+"""The simulated workers behind real sockets, where they answer as SGLang does."""
 
 import asyncio
 import re
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
 import orjson
 
-from .model import Prefill, PrefillModel
+from .model import DecodeWorker, Engine, Job, PrefillWorker
+from .timeline import LiveTimeline
 from .trace import Request
 
 MODEL = "replay"
+VERSION = "1.0.1"
+BOOTSTRAP_PORT = 8998
 RID = re.compile(rb'"rid": ?"replay-(\d+)')
 CONTENT_LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n"
 
-
-class Clock:
-    """Trace time, which runs `speedup` times as fast as the wall's."""
-
-    def __init__(self, speedup: float) -> None:
-        self.speedup = speedup
-        self.restart()
-
-    def restart(self) -> None:
-        self._zero = time.monotonic()
-
-    def now(self) -> float:
-        return (time.monotonic() - self._zero) * self.speedup
-
-    def call_at(self, moment: float, callback: Callable[[], None]) -> None:
-        asyncio.get_running_loop().call_later((moment - self.now()) / self.speedup, callback)
-
-    async def until(self, moment: float) -> None:
-        await asyncio.sleep((moment - self.now()) / self.speedup)
+Worker = PrefillWorker | DecodeWorker
 
 
 class Fleet:
-    """The simulated workers of one replay, and the record of every prefill that they ran.
+    """The workers of one replay, and the record of every job that they ran.
 
-    Workers know a request by its `rid`, and decode answers with one token as soon as prefill is done. Only /generate
-    counts as work: every other route is answered at once and leaves no record.
+    Workers know a request by the number in its `rid`, and start it once both of its legs have come. They answer
+    /generate with a stream: one event from prefill, and from decode one for the first token and one for all the rest.
+    Every other route is answered at once and leaves no record.
     """
 
-    def __init__(self, requests: Sequence[Request], models: Sequence[PrefillModel], clock: Clock) -> None:
-        self.prefills: dict[int, Prefill] = {}
+    def __init__(
+        self, requests: Sequence[Request], workers: int, engine: Engine, timeline: LiveTimeline, reports_loads: bool
+    ) -> None:
+        self.jobs: dict[int, Job] = {}
+        self.ended_at: dict[int, float] = {}  # Both workers had answered the request in full at this time.
         self._requests = requests
-        self._clock = clock
-        self._cache_tokens = models[0].cache_tokens
-        self._queues: dict[PrefillModel, deque[Prefill]] = {model: deque() for model in models}
-        self._prefilled: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._engine = engine
+        self._timeline = timeline
+        self._reports_loads = reports_loads
+        self._prefills = [PrefillWorker(engine, timeline) for _ in range(workers)]
+        self._decodes = [DecodeWorker(engine, timeline) for _ in range(max(workers // 2, 1))]
+        self._prefill_legs: dict[int, tuple[PrefillWorker, asyncio.StreamWriter]] = {}
+        self._decode_legs: dict[int, tuple[DecodeWorker, asyncio.StreamWriter]] = {}
 
-    async def listen(self, stack: AsyncExitStack, decoders: int = 2) -> list[str]:
+    async def listen(self, stack: AsyncExitStack) -> list[str]:
         """Start the workers, and return the router flags that name them."""
         flags = ["--pd-disaggregation"]
-        for model in (*self._queues, *[None] * decoders):
-            server = await asyncio.start_server(partial(self._serve, model), "127.0.0.1", 0, backlog=1024, limit=2**20)
+        workers: list[Worker] = [*self._prefills, *self._decodes]
+        for worker in workers:
+            server = await asyncio.start_server(partial(self._serve, worker), "127.0.0.1", 0, backlog=4096, limit=2**20)
             stack.callback(server.close)
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            flags += ["--prefill", url, "8998"] if model else ["--decode", url]
+            flags += ["--prefill", url, str(BOOTSTRAP_PORT)] if isinstance(worker, PrefillWorker) else ["--decode", url]
         return flags
 
-    def hurry(self) -> None:
-        """Answer all that is queued now. The time at which each prefill would have ended is already recorded."""
-        for number in self.prefills:
-            self._prefilled[number].set()
-
-    async def _serve(
-        self, model: PrefillModel | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    async def _serve(self, worker: Worker, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 head = await reader.readuntil(b"\r\n\r\n")
@@ -80,67 +66,113 @@ class Fleet:
                 length = CONTENT_LENGTH.search(head)
                 body = await reader.readexactly(int(length[1])) if length else b""
                 path = head.split()[1].decode().partition("?")[0]
-                answer = await self._generate(model, body) if path == "/generate" else self._describe(model, path)
-                if writer.is_closing():
-                    break
-                status, payload = b"404 Not Found" if answer is None else b"200 OK", orjson.dumps(answer)
-                writer.write(
-                    b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
-                    % (status, len(payload), payload)
-                )
+                if path == "/generate" and (rid := RID.search(body)):  # A start-up probe has no numbered rid.
+                    _write(writer, STREAM_HEAD)
+                    self._timeline.happen(partial(self._take_leg, int(rid[1]), worker, writer))
+                else:
+                    _write_json(writer, self._describe(worker, path))
         writer.close()
 
-    async def _generate(self, model: PrefillModel | None, body: bytes) -> dict[str, Any]:
-        if rid := RID.search(body):  # A start-up probe has no numbered rid.
-            number = int(rid[1])
-            if model:
-                prefill = self.prefills[number] = model.admit(self._requests[number], self._clock.now())
-                self._queues[model].append(prefill)
-                self._clock.call_at(prefill.done, self._prefilled[number].set)
-            await self._prefilled[number].wait()
-            if model:
-                self._queues[model].remove(prefill)
-        return {"text": "a", "meta_info": {"finish_reason": {"type": "length", "length": 1}, "completion_tokens": 1}}
+    def _take_leg(self, number: int, worker: Worker, writer: asyncio.StreamWriter) -> None:
+        if isinstance(worker, PrefillWorker):
+            self._prefill_legs[number] = worker, writer
+        else:
+            self._decode_legs[number] = worker, writer
+        if number in self._prefill_legs and number in self._decode_legs:
+            prefill, from_prefill = self._prefill_legs.pop(number)
+            decode, from_decode = self._decode_legs.pop(number)
+            request = self._requests[number]
+            self.jobs[number] = Job(
+                request,
+                prefill,
+                decode,
+                on_prefilled=partial(self._emit, number, from_prefill, 1, last=True),
+                on_first_token=partial(self._emit, number, from_decode, 1, last=False),
+                on_last_token=partial(self._emit, number, from_decode, request.output_tokens, last=True),
+            )
+            self.jobs[number].start()
 
-    def _describe(self, model: PrefillModel | None, path: str) -> dict[str, Any] | None:
+    def _emit(self, number: int, writer: asyncio.StreamWriter, output_tokens: int, last: bool) -> None:
+        job = self.jobs[number]
+        answer = _answer(f"replay-{number}", job.request.tokens, job.cached, output_tokens, last)
+        events = b"data: %b\n\n%b" % (orjson.dumps(answer), b"data: [DONE]\n\n" if last else b"")
+        _write(writer, b"%x\r\n%b\r\n%b" % (len(events), events, b"0\r\n\r\n" if last else b""))
+        self.ended_at[number] = self._timeline.now
+
+    def _describe(self, worker: Worker, path: str) -> dict[str, Any] | None:
+        prefills = isinstance(worker, PrefillWorker)
         match path:
             case "/health" | "/health_generate" | "/ready":
                 return {}
+            case "/generate":
+                return _answer("probe", 1, 0, 1, last=True)
             case "/server_info" | "/get_server_info" | "/model_info" | "/get_model_info":
                 return {
                     "model_path": MODEL,
                     "served_model_name": MODEL,
                     "is_generation": True,
-                    "disaggregation_mode": "prefill" if model else "decode",
-                    "disaggregation_bootstrap_port": 8998,
-                    "max_total_num_tokens": self._cache_tokens,
+                    "disaggregation_mode": "prefill" if prefills else "decode",
+                    "disaggregation_bootstrap_port": BOOTSTRAP_PORT,
+                    "max_total_num_tokens": self._memory(worker),
+                    "chunked_prefill_size": self._engine.chunk_tokens,
+                    "schedule_policy": "fcfs",
+                    "disable_radix_cache": not prefills,
                     "dp_size": 1,
                     "tp_size": 1,
-                    "version": "1.0.1",
+                    "version": VERSION,
                     "internal_states": [{}],
                 }
             case "/v1/models":
                 return {"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "sglang"}]}
-            case "/v1/loads":
-                return {"timestamp": str(time.time()), "version": "1.0.1", "loads": [self._load(model)]}
+            case "/v1/loads" if self._reports_loads:
+                return {"timestamp": str(time.time()), "version": VERSION, "loads": [self._load(worker)]}
         return None
 
-    def _load(self, model: PrefillModel | None) -> dict[str, float]:
+    def _memory(self, worker: Worker) -> int:
+        return self._engine.cache_tokens if isinstance(worker, PrefillWorker) else self._engine.decode_tokens
+
+    def _load(self, worker: Worker) -> dict[str, float]:
         """Return the worker's load as SGLang reports it, since smg routes by that report."""
-        queue = list(self._queues[model]) if model else []
-        running, waiting = queue[:1], queue[1:]
-        used = sum(prefill.tokens for prefill in running)
+        running = worker.running
+        waiting = [job for job in worker.waiting if job not in running]
+        used, queued = (sum(job.request.tokens for job in jobs) for jobs in (running, waiting))
+        cached = sum(worker.cache.match(job.request) for job in waiting) if isinstance(worker, PrefillWorker) else 0
         return {
             "dp_rank": 0,
             "num_running_reqs": len(running),
             "num_waiting_reqs": len(waiting),
-            "num_waiting_uncached_tokens": sum(prefill.tokens - prefill.cached for prefill in waiting),
+            "num_waiting_uncached_tokens": queued - cached,
             "num_used_tokens": used,
-            "num_total_tokens": sum(prefill.tokens for prefill in queue),
-            "max_total_num_tokens": self._cache_tokens,
+            "num_total_tokens": used + queued,
+            "max_total_num_tokens": self._memory(worker),
             "max_running_requests": 4096,
-            "token_usage": used / self._cache_tokens,
+            "token_usage": used / self._memory(worker),
             "gen_throughput": 0.0,
             "cache_hit_rate": 0.0,
             "utilization": 0.0,
         }
+
+
+def _answer(rid: str, prompt_tokens: int, cached_tokens: int, output_tokens: int, last: bool) -> dict[str, Any]:
+    return {
+        "text": "a",
+        "output_ids": [64],
+        "meta_info": {
+            "id": rid,
+            "finish_reason": {"type": "length", "length": output_tokens} if last else None,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "cached_tokens": cached_tokens,
+        },
+    }
+
+
+def _write_json(writer: asyncio.StreamWriter, answer: dict[str, Any] | None) -> None:
+    status, payload = b"404 Not Found" if answer is None else b"200 OK", orjson.dumps(answer)
+    head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % (status, len(payload))
+    _write(writer, head + payload)
+
+
+def _write(writer: asyncio.StreamWriter, data: bytes) -> None:
+    if not writer.is_closing():  # A router may close the prefill leg once decode has answered.
+        writer.write(data)

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from .run import Result
+from .result import Result
 
 
 def plot(results: Mapping[str, Mapping[str, Result]], title: str, path: Path) -> None:

@@ -1,93 +1,121 @@
-"""One replay: a router process between the trace's clients and the simulated fleet."""
+"""One replay: router processes between the workload's clients and the simulated fleet."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
+from random import Random
 from statistics import fmean
 
 from perf.peers import free_ports, listen_flags
 from perf.process import RouterError, router_process
-from perf.streaming import RequestFailed, fetch
+from perf.streaming import Connection, RequestFailed, Stream, fetch
 
-from .fleet import MODEL, Clock, Fleet
-from .model import Prefill, PrefillModel
-from .trace import Request, prompt_text
+from .clients import Clients
+from .fleet import MODEL, Fleet
+from .model import Engine
+from .result import Result
+from .timeline import LiveTimeline
+from .trace import prompt_text
+from .workloads import Workload
 
 PROBE_SECONDS = 10
 ANSWER_SECONDS = 600
-LAST_ARRIVALS_SECONDS = 1
-MAX_LAG_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Result:
-    """The outcome of one replay. Times are in seconds of the trace."""
+class Setup:
+    """Everything about a replay but its router and its workload."""
 
-    hit_rate: float
-    ttfts: list[float]  # Each runs from arrival at the prefill worker to the end of prefill. The list is sorted.
-    lag: float  # On average, clients waited this much longer, for the router, the sockets and a busy machine.
-    failed: int
-
-    @classmethod
-    def of(cls, prefills: Sequence[Prefill], lag: float = 0, failed: int = 0) -> "Result":
-        hit_rate = sum(prefill.cached for prefill in prefills) / sum(prefill.tokens for prefill in prefills)
-        return cls(hit_rate, sorted(prefill.done - prefill.arrived for prefill in prefills), lag, failed)
-
-    @property
-    def mean(self) -> float:
-        return fmean(self.ttfts)
-
-    @property
-    def p99(self) -> float:
-        return self.ttfts[len(self.ttfts) * 99 // 100]
-
-    @property
-    def fell_behind(self) -> bool:
-        return self.lag > MAX_LAG_SHARE * self.mean
+    engine: Engine
+    workers: int
+    replicas: int
+    reports_loads: bool
+    speedup: float
+    settle: float  # After its first answer, a router gets this many seconds to find all workers.
 
 
-async def replay(
-    command: Sequence[str], requests: Sequence[Request], models: Sequence[PrefillModel], speedup: float, settle: float
-) -> Result:
-    """Start `command` with sglang-router's flags, wait `settle` seconds after its first answer, and play the trace."""
-    clock = Clock(speedup)
-    fleet = Fleet(requests, models, clock)
-    async with AsyncExitStack() as stack:
-        workers = await fleet.listen(stack)
-        port, metrics_port = free_ports(2)  # The workers must have their ports first, or one could take these.
-        flags = [*workers, *listen_flags(port, metrics_port), "--log-level", "error"]
-        flags += ["--worker-startup-check-interval", "1"]
-        router = stack.enter_context(router_process("the router", [*command, *flags]))
-        # The wait has a thread of its own, because the simulated workers answer in this loop.
-        await asyncio.to_thread(router.wait_until, lambda: asyncio.run(_generate(port, b"probe", b"hi", PROBE_SECONDS)))
-        await asyncio.sleep(settle)
-        answered: dict[int, float] = {}
+class Replay:
+    """A replay starts replicas of one router in front of one fleet, and sends each request to one of them at random.
 
-        async def send(number: int) -> None:
-            if await _generate(port, b"replay-%d" % number, prompt_text(requests[number])):
-                answered[number] = clock.now()
+    A router may hold a request on purpose, so its way in says nothing about whether the machine kept up. Lag is
+    therefore how late the request was sent, plus how long the end of its answer took to come back.
+    """
 
-        clock.restart()
-        async with asyncio.TaskGroup() as clients:
-            for number, request in enumerate(requests):
-                await clock.until(request.at)
-                clients.create_task(send(number))
-            await asyncio.sleep(LAST_ARRIVALS_SECONDS)
-            end = clock.now()
-            fleet.hurry()  # An overloaded fleet would take minutes to drain.
-    served = {number: fleet.prefills[number] for number in answered if number in fleet.prefills}
-    if not served:
-        raise RouterError("no request was both prefilled and answered; the router must pass `rid` on to the workers")
-    lags = [answered[n] - requests[n].at - (p.done - p.arrived) for n, p in served.items() if p.done < end]
-    return Result.of(list(served.values()), fmean(lags or [0]), len(requests) - len(served))
+    def __init__(self, workload: Workload, setup: Setup) -> None:
+        self._setup = setup
+        self._timeline = LiveTimeline(setup.speedup)
+        self._clients = Clients(workload, self._timeline, self._send)
+        self._fleet = Fleet(self._clients.requests, setup.workers, setup.engine, self._timeline, setup.reports_loads)
+        self._ports: list[int] = []
+        self._rng = Random(0)
+        self._tasks = asyncio.TaskGroup()
+        self._all_sent = asyncio.Event()
+        self._lags: dict[int, float] = {}  # Only requests that were served have one.
+
+    async def run(self, command: Sequence[str]) -> Result:
+        """Run `command` with sglang-router's flags, and play the workload through it."""
+        async with AsyncExitStack() as stack:
+            flags = [*await self._fleet.listen(stack), "--log-level", "error", "--worker-startup-check-interval", "1"]
+            for _ in range(self._setup.replicas):
+                port, metrics_port = free_ports(2)
+                words = [*command, *flags, *listen_flags(port, metrics_port)]
+                router = stack.enter_context(router_process("the router", words))
+                # The wait has a thread of its own, because the simulated workers answer in this loop.
+                await asyncio.to_thread(router.wait_until, partial(_serves, port))
+                self._ports.append(port)
+            await asyncio.sleep(self._setup.settle)
+            async with self._tasks:
+                self._timeline.happen(self._clients.start)
+                await self._all_sent.wait()
+        lags = [self._lags[number] for number in self._clients.measured if number in self._lags]
+        if not lags:
+            raise RouterError("no request was both prefilled and answered; the router must pass `rid` on to workers")
+        return Result.of(self._clients, {number: self._fleet.jobs[number] for number in self._lags}, fmean(lags))
+
+    def _send(self, number: int) -> None:
+        self._tasks.create_task(self._request(number))
+        if len(self._clients.sent_at) == len(self._clients.requests):
+            self._all_sent.set()
+
+    async def _request(self, number: int) -> None:
+        timeline, request = self._timeline, self._clients.requests[number]
+        lateness = timeline.wall() - self._clients.sent_at[number]
+        body = _body(b"replay-%d" % number, prompt_text(request), request.output_tokens, stream=True)
+        with _Client(f"127.0.0.1:{self._rng.choice(self._ports)}", None, ANSWER_SECONDS) as client:
+            if await client.generate(body, partial(self._answered, number)) and number in self._fleet.ended_at:
+                self._lags[number] = lateness + timeline.wall() - self._fleet.ended_at[number]
+        self._answered(number)
+
+    def _answered(self, number: int) -> None:
+        if number not in self._clients.answered_at:
+            self._timeline.happen(partial(self._clients.answered, number))
 
 
-async def _generate(port: int, rid: bytes, text: bytes, timeout: float = ANSWER_SECONDS) -> bool:
-    """The request asks for one unstreamed token, so a router's count of requests in flight is the prefill queue."""
-    body = b'{"rid":"%b","model":"%b","sampling_params":{"max_new_tokens":1},"text":"%b"}' % (rid, MODEL.encode(), text)
+class _Client(Connection):
+    async def generate(self, body: bytes, on_output: Callable[[], None]) -> bool:
+        """Stream an answer, and return whether all of it came."""
+        stream = Stream(began=0)
+
+        def feed(data: bytes) -> None:
+            stream.feed(data)
+            if stream.arrivals:
+                on_output()
+
+        with suppress(RequestFailed):
+            await self._request("POST", "/generate", body, feed)
+        return bool(stream.ended)
+
+
+def _serves(port: int) -> bool:
     try:
-        await fetch(port, "/generate", body, timeout)
+        asyncio.run(fetch(port, "/generate", _body(b"probe", b"hi", 1, stream=False), PROBE_SECONDS))
     except RequestFailed:
         return False
     return True
+
+
+def _body(rid: bytes, text: bytes, output_tokens: int, stream: bool) -> bytes:
+    fields = b'"rid":"%b","model":"%b","stream":%b' % (rid, MODEL.encode(), b"true" if stream else b"false")
+    return b'{%b,"sampling_params":{"max_new_tokens":%d},"text":"%b"}' % (fields, output_tokens, text)

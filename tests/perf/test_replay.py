@@ -1,20 +1,25 @@
+import asyncio
 import json
 import lzma
 from contextlib import AsyncExitStack
 
 import pytest
 
+from fastlb.fleet.info import ServerInfo
 from perf import choose
 from perf.replay.cli import main
-from perf.replay.fleet import Clock, Fleet
-from perf.replay.model import ATTENTION_TOKENS, Prefill, PrefillModel, speed_for
-from perf.replay.run import Result
-from perf.replay.trace import Request, TraceError, agent_sessions, overlay, prompt_text, read_trace
-from perf.streaming import Connection
+from perf.replay.clients import REST_SECONDS, Clients
+from perf.replay.fleet import Fleet
+from perf.replay.model import ATTENTION_TOKENS, DecodeWorker, Engine, Job, PrefillWorker, PrefixCache
+from perf.replay.result import Result
+from perf.replay.timeline import LiveTimeline, Timeline
+from perf.replay.trace import Request, TraceError, prompt_text, read_trace
+from perf.replay.workloads import Workload, agent_sessions, at_load, overlay, part_of, rl_burst
+from perf.streaming import Connection, RequestFailed
 
 LINES = [
     {"timestamp": 500, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]},
-    {"timestamp": 2000, "input_length": 1100, "output_length": 5, "hash_ids": [0, 2, 3]},
+    {"timestamp": 2000, "input_length": 1100, "output_length": 5, "hash_ids": [0, 2, 3], "session_id": "a"},
 ]
 TEXT = "".join(json.dumps(line) + "\n" for line in LINES)
 
@@ -31,7 +36,7 @@ TEXT = "".join(json.dumps(line) + "\n" for line in LINES)
 )
 def test_reading_a_trace(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read_trace(tmp_path / name) == [Request(0, 600, (0, 1)), Request(1.5, 1100, (0, 2, 3))]
+    assert read_trace(tmp_path / name) == [Request(0, 600, (0, 1), 5), Request(1.5, 1100, (0, 2, 3), 5, "a")]
 
 
 @pytest.mark.parametrize(
@@ -56,68 +61,176 @@ def test_texts_agree_as_far_as_their_blocks():
     assert first[4096:4100] != second[4096:4100]
 
 
+def prompt(name, tokens, at=0, **fields):
+    return Request(at, tokens, tuple(range(name * 1000, name * 1000 - (-tokens // 512))), **fields)
+
+
+def test_a_part_of_a_trace_starts_at_zero_after_its_warm_up():
+    trace = [prompt(number, 10, at=number) for number in range(10)]
+    assert part_of(trace, slice(2, 6), 2) == (trace[2:4], [prompt(4, 10, at=0), prompt(5, 10, at=1)])
+    with pytest.raises(TraceError, match="10 requests"):
+        part_of(trace, slice(20, None), 0)
+
+
 def test_agent_sessions_share_a_system_prompt_and_grow():
-    requests = agent_sessions(seconds=300)
-    assert requests == sorted(requests) == agent_sessions(seconds=300)
-    assert len({request.blocks[:23] for request in requests}) == 1
+    warm_up, requests = agent_sessions(users=10, turns=20)
+    assert (warm_up, requests) == agent_sessions(users=10, turns=20)
+    assert len(warm_up) == len({request.session for request in requests}) == 10
+    assert len({request.blocks[:24] for request in requests}) == 1
     assert all(len(request.blocks) == -(-request.tokens // 512) for request in requests)
-    assert max(request.tokens for request in requests) > 30_000
+    assert 100_000 < max(request.tokens for request in requests) <= 200_000
+
+
+def test_a_burst_sends_the_samples_of_a_prompt_together():
+    texts = [prompt_text(request) for request in rl_burst(prompts=5, samples=3, mean_tokens=100).requests]
+    assert texts == [text for text in dict.fromkeys(texts) for _ in range(3)]
+    assert len(texts) == 15
 
 
 def test_overlaid_copies_share_only_the_common_prefix():
-    copies = overlay([Request(0, 1024, (0, 1)), Request(9, 1024, (0, 2))], 3)
+    copies = overlay(Workload([], [Request(0, 1024, (0, 1), 1, "a"), Request(9, 1024, (0, 2))]), 3).requests
     assert [len({request.blocks[depth] for request in copies}) for depth in (0, 1)] == [1, 6]
+    assert len({request.session for request in copies} - {None}) == 3
 
 
-def test_the_worker_queues_caches_and_evicts_leaves_first():
-    model = PrefillModel(tokens_per_second=1024, cache_tokens=3 * 512)
-    first = model.admit(Request(0, 1024, (1, 2)), now=0)
-    assert first.done == pytest.approx(1 + 512 / ATTENTION_TOKENS)
-    assert model.admit(Request(0, 1024, (3, 4)), now=0).done == pytest.approx(2 * first.done)
-    later = model.admit(Request(0, 1024, (1, 2)), now=10)
-    assert (later.cached, later.done) == (512, pytest.approx(10.5, abs=0.01))
+def test_times_are_scaled_to_the_load_and_hits_are_no_load():
+    engine = Engine(tokens_per_second=1000, step_seconds=0)
+    workload = Workload([prompt(1, 5000)], [prompt(1, 5000, at=0), prompt(2, 1000, at=1), prompt(3, 1000, at=2)])
+    assert [request.at for request in at_load(workload, 0.25, 2, engine).requests] == pytest.approx([0, 2, 4], 0.02)
 
 
-def test_speed_gives_the_load_asked_for():
-    requests = agent_sessions(seconds=100)
-    model = PrefillModel(speed_for(0.5, requests, 1, 10**6), 10**6)
-    for request in requests:
-        model.admit(request, request.at)
-    assert model.busy_seconds / requests[-1].at == pytest.approx(0.5)
+def test_the_cache_evicts_leaves_first_and_counts_a_short_block_as_short():
+    cache, first = PrefixCache(1024 + 600), prompt(1, 1024)
+    cache.insert(first, 1024)
+    cache.insert(prompt(2, 600), 600)
+    assert cache.match(first) == 1023
+    cache.insert(prompt(3, 10), 10)
+    assert cache.match(first) == 512
 
 
-def test_results_sum_up_and_notice_lag():
-    prefills = [Prefill(arrived=1, done=1 + seconds, tokens=100, cached=25) for seconds in range(200)]
-    result = Result.of(prefills, lag=1)
-    assert (result.hit_rate, result.mean, result.p99, result.fell_behind) == (0.25, 99.5, 198, False)
-    assert Result.of(prefills, lag=20).fell_behind
+def run_pair(requests, **settings):
+    """Return each request's cached tokens, and the times of its first token and of prefill's answer."""
+    engine = Engine(**{"tokens_per_second": 1024, "chunk_tokens": 1024, "step_seconds": 0, **settings})
+    timeline, first_tokens, answers = Timeline(), {}, {}
+    pair = PrefillWorker(engine, timeline), DecodeWorker(engine, timeline)
+
+    def note(times, number):
+        return lambda: times.setdefault(number, timeline.now)
+
+    jobs = [Job(each, *pair, note(answers, n), note(first_tokens, n), lambda: None) for n, each in enumerate(requests)]
+    for job in jobs:
+        timeline.at(job.request.at, job.start)
+    timeline.run()
+    return [job.cached for job in jobs], *([times[n] for n in range(len(jobs))] for times in (first_tokens, answers))
 
 
-async def test_polls_are_answered_and_are_no_work():
-    model = PrefillModel(1024, 1024)
-    fleet = Fleet([], [model], Clock(1))
+def about(*seconds):
+    return pytest.approx(seconds, abs=0.2)  # The handshake, the transfer and the depth of a short prompt add less.
+
+
+def test_short_prompts_share_a_step_and_wait_for_all_chunks_of_a_long_one():
+    _, first_tokens, _ = run_pair([prompt(1, 3072), prompt(2, 512), prompt(3, 512), prompt(4, 512)])
+    assert first_tokens == about(3.1, 4.1, 4.1, 4.6)
+
+
+def test_a_busy_worker_answers_only_between_steps():
+    _, first_tokens, answers = run_pair([prompt(1, 1024), prompt(2, 1024)])
+    assert (first_tokens, answers) == (about(1, 2), about(2, 2))
+
+
+def test_equal_prompts_are_computed_again_in_the_same_step_and_the_next():
+    cached, _, _ = run_pair([prompt(1, 1024), *[prompt(2, 512)] * 5])
+    assert cached == [0, 0, 0, 0, 0, 511]
+
+
+def test_a_prompt_behind_its_twin_finds_all_chunks_but_the_last():
+    assert run_pair([prompt(1, 2560)] * 2)[0] == [0, 2048]
+
+
+def test_a_token_costs_more_with_depth():
+    assert Engine(tokens_per_second=1).compute_seconds(ATTENTION_TOKENS - 5, ATTENTION_TOKENS + 5) == 20
+
+
+def test_prefill_waits_until_decode_has_room_in_order_of_arrival():
+    requests = [prompt(1, 1024, output_tokens=500), prompt(2, 1024), prompt(3, 1)]
+    assert run_pair(requests, decode_tokens=2500)[1] == about(1, 12.1, 12.1)
+
+
+def test_clients_warm_up_first_and_a_turn_waits_for_the_one_before():
+    turns = [prompt(1, 1, at=0, session="a"), prompt(1, 1, at=1, session="a"), prompt(1, 1, at=30, session="a")]
+    timeline = Timeline()
+    clients = Clients(
+        Workload([prompt(2, 1)] * 17, [*turns[:2], prompt(3, 1, at=2), turns[2]]),
+        timeline,
+        lambda number: timeline.at(timeline.now + 5, lambda: clients.answered(number)),
+    )
+    clients.start()
+    timeline.run()
+    assert [clients.sent_at[number] for number in (15, 16)] == [0, 5]
+    assert [clients.sent_at[number] - 10 - REST_SECONDS for number in clients.measured] == [0, 5, 2, 30]
+
+    served = {number: Job(prompt(1, 100), *[None] * 5, cached=25) for number in range(20)}
+    result = Result.of(clients, served, lag=0.1)
+    assert (result.hit_rate, result.ttfts, result.finish, result.failed) == (0.25, [5, 5, 5], 35, 1)
+    assert result.kept_up
+    assert not Result.of(clients, served, lag=1).kept_up
+
+
+async def test_workers_answer_as_sglang_and_polls_are_no_work():
+    fleet = Fleet([prompt(1, 600, output_tokens=3)] * 2, 1, Engine(), LiveTimeline(100), reports_loads=True)
     async with AsyncExitStack() as stack:
-        for url in [flag for flag in await fleet.listen(stack) if flag.startswith("http")]:
-            with Connection(url, None, 10) as connection:
-                await connection.fetch("/ready")
-                assert json.loads(await connection.fetch("/model_info"))["model_path"] == "replay"
-                [load] = json.loads(await connection.fetch("/v1/loads?include=core"))["loads"]
-                assert load["num_running_reqs"] == load["num_waiting_reqs"] == 0
-    assert (fleet.prefills, model.busy_seconds) == ({}, 0)
+        urls = [flag for flag in await fleet.listen(stack) if flag.startswith("http")]
+        pair = [stack.enter_context(Connection(url, None, 10)) for url in urls]
+        info = ServerInfo.of(json.loads(await pair[0].fetch("/server_info")), None)
+        assert (info.role, info.cache_tokens) == ("prefill", 1_000_000)
+        for worker in pair:
+            [load] = json.loads(await worker.fetch("/v1/loads?include=core"))["loads"]
+            assert load["num_running_reqs"] == load["num_waiting_reqs"] == 0
+        assert not fleet.jobs
+        for body, cached in (b'{"rid":"replay-0"}', 0), (b'{"rid":"replay-1"}', 599):
+            answers = await asyncio.gather(*(worker.fetch("/generate", body) for worker in pair))
+            for answer, tokens in zip(answers, (1, 3), strict=True):
+                *_, last, done = answer.removeprefix(b"data: ").split(b"\n\ndata: ")
+                meta = json.loads(last)["meta_info"]
+                assert (meta["prompt_tokens"], meta["cached_tokens"], meta["completion_tokens"]) == (
+                    600,
+                    cached,
+                    tokens,
+                )
+                assert done == b"[DONE]\n\n"
 
 
-def test_a_replay_through_fastlb_compares_policies_and_plots(tmp_path, capsys):
+async def test_workers_can_keep_their_loads_to_themselves():
+    async with AsyncExitStack() as stack:
+        flags = await Fleet([], 1, Engine(), LiveTimeline(1), reports_loads=False).listen(stack)
+        with Connection(flags[-1], None, 10) as connection, pytest.raises(RequestFailed, match="404"):
+            await connection.fetch("/v1/loads")
+
+
+def test_a_replay_through_fastlb_compares_routers_and_plots(tmp_path, capsys):
     routers = ["--router", "fastlb", "--router", "blind=fastlb --policy round_robin"]
-    options = ["--seconds", "100", "--speedup", "50", "--load", "0.2", "--settle", "0.1"]
+    options = ["--workers", "4", "--users", "2", "--turns", "5", "--speedup", "100", "--settle", "0.1"]
     main(["agents", *routers, *options, "--plot", str(tmp_path / "plot.png")])
     rows = {row.split()[0]: row.split() for row in capsys.readouterr().out.splitlines()[2:]}
-    assert [rows[name][5] for name in ("fastlb", "blind")] == ["0", "0"]
+    assert [rows[name][11] for name in ("fastlb", "blind")] == ["0", "0"]
     assert float(rows["fastlb"][1].rstrip("%")) > float(rows["blind"][1].rstrip("%"))
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_replicas_each_get_a_share_of_the_requests(tmp_path, capsys):
+    """One router in round robin never sends two requests in a row to one worker, so it would have no hits."""
+    path = tmp_path / "trace.jsonl"
+    lines = [{"timestamp": n, "input_length": 512, "hash_ids": [n // 2], "session_id": 0} for n in range(60)]
+    path.write_text("\n".join(map(json.dumps, lines)))
+    options = ["--replicas", "2", "--workers", "2", "--speedup", "100", "--settle", "0.1"]
+    main([str(path), "--router", "blind=fastlb --policy round_robin", *options])
+    row = capsys.readouterr().out.splitlines()[2].split()
+    assert row[11] == "0"
+    assert float(row[1].rstrip("%")) > 5
+
+
 def test_a_router_that_does_not_start_is_reported_with_its_output(capsys):
-    assert main(["agents", "--seconds", "10", "--router", "broken=fastlb --policy nonsense"]) == 2
+    assert main(["burst", "--prompts", "1", "--router", "broken=fastlb --policy nonsense"]) == 2
     assert "nonsense" in capsys.readouterr().err
 
 

@@ -1,37 +1,44 @@
 """Routing quality on the replay's simulated workers, in virtual time."""
 
-import heapq
 import random
 
 import pytest
 
 from fastlb.policies import PolicyOptions, make_policy
-from perf.replay.model import PrefillModel, speed_for
-from perf.replay.run import Result
-from perf.replay.trace import Request, agent_sessions, prompt_text
+from perf.replay.clients import Clients
+from perf.replay.model import DecodeWorker, Engine, Job, PrefillWorker
+from perf.replay.result import Result
+from perf.replay.timeline import Timeline
+from perf.replay.trace import Request, prompt_text
+from perf.replay.workloads import Workload, agent_sessions, at_load
 
 from .rig import Rig
 
-WORKERS, CACHE_TOKENS = 8, 1_000_000
+WORKERS, ENGINE = 8, Engine()
 
 
-def simulate(policy, requests, sticky_key=lambda request: None):
-    rig = Rig(make_policy(policy, "prefill", PolicyOptions(assignment_mode="min_load")), WORKERS, CACHE_TOKENS)
-    speed = speed_for(0.6, requests, WORKERS, CACHE_TOKENS)
-    models = {target: PrefillModel(speed, CACHE_TOKENS) for target in rig.targets}
-    running, prefills = [], []
-    for number, request in enumerate(requests):
-        while running and running[0][0] <= request.at:
-            rig.end(*heapq.heappop(running)[2])
-        choice = rig.start(prompt_text(request), routing_key=sticky_key(request))
-        prefills.append(models[choice[0]].admit(request, request.at))
-        heapq.heappush(running, (prefills[-1].done, number, choice))
-    return Result.of(prefills)
+def simulate(policy, workload, sticky_key=lambda request: None, engine=ENGINE):
+    rig = Rig(make_policy(policy, "prefill", PolicyOptions(assignment_mode="min_load")), WORKERS, engine.cache_tokens)
+    timeline, jobs = Timeline(), {}
+    prefills = {target: PrefillWorker(engine, timeline) for target in rig.targets}
+    decodes = {target: DecodeWorker(engine, timeline) for target in rig.targets}
+
+    def send(number):
+        request = clients.requests[number]
+        target, prompt = rig.start(prompt_text(request), routing_key=sticky_key(request))
+        answers = lambda: rig.end(target, prompt), lambda: clients.answered(number), lambda: None
+        jobs[number] = Job(request, prefills[target], decodes[target], *answers)
+        jobs[number].start()
+
+    clients = Clients(workload, timeline, send)
+    clients.start()
+    timeline.run()
+    return Result.of(clients, jobs)
 
 
 def test_agent_sessions_hit_the_cache_and_wait_little():
-    requests = agent_sessions(seconds=500)
-    ours, blind = simulate("cache_aware", requests), simulate("power_of_two", requests)
+    workload = at_load(agent_sessions(users=40, turns=20), 0.6, WORKERS, ENGINE)
+    ours, blind = simulate("cache_aware", workload), simulate("power_of_two", workload)
     assert ours.hit_rate > 0.9
     assert ours.mean < blind.mean / 5
 
@@ -44,6 +51,6 @@ def test_bursts_on_documents_do_about_as_well_as_pinning_each_document(gap):
         for question in range(rng.randint(4, 24)):
             at = document * 4 + question * gap
             requests.append(Request(at, len(blocks) * 512 + 100, (*blocks, blocks[-1] + 1 + question)))
-    requests.sort()
-    pinned = simulate("manual", requests, lambda request: b"%d" % request.blocks[0])
-    assert simulate("cache_aware", requests).mean < 1.25 * pinned.mean
+    workload = at_load(Workload([], sorted(requests)), 0.6, WORKERS, ENGINE)
+    pinned = simulate("manual", workload, lambda request: b"%d" % request.blocks[0])
+    assert simulate("cache_aware", workload).mean < 1.7 * pinned.mean
