@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from time import monotonic
 from types import TracebackType
 from typing import Self
@@ -15,21 +16,39 @@ from .dispatch.dispatcher import Dispatcher
 from .fleet.registry import Fleet
 from .http import tls
 from .http.server import Server
-from .relay.entry import HandlerFactory
+from .relay.entry import BeginTrace, HandlerFactory
 from .relay.relay import Relay
 from .streams.lender import Lender
-from .telemetry.access import AccessLog
+from .telemetry.access import access_log_in
 from .telemetry.counters import Counters
 from .telemetry.log import logging_to
 
 log = logging.getLogger("fastlb")
 
 _SWEEP_SECS = 0.25  # One coarse sweep serves all deadlines, so that no running request needs a timer.
+_IDLE_SECS = 1.0  # A stopping router gives its idle connections this long for a last request.
 _FIRST_LOOK_SECS = 2  # Entering waits this long for the listed workers, which may be slow to refuse.
 
 
 class StartupError(RuntimeError):
     """The router cannot listen, or its listed workers cannot serve."""
+
+
+@contextmanager
+def _needing(extra: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = f"run `pip install '.[{extra}]'` in fastlb's source folder"
+        raise ValueError(f"{flag} needs {error.name}: {advice}") from None
+
+
+@contextmanager
+def _taking_ports() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot listen (see --port and --prometheus-port): {error}") from None
 
 
 class Router:
@@ -61,20 +80,26 @@ class Router:
 
     async def serve_forever(self) -> None:
         """Raises StartupError if the listed workers leave the router unready for the start-up timeout."""
-        args, fleet = self.args, self._fleet
-        if args.worker_urls or args.prefill_urls or args.decode_urls:
-            left = self._started + args.worker_startup_timeout_secs - monotonic()
-            await asyncio.wait([self._was_ready], timeout=max(left, 0.001))
-            if not self._was_ready.done():
-                lineup = fleet.lineup
-                reasons = [f"{worker.url}: {each.why}" for worker, each in lineup.standings.items() if each.why]
-                summary = "; ".join(reasons) or lineup.shortage(None)
-                raise StartupError(f"not ready after --worker-startup-timeout-secs: {summary}")
+        if self._has_listed_workers:
+            await self._become_ready()
         await asyncio.gather(*map(asyncio.shield, self._tasks))
+
+    @property
+    def _has_listed_workers(self) -> bool:
+        return bool(self.args.worker_urls or self.args.prefill_urls or self.args.decode_urls)
+
+    async def _become_ready(self) -> None:
+        left = self._started + self.args.worker_startup_timeout_secs - monotonic()
+        await asyncio.wait([self._was_ready], timeout=max(left, 0.001))
+        if not self._was_ready.done():
+            lineup = self._fleet.lineup
+            reasons = [f"{worker.url}: {each.why}" for worker, each in lineup.standings.items() if each.why]
+            summary = "; ".join(reasons) or lineup.shortage(None)
+            raise StartupError(f"not ready after --worker-startup-timeout-secs: {summary}")
 
     async def _start(self, stack: AsyncExitStack) -> None:
         args = self.args
-        stack.enter_context(logging_to(args.log_level, args.log_dir))
+        stack.enter_context(logging_to(args.log_level, args.log_dir, args.log_format))
         self._started = monotonic()
         for notice in args.notices():
             log.warning("%s", notice)
@@ -82,8 +107,9 @@ class Router:
             log.info("The hot path is compiled")
         else:
             log.warning("The hot path is not compiled, which costs CPU: install fastlb again with a C compiler")
-        self._access_log, counters = AccessLog(), Counters(args.prometheus_duration_buckets)
+        self._access_log, counters = access_log_in(args.log_format), Counters(args.prometheus_duration_buckets)
         stack.callback(self._access_log.flush)
+        begin_trace = await stack.enter_async_context(self._traces()) if args.enable_trace else None
         self._fleet = fleet = Fleet(args)
         stack.push_async_callback(fleet.close)
         self._dispatcher = dispatcher = Dispatcher(fleet, counters)
@@ -91,7 +117,7 @@ class Router:
         self._relay = relay = Relay(args, dispatcher)
         control = Control(fleet, dispatcher, relay)
         routes = HandlerFactory(
-            args, counters, self._access_log, relay.serve, control.serve, fleet.probe_with_client_key
+            args, counters, self._access_log, relay.serve, control.serve, fleet.probe_with_client_key, begin_trace
         )
         self._lender = lender = Lender(args.stream_processes, relay.live)
         if args.stream_processes not in (0, "auto"):
@@ -117,13 +143,12 @@ class Router:
         monitors = [fleet.enrol(worker) for worker in {worker.url: worker for worker in listed}.values()]
         # Whether a worker has missed updates shows only beside its peers.
         fleet.gate.close(self, "the workers are being read")
-        try:
-            self.url = await self._server.listen(args.host, args.port, context)
+        with _taking_ports():
+            self.url = await self._server.bind(args.host, args.port, context, args.reuse_port)
             if args.prometheus_port is not None:
                 await self._serve_metrics(counters, args.prometheus_port)
-        except OSError as error:
-            raise StartupError(f"cannot listen (see --port and --prometheus-port): {error}") from None
-        log.info("Listening on %s", self.url)
+        if not args.reuse_port:
+            await self._listen()
         with suppress(TimeoutError), fleet.gate.step(draining=True):
             async with asyncio.timeout(_FIRST_LOOK_SECS):
                 for monitor in monitors:
@@ -131,14 +156,26 @@ class Router:
         fleet.gate.open(self)
         self._was_ready = asyncio.create_task(dispatcher.changes.until(lambda: fleet.lineup.ready))
         self._tasks.append(self._was_ready)
+        if args.reuse_port:  # From the moment it listens, this router gets its share of the other's traffic.
+            if (self._has_listed_workers or args.service_discovery) and not fleet.lineup.ready:
+                log.info("Waiting for workers before listening, because of --reuse-port")
+                await self._become_ready()
+            await self._listen()
+
+    async def _listen(self) -> None:
+        with _taking_ports():
+            for server in self._servers:
+                await server.listen()
+        log.info("Listening on %s", self.url)
+
+    def _traces(self) -> AbstractAsyncContextManager[BeginTrace]:
+        with _needing("trace", "--enable-trace"):
+            from .telemetry.tracing import traces_to
+        return traces_to(self.args.otlp_traces_endpoint)
 
     def _discover(self) -> None:
-        try:
+        with _needing("kubernetes", "--service-discovery"):
             from .fleet.kubernetes import PodDiscovery
-        except ModuleNotFoundError as error:
-            raise ValueError(
-                f"--service-discovery needs {error.name}: run `pip install '.[kubernetes]'` in fastlb's source folder"
-            ) from None
         self._tasks.append(asyncio.create_task(PodDiscovery(self.args, self._fleet.reconcile).run()))
 
     async def _serve_metrics(self, counters: Counters, port: int) -> None:
@@ -158,11 +195,13 @@ class Router:
         }
         metrics = Metrics(counters, fleet, dispatcher, gauges)
         self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
-        self.metrics_url = await self._servers[-1].listen(self.args.prometheus_host or "127.0.0.1", port)
+        host = self.args.prometheus_host or "127.0.0.1"
+        self.metrics_url = await self._servers[-1].bind(host, port, shared=self.args.reuse_port)
 
     async def _sweep(self) -> None:
         args = self.args
-        period = min(_SWEEP_SECS, args.request_timeout_secs / 4, args.client_timeout_secs / 4)
+        limits = (args.request_timeout_secs, args.client_timeout_secs, args.sse_keepalive_secs)
+        period = min(_SWEEP_SECS, *(limit / 4 for limit in limits if limit))
         while True:
             await asyncio.sleep(period)
             now = monotonic()
@@ -180,14 +219,14 @@ class Router:
             self._access_log.flush()
 
     async def _drain(self) -> None:
-        """The router goes on listening, so that probes learn that it is not ready."""
+        """The metrics port closes too, since scrapes that reach two routers in turn would see counters jump."""
         self._relay.stop()
-        self._server.drain()
+        await asyncio.gather(*(server.stop() for server in self._servers))
         if self._relay.live:
             log.info("Stopping once %d requests have finished", len(self._relay.live))
         with suppress(TimeoutError):
             async with asyncio.timeout(self.args.shutdown_grace_period_secs):
-                await self._server.drained()
+                await self._server.drained(_IDLE_SECS)
 
     async def _cancel_tasks(self) -> None:
         for task in self._tasks:

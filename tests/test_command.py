@@ -45,21 +45,6 @@ async def test_log_says_whether_the_hot_path_is_compiled(monkeypatch, wanted):
         assert f"The hot path {says}" in command.output
 
 
-async def test_sigterm_turns_readiness_off_and_finishes_running_streams(cluster):
-    async with streaming(cluster) as (command, hold, reply):
-        await command.connect()  # An idle connection must not keep the router running.
-        command.process.terminate()
-
-        async def unready():
-            return not await answers(command.url)
-
-        await until(unready)
-        hold.release()
-        assert is_whole(await reply.read())
-        assert await command.exit_code() == 0
-    assert "Traceback" not in command.output
-
-
 async def test_grace_period_ends_a_stream_that_does_not_finish(cluster):
     async with streaming(cluster, "--shutdown-grace-period-secs", 0.2) as (command, _, reply):
         command.process.terminate()

@@ -11,7 +11,7 @@ import pytest
 
 import fastlb
 from tests.standin import Cluster, Hold
-from tests.support import GENERATE, STREAMED, Client, Deployment, is_whole, stays_pending, until
+from tests.support import GENERATE, STREAMED, Client, Deployment, is_whole, request_bytes, stays_pending, until
 from tests.support.process import answers, free_port
 
 IMPORT_CHECK = """
@@ -179,15 +179,17 @@ async def test_launch_router_in_a_daemon_process_as_rl_frameworks_do(cluster, st
     assert not await answers(client.url, "/health")
 
 
-async def test_stopping_router_refuses_new_requests_and_cuts_what_outlasts_the_grace_period(cluster):
+async def test_stopping_router_serves_open_connections_and_cuts_what_outlasts_the_grace_period(cluster):
     engine = await cluster.start()
     engine.inject(Hold(after=3))
-    args = fastlb.RouterArgs(port=0, worker_urls=[engine.url], shutdown_grace_period_secs=1)
+    args = fastlb.RouterArgs(port=0, worker_urls=[engine.url], shutdown_grace_period_secs=2)
     router = await fastlb.Router(args).__aenter__()
     async with Client(router.url) as client:
         running = await client.stream("/generate", STREAMED)
+        connection = await client.connect()
         leaving = asyncio.create_task(router.__aexit__(None, None, None))
-        assert (await client.post("/generate", GENERATE)).status == 503
+        connection.send(request_bytes("POST", "/generate", GENERATE))
+        assert is_whole(await connection.reply())
         await leaving
         assert not (await running.read()).complete
 
@@ -198,7 +200,8 @@ async def test_stopping_router_still_lets_a_trainer_release_the_held_requests(cl
         await client.post("/pause_generation")
         held = client.post("/generate", GENERATE)
         assert await stays_pending(held)
+        connection = await client.connect()
         leaving = asyncio.create_task(router.__aexit__(None, None, None))
-        await client.post("/continue_generation")
+        connection.send(request_bytes("POST", "/continue_generation"))
         assert is_whole(await held)
         await asyncio.wait_for(leaving, 10)

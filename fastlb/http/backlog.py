@@ -3,10 +3,10 @@
 import asyncio
 import select
 import socket
-import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import Any
 
 _SLOW_SECS = 0.001
 _PER_TURN, _PER_TURN_WITH_TLS = 128, 16  # A handshake costs about as much as eight plain connections.
@@ -20,13 +20,10 @@ class Backlog:
     """
 
     def __init__(
-        self,
-        listeners: list[socket.socket],
-        protocol: Callable[[], asyncio.Protocol],
-        tls: ssl.SSLContext | None,
-        handshake_secs: float | None,
+        self, listeners: list[socket.socket], protocol: Callable[[], asyncio.Protocol], tls: dict[str, Any]
     ) -> None:
-        self._listeners, self._protocol, self._tls, self._handshake_secs = listeners, protocol, tls, handshake_secs
+        """`tls` holds the event loop's keyword arguments for TLS, or nothing."""
+        self._listeners, self._protocol, self._tls = listeners, protocol, tls
         self._last = 0.0
         self._adopting: set[asyncio.Task[None]] = set()
         self._waiting = select.poll()
@@ -36,25 +33,29 @@ class Backlog:
 
     def loop_accepted(self) -> None:
         last, self._last = self._last, monotonic()
-        if self._last - last < _SLOW_SECS or not self._waiting.poll(0):
-            return
+        if self._last - last >= _SLOW_SECS and self._waiting.poll(0):
+            self.accept(_PER_TURN_WITH_TLS if self._tls else _PER_TURN)
+
+    def accept(self, most: int) -> None:
         for listener in self._listeners:
             with suppress(OSError):  # No connection waits, or no descriptor is free.
-                for _ in range(_PER_TURN_WITH_TLS if self._tls else _PER_TURN):
+                for _ in range(most):
                     task = asyncio.create_task(self._adopt(listener.accept()[0]))
                     self._adopting.add(task)
                     task.add_done_callback(self._adopting.discard)
 
     async def _adopt(self, accepted: socket.socket) -> None:
         with suppress(OSError):  # The handshake failed, and the loop has closed the socket.
-            await asyncio.get_running_loop().connect_accepted_socket(
-                self._protocol, accepted, ssl=self._tls, ssl_handshake_timeout=self._handshake_secs
-            )
+            await asyncio.get_running_loop().connect_accepted_socket(self._protocol, accepted, **self._tls)
+
+    async def adopted(self) -> None:
+        """Return once each accepted connection has been made, unless it is in a TLS handshake, which may take long."""
+        await asyncio.sleep(0)  # The loop makes its own on its next turn, and each task hands its socket over then.
+        if self._adopting and not self._tls:
+            await asyncio.wait(self._adopting)
 
     async def close(self) -> None:
-        for listener in self._listeners:
-            listener.close()
-        await asyncio.sleep(0)  # Each task hands its socket to the loop in its first step.
+        await self.adopted()
         for task in self._adopting:
             task.cancel()
         await asyncio.gather(*self._adopting, return_exceptions=True)

@@ -1,7 +1,9 @@
-"""The memory for a request body that comes in several reads."""
+"""Collecting a request body that comes in several reads."""
 
 import mmap
 from contextlib import suppress
+
+from .encoding import MARK_SIZE, Recoder, recoder_for
 
 Body = bytes | bytearray | mmap.mmap
 
@@ -10,20 +12,32 @@ _PROOF = 2**20  # A client must send this much before it gets memory in larger s
 
 
 class Upload:
-    """Collects one body, whose `length` is 0 if it is not known in advance.
+    """Collects one body, whose `length` is 0 if it is not known in advance, and recodes it if it has a byte order mark.
 
     A large body needs fresh memory, and the kernel's page faults would cost more than all other work on it. So it gets
     a mapping of its own, in huge pages. Pages count only once they are written, so a claimed length holds no memory.
     """
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, coding: bytes) -> None:
+        """`coding` is the Content-Encoding that the client declared."""
         self.size = 0
+        self._coding = coding
+        self._recoder: Recoder | None = None
         self._length = length
         self._bytes = bytearray()
         self._mapping: mmap.mmap | None = None
 
     def add(self, payload: bytes | memoryview) -> None:
-        self.size += len(payload)
+        """Raises HttpError if the body is compressed, or is not what its mark says."""
+        earlier, self.size = self.size, self.size + len(payload)
+        if earlier < MARK_SIZE <= self.size:
+            start = bytes(self._bytes) + bytes(payload[: MARK_SIZE - earlier])
+            self._recoder = recoder_for(start, self._coding)
+            if self._recoder is not None:
+                self._bytes = bytearray(self._recoder.recode(start[:earlier]))
+        if self._recoder is not None:
+            self._bytes += self._recoder.recode(payload)
+            return
         if self._mapping is not None:
             self._mapping.write(payload)
             return
@@ -36,7 +50,17 @@ class Upload:
             self._bytes.clear()
 
     def body(self) -> Body:
+        """Raises HttpError if the body ends inside a character."""
+        if self._recoder is not None:
+            self._recoder.recode(b"", is_last=True)
         if self._mapping is None:
             return self._bytes
         self._mapping.seek(0)  # A mapping's searches start at its position.
         return self._mapping
+
+
+def as_utf8(body: bytes, coding: bytes) -> Body:
+    """Treat a body that came in one read as an upload would. Raises HttpError."""
+    upload = Upload(len(body), coding)
+    upload.add(body)
+    return upload.body()

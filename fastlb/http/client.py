@@ -10,9 +10,9 @@ from http import HTTPStatus
 from typing import Final, Protocol, cast
 
 from .body import Body as Body
-from .body import Upload
+from .body import Upload, as_utf8
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
-from .errors import FramingError, HttpError
+from .errors import FramingError, HttpError, ProtocolError
 from .limits import Limits
 from .request import NO_HEAD, Head, HeadReader
 from .response import MAX_HEAD
@@ -25,6 +25,7 @@ _SLOWEST_UPLOAD: Final = 1024  # A body must arrive with at least this many byte
 _IDLE_SECS: Final = 600  # Clients keep idle connections for less time than this, so they close first.
 _LINGER_SECS: Final = 5
 _LINES_PER_TURN: Final = 4096  # A body of tiny chunks gives the loop a turn after this many lines of framing.
+_BRACE: Final = 123  # Nearly every body starts with this byte, and then needs no look at its encoding.
 _IDLE: Final = 0
 _HEAD: Final = 1
 _BODY: Final = 2
@@ -52,10 +53,11 @@ class Listener(Protocol):
 
 
 class Owner(Protocol):
-    """Keeps track of which connections are open."""
+    """Keeps track of which connections are open, and of what has been logged about them."""
 
     def connection_opened(self, connection: "ClientConnection") -> None: ...
     def connection_closed(self, connection: "ClientConnection") -> None: ...
+    def warn_once(self, message: str) -> None: ...
 
 
 HandlerFor = Callable[[Head, "ClientConnection"], Handler]
@@ -120,6 +122,8 @@ class ClientConnection(asyncio.Protocol):
                 if len(self._backlog) > MAX_HEAD:
                     self.transport.pause_reading()
         except HttpError as error:
+            if isinstance(error, ProtocolError):
+                self._owner.warn_once(error.message)
             self._refuse(error)
         except FramingError as error:
             self._refuse(HttpError(400, f"Malformed request: {error}."))
@@ -142,14 +146,15 @@ class ClientConnection(asyncio.Protocol):
         end = at + length
         if end <= len(data) and not head.chunked:
             self._charge(length)
-            self._serve(handler, data[at:end], data[end:])
+            is_plain = not length or data[at] == _BRACE or handler.denial is not None
+            self._serve(handler, data[at:end] if is_plain else as_utf8(data[at:end], head.coding), data[end:])
             return
         if handler.denial is not None:
             raise handler.denial
         limits.check_size(length)
         self._state, self._body_left, self._deadline = _BODY, length, limits.now + limits.timeout
         self._chunks = ChunkDecoder() if head.chunked else None
-        self._upload, self._most_lines = Upload(length), _LINES_PER_TURN
+        self._upload, self._most_lines = Upload(length, head.coding), _LINES_PER_TURN
         if head.expects_continue:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self._read_body(data, at)

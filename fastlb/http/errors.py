@@ -20,6 +20,13 @@ class ShutdownError(HttpError):
         super().__init__(503, "The router is shutting down.")
 
 
+class ProtocolError(HttpError):
+    """A client that speaks another protocol. It cannot read the refusal, so the log must name the cause too."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(400, message)
+
+
 class FramingError(Exception):
     """Bytes that are not HTTP/1.1, or a message that ends too early."""
 

@@ -1,25 +1,26 @@
 """A listening socket and its connections."""
 
 import asyncio
+import logging
 import ssl
 import sys
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Final
 
-from .address import bracketed
-from .backlog import Backlog
 from .client import ClientConnection, HandlerFor
 from .limits import Limits
+from .port import Port
 
-_BACKLOG = 65535  # The kernel lowers this number to net.core.somaxconn.
+log: Final = logging.getLogger("fastlb.http")
 
 
 class Server:
     """Accepts connections, keeps the set of open ones, and ends them at shutdown.
 
     A connection is in `connections` from the moment it is made until it is lost. The server has no timer: time limits
-    are enforced only when its owner calls `sweep`. A draining server still accepts and answers requests, so that
-    probes can learn that it is stopping.
+    are enforced only when its owner calls `sweep`. A server that has stopped accepts nothing, but still answers the
+    requests on its open connections, and tells each client not to send another.
     """
 
     def __init__(
@@ -35,8 +36,8 @@ class Server:
         self._limits = Limits(timeout, max_body, max_buffered)
         self._on_disconnect = on_disconnect
         self._unsent = 0  # The answers held this many unread bytes at the last sweep.
-        self._listener: Any = None  # The server types of uvloop and asyncio differ.
-        self._backlog: Backlog | None = None
+        self._port: Port | None = None
+        self._warned: set[str] = set()
 
     @property
     def buffered(self) -> int:
@@ -47,21 +48,16 @@ class Server:
     def draining(self) -> bool:
         return self._limits.draining
 
-    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> str:
-        """Returns the URL that is served."""
-        handshake_secs = self._limits.timeout if tls else None
-        self._listener = await asyncio.get_running_loop().create_server(
-            self._accepted, host.strip("[]"), port, backlog=_BACKLOG, ssl=tls, ssl_handshake_timeout=handshake_secs
-        )
-        listeners = [listener.dup() for listener in self._listener.sockets]
-        self._backlog = Backlog(listeners, self.new_connection, tls, handshake_secs)
-        host, port = self._listener.sockets[0].getsockname()[:2]
-        return f"{'https' if tls else 'http'}://{bracketed(host)}:{port}"
+    async def bind(self, host: str, port: int, tls: ssl.SSLContext | None = None, shared: bool = False) -> str:
+        """Take the port, on which other routers may listen too if it is `shared`. Returns its URL. Raises OSError."""
+        self._port = Port(self.new_connection, tls, self._limits.timeout, shared)
+        await self._port.bind(host, port)
+        return self._port.url
 
-    def _accepted(self) -> ClientConnection:
-        if self._backlog is not None:
-            self._backlog.loop_accepted()
-        return self.new_connection()
+    async def listen(self) -> None:
+        """Raises OSError."""
+        assert self._port is not None
+        await self._port.start()
 
     def new_connection(self) -> ClientConnection:
         """Make the protocol for one socket that this server is to serve."""
@@ -75,6 +71,11 @@ class Server:
         if self._on_disconnect is not None:
             self._on_disconnect()
 
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
     def sweep(self, now: float, patience: float = 0) -> None:
         """A client may read nothing for `patience` seconds, if that is longer than the timeout and memory allows."""
         limits = self._limits
@@ -87,18 +88,36 @@ class Server:
         """From now on, close each connection after its next answer."""
         self._limits.drain()
 
-    async def drained(self) -> None:
-        """Return once no connection is busy. The caller may cancel the wait, for example with a timeout."""
+    async def stop(self) -> None:
+        """Drain, and free the port."""
+        self.drain()
+        if self._port is not None:
+            await self._port.stop()
+
+    async def drained(self, idle_secs: float = 0) -> None:
+        """Return once no connection is busy. The caller may cancel the wait, for example with a timeout.
+
+        A client that was not told to close its connection may be about to use it. It gets `idle_secs` to do so, and is
+        told in that answer.
+        """
+        await self._answered()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(idle_secs):
+                if self._port is not None and self._port.is_secure:  # A connection shows only after its handshake.
+                    await asyncio.sleep(idle_secs)
+                while self.connections:
+                    await next(iter(self.connections)).progress()
+        await self._answered()
+
+    async def _answered(self) -> None:
         while busy := [connection for connection in self.connections if connection.busy]:
             for connection in busy:
                 while connection in self.connections and connection.busy:
                     await connection.progress()
 
     async def close(self) -> None:
-        if self._listener is not None:
-            self._listener.close()
-        if self._backlog is not None:
-            await self._backlog.close()
+        if self._port is not None:
+            await self._port.close()
         for connection in tuple(self.connections):
             connection.transport.abort()
         await asyncio.sleep(0)  # Transports close their sockets on the loop's next turn.

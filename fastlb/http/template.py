@@ -1,9 +1,9 @@
 """Recognising a head that was read before. From one peer, heads mostly differ in their Content-Length alone."""
 
-import re
 from typing import Final
 
-_LENGTH: Final = re.compile(rb"\r\ncontent-length: *(\d+)\r\n", re.IGNORECASE)
+_LENGTH: Final = b"\r\nContent-Length: "
+_LOWER_LENGTH: Final = _LENGTH.lower()
 _MAX_DIGITS: Final = 18
 _ZERO: Final = ord("0")
 
@@ -31,6 +31,12 @@ class Template:
 
 
 def template_of(head: bytes) -> Template | None:
-    """The caller must pass a whole, valid head whose body is framed by its only Content-Length."""
-    found = _LENGTH.search(head)
-    return Template(head[: found.start(1)], head[found.end(1) :]) if found else None
+    """The caller must pass a whole, valid head whose body is framed by its only Content-Length.
+
+    Only the two usual spellings get a template, since a search for all of them would cost more than it saves.
+    """
+    line = head.find(_LENGTH)
+    if line < 0:
+        line = head.find(_LOWER_LENGTH)
+    start = line + len(_LENGTH)
+    return Template(head[:start], head[head.find(b"\r\n", start) :]) if line >= 0 else None

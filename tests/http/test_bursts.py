@@ -13,7 +13,8 @@ from tests.support import GENERATE, is_whole, request_bytes, until
 
 async def test_burst_of_connections_is_accepted_in_a_few_turns():
     server = Server(None, 5, 0)
-    port = int((await server.listen("127.0.0.1", 0)).rpartition(":")[2])
+    port = int((await server.bind("127.0.0.1", 0)).rpartition(":")[2])
+    await server.listen()
     clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(100)]
     for _ in range(10):
         await asyncio.sleep(0)
@@ -31,7 +32,8 @@ async def test_connections_from_a_burst_get_tls_too():
     authority.issue_cert("127.0.0.1").configure_cert(ours)
     authority.configure_trust(theirs)
     server = Server(None, 30, 0)
-    port = int((await server.listen("127.0.0.1", 0, ours)).rpartition(":")[2])
+    port = int((await server.bind("127.0.0.1", 0, ours)).rpartition(":")[2])
+    await server.listen()
     silent, *clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(5)][::-1]
     opened = [await asyncio.open_connection(sock=each, ssl=theirs, server_hostname="127.0.0.1") for each in clients]
     await until(lambda: len(server.connections) == len(clients))

@@ -82,7 +82,7 @@ async def test_request_before_a_malformed_one_is_still_answered(pair):
             b"5",
             b'{"text": "a", "other": [1,]}',
             b'{"text": "a\x00"}',
-            b"\xff\xfe{\x00}\x00",
+            b"\xff\xfe[\x00]\x00",
         ),
     ],
 )

@@ -28,7 +28,8 @@ class Site(Client):
 @pytest.fixture
 async def site():
     server = Server(lambda head, client: site, timeout=60, max_body=100)
-    async with Site(await server.listen("127.0.0.1", 0)) as site:
+    async with Site(await server.bind("127.0.0.1", 0)) as site:
+        await server.listen()
         site.server, site.waiting = server, asyncio.Queue()
         yield site
     await server.close()
@@ -47,6 +48,17 @@ async def test_an_idle_connection_does_not_hold_up_a_drain(site):
     site.server.drain()
     await site.server.drained()
     assert site.server.connections
+
+
+async def test_an_idle_connection_gets_time_for_one_last_request(site):
+    connection = await site.connect()
+    await site.server.stop()
+    drained = asyncio.create_task(site.server.drained(idle_secs=60))
+    assert await stays_pending(drained)
+    connection.send(request_bytes("GET", "/"))
+    (await site.waiting.get()).respond(200, b"", b"")
+    assert (await connection.reply()).headers["connection"] == "close"
+    await asyncio.wait_for(drained, 30)
 
 
 async def test_a_drain_waits_for_every_answer_even_to_a_later_request(site):
