@@ -17,11 +17,12 @@ MODULES = {
     "dispatch": "admission choice dispatcher lease queue rooms signal ticket",
     "fleet": "breaker lineup worker",
     "http": "body chunks client fetch limits request response server template upstream",
-    "policies": "cache_aware least_context prefix_index ranking simple",
+    "policies": "account affinity cache_aware job least_context pace placer prefix_index prompt ranking scheduler"
+    " simple target work",
     "protocol": "dialects events faults join merge needs request splice steps",
     "relay": "aborts attempt entry exchange pump relay request sample state",
     "streams": "forwarder",
-    "telemetry": "access counters",
+    "telemetry": "access counters timeline",
 }
 SOURCES = [ROOT / package / f"{name}.py" for package, names in MODULES.items() for name in names.split()]
 

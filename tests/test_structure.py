@@ -12,8 +12,12 @@ RECORDS = {
     "cli.py": {"parser"},
     "http/upstream.py": {"failure"},
     "fleet/ledger.py": {"holding", "earlier", "new", "sync"},
+    "telemetry/log.py": {"logging"},
     "fleet/worker.py": {"self.target"},
-    **{f"policies/{name}.py": {"account", "prefix"} for name in ("cache_aware", "prefix_index", "ranking")},
+    **{
+        f"policies/{name}.py": {"account", "job", "job.account", "prefix"}
+        for name in ("affinity", "placer", "prefix_index", "ranking", "scheduler")
+    },
     "policies/least_context.py": {"chosen", "context"},
 }
 # The bridge fills in protobuf messages and the JSON of its answers.

@@ -1,10 +1,10 @@
 """What a worker says about itself."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..policies import Role
+from ..policies import Role, Traits
 from .ledger import DEFAULT, Label
 
 _ROLES: dict[object, Role] = {"prefill": "prefill", "decode": "decode", "null": "regular"}
@@ -33,6 +33,8 @@ class ServerInfo:
     tokenizers: int = 1
     rust_frontend: bool = False
     cache_tokens: int = 0  # Each rank's cache holds this many tokens; 0 means unknown.
+    traits: Traits = Traits()  # noqa: RUF009
+    caches_on_decode: bool = False
     max_top_logprobs: int = _MAX_TOP_LOGPROBS
     has_lora: bool = False
     launch_adapters: frozenset[str] = frozenset()
@@ -71,6 +73,8 @@ class ServerInfo:
             tokenizers=tokenizers,
             rust_frontend=info.get("frontend") == "rust",
             cache_tokens=0 if any(map(info.get, _LARGER_CACHES)) else int(info.get("max_total_num_tokens") or 0),
+            traits=_traits_of(info | states[0]),
+            caches_on_decode=bool(info.get("disaggregation_decode_enable_radix_cache")),
             max_top_logprobs=int(info.get("disaggregation_max_top_logprobs_num") or _MAX_TOP_LOGPROBS),
             has_lora=bool(info.get("enable_lora") or info.get("lora_paths")),
             launch_adapters=frozenset(map(_adapter_name, info.get("lora_paths") or ())),
@@ -82,6 +86,15 @@ class ServerInfo:
             seed=info.get("random_seed"),
         )
 
+    @property
+    def takes_ranks(self) -> bool:
+        """Whether a request can name its data-parallel rank."""
+        return not self.older_than(0, 5, 10)
+
+    def traits_as(self, role: Role, pooled: bool) -> Traits:
+        caches = self.caches_on_decode if role == "decode" else self.traits.caches
+        return replace(self.traits, caches=caches, pooled=pooled)
+
     def older_than(self, *version: int) -> bool:
         return bool(self.version) and self.version < version
 
@@ -92,6 +105,18 @@ class ServerInfo:
         if self.startup_times and earlier.startup_times:
             return self.startup_times != earlier.startup_times
         return suspected or (None not in (self.seed, earlier.seed) and self.seed != earlier.seed)
+
+
+def _traits_of(settings: dict[str, Any]) -> Traits:
+    chunk = int(settings.get("chunked_prefill_size") or 0)  # This is -1 where prompts are not cut into chunks.
+    sign = 1 if settings.get("schedule_low_priority_values_first") else -1
+    return Traits(
+        chunk=chunk if chunk > 0 else int(settings.get("max_prefill_tokens") or Traits().chunk),
+        caches=not settings.get("disable_radix_cache"),
+        shortest_first=settings.get("schedule_policy") in ("shortest-prefill-first", "uniboost"),
+        priority_sign=sign if settings.get("enable_priority_scheduling") else 0,
+        default_priority=settings.get("default_priority_value"),
+    )
 
 
 def _adapter_name(entry: object) -> str:

@@ -5,23 +5,25 @@ from ..compiled import search_path
 __path__[:0] = search_path(__name__)  # Python tries the compiled modules first, if the install built them.
 
 from .base import ROLE_NAMES, ROLES_BY_WORD, Policy, Prompt, Role, Target
-from .cache_aware import CacheAware
+from .cache_aware import CacheAware, DecodeCacheAware
 from .consistent_hashing import ConsistentHashing
-from .least_context import LeastContext
 from .manual import Manual
 from .options import ASSIGNMENT_MODES, PolicyOptions
 from .simple import PowerOfTwo, Random, RoundRobin
+from .target import Traits
 
 __all__ = [
     "ASSIGNMENT_MODES",
     "POLICY_NAMES",
     "ROLES_BY_WORD",
     "ROLE_NAMES",
+    "CacheAware",
     "Policy",
     "PolicyOptions",
     "Prompt",
     "Role",
     "Target",
+    "Traits",
     "make_policy",
 ]
 
@@ -36,7 +38,7 @@ def make_policy(name: str, role: Role, options: PolicyOptions) -> Policy:
         case "round_robin":
             return RoundRobin()
         case "cache_aware":
-            return LeastContext() if role == "decode" else CacheAware(options, decodes=role == "regular")
+            return DecodeCacheAware(options) if role == "decode" else CacheAware(options, role)
         case "power_of_two":
             return PowerOfTwo()
         case "manual":

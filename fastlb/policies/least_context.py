@@ -1,12 +1,13 @@
-"""`cache_aware` for decode workers, which keep no prefix cache."""
+"""`cache_aware` for decode workers that keep no prefix cache."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Final
 
-from .base import Policy, Prompt, Target
-from .ranking import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN
+from .prompt import Prompt
+from .target import Target
+from .work import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN
 
 # The answer's length is unknown; some 500 tokens keep short prompts from counting as nothing.
 ANSWER_BYTES: Final = 2048
@@ -19,22 +20,21 @@ class _Context:
     offered: bool = True
 
 
-class LeastContext(Policy):
-    """This policy balances live context, which is the size of the prompts that a worker is decoding.
+class LeastContext:
+    """Balances live context, which is the size of the prompts that a worker is decoding.
 
     Each worker has its turn, unless the lightest one seen lately holds less. That takes one comparison whatever the
     size of the fleet, and is nearly as even as a search for the lightest. A request counts from `choose` to `finished`,
     even if its worker is not on offer in between.
     """
 
-    _lightest: _Context
-    _turns: Iterator[_Context]
-
     def __init__(self) -> None:
         self._targets: Sequence[Target] = ()
         self._contexts: dict[Target, _Context] = {}
         self._charges: dict[Prompt, tuple[_Context, int]] = {}
         self._offers = 0
+        self._lightest = _Context(Target(""))
+        self._turns: Iterator[_Context] = iter(())
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
         if targets is not self._targets:
@@ -51,7 +51,7 @@ class LeastContext(Policy):
         self._charges[prompt] = chosen, size
         return chosen.target
 
-    def finished(self, target: Target, prompt: Prompt) -> None:
+    def finished(self, prompt: Prompt) -> None:
         context, size = self._charges.pop(prompt)
         context.size -= size
         if context.size < self._lightest.size and context.offered:

@@ -10,7 +10,7 @@ from typing import Final
 
 from xxhash import xxh3_64_intdigest as digest
 
-from .ranking import TEXT_BYTES_PER_TOKEN, Account
+from .account import Account
 
 PREFIX_SIZE: Final = 4  # A Prefix takes the memory of about this many marks.
 
@@ -38,19 +38,31 @@ class Prefix:
     splits it in two.
     """
 
-    __slots__ = ("end", "holders", "rush", "seen", "waited")
+    __slots__ = ("end", "holders", "rush", "seen", "waited", "writer")
 
-    def __init__(self, end: int, holders: dict[Account, int], seen: int, rush: int = 0, waited: int = 0) -> None:
+    def __init__(
+        self, end: int, holders: dict[Account, int], seen: int, writer: int, rush: int = 0, waited: int = 0
+    ) -> None:
         self.end = end
         self.holders = holders  # Each holder maps to its `written` at the time when it last used this prefix.
         self.seen = seen  # This is the number of the last choice whose prompt had this prefix.
+        self.writer = writer  # This is the number of the last choice whose worker had to compute it.
         self.rush = rush  # This many prompts in a row have parted here, each soon after the one before.
         self.waited = waited  # Prompts that parted here waited behind this much work beyond what the cache saved.
 
 
-# A prompt's path has four parts: its known prefixes, shortest first, with how far each matches; the keys of its known
-# marks; the keys of its new marks; and the position of its last mark.
-Path = tuple[dict[Prefix, int], list[int], list[int], int]
+Marks = dict[int, int]  # The hash at each mark leads to the mark's position.
+
+
+class Path:
+    """One prompt's way through the index."""
+
+    __slots__ = ("known", "new", "prefixes")
+
+    def __init__(self) -> None:
+        self.prefixes: dict[Prefix, int] = {}  # The known prefixes come shortest first, each with how far it matches.
+        self.known: Marks = {}
+        self.new: Marks = {}
 
 
 class PrefixIndex:
@@ -64,7 +76,7 @@ class PrefixIndex:
     __slots__ = ("_last", "_old", "_retained", "_young", "size")
 
     def __init__(self, retained: int) -> None:
-        self._retained = retained  # A holder loses a prefix once this much has been written after it.
+        self._retained = retained  # A holder loses a prefix once this many tokens have been written after it.
         self._young: dict[int, Prefix] = {}
         self._old: dict[int, Prefix] = {}
         self.size = 0  # The young generation takes the memory of this many marks.
@@ -76,7 +88,7 @@ class PrefixIndex:
         since = holder.written - used
         if since > self._retained:
             return LOST
-        return DOUBTFUL if 0 < holder.target.cache_tokens * TEXT_BYTES_PER_TOKEN < since else HELD
+        return DOUBTFUL if 0 < holder.capacity < since else HELD
 
     def age(self) -> None:
         self._old, self._young, self.size = self._young, {}, 0
@@ -90,28 +102,27 @@ class PrefixIndex:
         if last is not None and last[0] is content and last[1] == scope:
             return last[2]
         path = self._search(content, scope)
-        self._last = None if path[2] else (content, scope, path)
+        self._last = None if path.new else (content, scope, path)
         return path
 
     def _search(self, content: bytes | memoryview, scope: bytes) -> Path:
         length = len(content) - 1  # The last byte is a closing bracket or quote, which the next turn replaces.
         young, old = self._young, self._old
-        prefixes: dict[Prefix, int] = {}
-        known: list[int] = []
-        new: list[int] = []
-        key = digest(scope)
+        path = Path()
+        prefixes, known, new = path.prefixes, path.known, path.new
+        key = last_known = digest(scope)
         matched = 0
         for start, stop, grain in _BLOCKS:
             if stop > length:
                 break
             key = digest(content[start:stop], key)
             if new:
-                new.append(key)
+                new[key] = stop
             elif key in young or (key in old and self._renew(key)):
-                prefixes[young[key]] = matched = stop
-                known.append(key)
+                prefixes[young[key]] = known[key] = matched = stop
+                last_known = key
             else:
-                new.append(key)
+                new[key] = stop
                 reach, finest = stop - 1, grain
         if known:  # The block in which the match ended may hold fine marks of earlier prompts.
             if not new:
@@ -119,44 +130,56 @@ class PrefixIndex:
             step = 1 << (reach - matched).bit_length() >> 1
             while step >= finest:
                 if matched + step <= reach:
-                    probe = digest(content[matched : matched + step], known[-1])
+                    probe = digest(content[matched : matched + step], last_known)
                     if probe in young or (probe in old and self._renew(probe)):
-                        prefixes[young[probe]] = matched = matched + step
-                        known.append(probe)
+                        prefixes[young[probe]] = known[probe] = matched = matched + step
+                        last_known = probe
                 step >>= 1
         while length - start >= grain:  # This prompt gets fine marks of its own, for later turns to find.
             stop = start + (1 << (length - start).bit_length() - 1)
             key = digest(content[start:stop], key)
             if stop > matched:
-                new.append(key)
+                new[key] = stop
             start = stop
-        return prefixes, known, new, start
+        return path
 
-    def record(self, path: Path, account: Account, choice: int) -> None:
-        """The traced prompt went to `account`."""
-        prefixes, known, new, length = path
+    def follow(self, marks: Marks) -> Path:
+        """Look up a prompt of which another router has sent only the marks."""
+        self._last = None
+        young, path = self._young, Path()
+        for key, position in marks.items():
+            if key in young or (key in self._old and self._renew(key)):
+                path.prefixes[young[key]] = path.known[key] = position
+            else:
+                path.new[key] = position
+        return path
+
+    def record(self, path: Path, account: Account, choice: int, cached: int) -> None:
+        """The traced prompt went to `account`, which had its first `cached` bytes."""
         young, written = self._young, account.written
-        for prefix, matched in prefixes.items():
+        for prefix, matched in path.prefixes.items():
             if matched < prefix.end:
-                prefix = self._split(prefix, matched, known)
+                prefix = self._split(prefix, matched, path.known)
             if account not in prefix.holders:
                 self._drop_lost_holders(prefix)
                 self.size += 1
             prefix.holders[account] = written
             prefix.seen = choice
-        if new:
-            prefix = Prefix(length, {account: written}, choice)
-            for key in new:
-                young[key] = prefix
-            self.size += len(new) + PREFIX_SIZE
+            if matched > cached:
+                prefix.writer = choice
+        if path.new:
+            prefix = Prefix(0, {account: written}, choice, choice)
+            for key, position in path.new.items():
+                young[key], prefix.end = prefix, position
+            self.size += len(path.new) + PREFIX_SIZE
 
     def _drop_lost_holders(self, prefix: Prefix) -> None:
         holders = prefix.holders.items()
         prefix.holders = {holder: used for holder, used in holders if self.retention(holder, used) != LOST}
 
-    def _split(self, prefix: Prefix, matched: int, known: list[int]) -> Prefix:
+    def _split(self, prefix: Prefix, matched: int, known: Marks) -> Prefix:
         self._last = None
-        head = Prefix(matched, dict(prefix.holders), prefix.seen, prefix.rush, prefix.waited)
+        head = Prefix(matched, dict(prefix.holders), prefix.seen, prefix.writer, prefix.rush, prefix.waited)
         for key in known:
             if self._young[key] is prefix:
                 self._young[key] = head

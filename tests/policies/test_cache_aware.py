@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from fastlb.policies import CacheAware, PolicyOptions, Prompt, Target, cache_aware
+from fastlb.policies import CacheAware, PolicyOptions, Prompt, Target, placer
+from fastlb.policies.account import Account
 from fastlb.policies.prefix_index import Prefix
-from fastlb.policies.ranking import Account
 
 from .rig import Clock, Rig, chat, text
 
@@ -15,7 +15,11 @@ DOCUMENT = text("document", 20_000)
 
 
 def rig_for(workers=4, cache_tokens=0, decodes=False, clock=None, **options):
-    return Rig(CacheAware(PolicyOptions(**options), decodes, clock or Clock()), workers, cache_tokens)
+    return Rig(
+        CacheAware(PolicyOptions(**options), "regular" if decodes else "prefill", clock or Clock()),
+        workers,
+        cache_tokens,
+    )
 
 
 def follows_up(rig, warm, queued=0):
@@ -194,7 +198,7 @@ def test_a_prefix_with_many_holders_goes_to_a_holder():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_samples_that_share_their_bytes_go_where_copies_would(seed, monkeypatch):
-    monkeypatch.setattr(cache_aware, "MAX_MARKS", 100)
+    monkeypatch.setattr(placer, "MAX_MARKS", 100)
 
     def choices(same_or_copy):
         rng, rig = random.Random(seed), rig_for()
@@ -215,7 +219,7 @@ def test_no_prompt_is_kept_after_its_prefill():
 
 
 def test_the_index_is_bounded_and_keeps_what_is_used(monkeypatch):
-    monkeypatch.setattr(cache_aware, "MAX_MARKS", 1000)
+    monkeypatch.setattr(placer, "MAX_MARKS", 1000)
     before = alive(Prefix)
     rig = rig_for()
     warm = rig.send(DOCUMENT)
@@ -253,7 +257,7 @@ def test_removed_workers_leave_nothing_behind():
 @pytest.mark.parametrize("decodes", [False, True])
 @pytest.mark.parametrize("seed", range(5))
 def test_no_work_is_left_over_whatever_happens(seed, decodes, monkeypatch):
-    monkeypatch.setattr(cache_aware, "MAX_MARKS", 300)
+    monkeypatch.setattr(placer, "MAX_MARKS", 300)
     rng, rig, running = random.Random(seed), rig_for(20, cache_tokens=5000, decodes=decodes), []
     for _ in range(1500):
         if rng.random() < 0.05:

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from fastlb.policies import Target
+from fastlb.policies.account import Account
 from fastlb.policies.prefix_index import PrefixIndex
-from fastlb.policies.ranking import Account
 
 from .rig import text
 
@@ -13,8 +13,8 @@ TEXT = text(0, 300_000)
 
 def match(first, second):
     index = PrefixIndex(retained=2**30)
-    index.record(index.trace(first, b""), Account(Target("w")), choice=1)
-    return max(index.trace(second, b"")[0].values(), default=0)
+    index.record(index.trace(first, b""), Account(Target("w")), choice=1, cached=0)
+    return max(index.trace(second, b"").prefixes.values(), default=0)
 
 
 @pytest.mark.parametrize("seed", range(3))
