@@ -4,7 +4,6 @@ import asyncio
 from time import monotonic
 
 from ..dispatch.dispatcher import Dispatcher
-from ..fleet.gate import PAUSE
 from ..fleet.registry import Fleet
 from ..fleet.state import Reason
 from ..fleet.worker import Worker
@@ -63,7 +62,7 @@ class Aborts:
         await self.tell_all(request, [named] if named else self._fleet.running)
 
     def is_paused(self, worker: Worker) -> bool:
-        return PAUSE in self._fleet.gate.suspended | worker.suspended or Reason.PAUSED in worker.reasons
+        return self._fleet.gate.has_paused(worker.suspended) or Reason.PAUSED in worker.reasons
 
     async def drain(self, named: Worker | None) -> None:
         """With new requests held: wait until nothing runs, except what is paused and so would never end."""

@@ -1,5 +1,6 @@
 """Endpoints that one worker answers: any, the one that holds a session, or the one that is named."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from itertools import count
 
@@ -79,7 +80,10 @@ class Single:
         return reply
 
     async def stored_response(self, request: AdminRequest) -> Reply:
-        worker = self._holder(request.params["id"], "A stored response").worker
+        name = request.params["id"]
+        if self._fleet.pinned(name) is None and (search := self._fleet.seek(name, request.handler.authorization)):
+            await asyncio.wait([search])
+        worker = self._holder(name, "A stored response").worker
         return await _answer(worker, request.forward(worker))
 
     def _holder(self, name: str | None, what: str) -> Endpoint:

@@ -46,6 +46,10 @@ class Gate:
         self.suspended -= parts
         self._explain()
 
+    def has_paused(self, suspended: set[str]) -> bool:
+        """Whether the router has paused a worker with these suspensions of its own, alone or with the fleet."""
+        return PAUSE in self.suspended or PAUSE in suspended
+
     def _explain(self) -> None:
         if self.suspended:
             what = "generation is paused" if PAUSE in self.suspended else "memory is released"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from time import monotonic
 
 from ..args import RouterArgs
-from ..http.upstream import CONNECT_SECS, is_our_limit
+from ..http.upstream import is_our_limit
 from ..policies import ROLE_NAMES
 from .health import HealthCheck
 from .reader import Reader, UnfitError
@@ -159,7 +159,7 @@ class Monitor:
     async def _open_sentinel(self) -> None:
         self._sentinel = sentinel = SentinelConnection(self._sentinel_lost)
         try:
-            async with asyncio.timeout(CONNECT_SECS):
+            async with asyncio.timeout(self._args.connect_timeout_secs):
                 await self._worker.dialer.reconnect(lambda: sentinel)
         except (OSError, UnicodeError) as error:
             self._sentinel = None

@@ -180,6 +180,8 @@ class Reader:
         status, fields = await self._ask_by_either_name(b"server_info", _READ_SECS)
         if status == 404:
             raise UnfitError("it has no /server_info, so it is no SGLang server; of several nodes, list only the first")
+        if status == 401 and self._worker.api_key:
+            raise UnfitError("it refuses the api_key that it was added with")
         if status == 401 and self._args.api_key:
             raise UnfitError("it refuses the router's --api-key")
         if status != 200 and self._worker.process is None:

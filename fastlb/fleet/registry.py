@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import OrderedDict
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -15,17 +14,18 @@ from .adapters import Adapters
 from .connect import Connector
 from .gate import Gate
 from .health import HealthCheck
+from .homes import Homes, key_of
 from .ledger import Ledger
 from .lineup import Lineup, Standing, line_up
 from .monitor import Monitor
 from .reader import Reader, UnfitError
 from .restarts import Restarts
+from .search import Search
 from .state import PASSING, Reason
 from .worker import Endpoint, Worker
 
 log = logging.getLogger("fastlb.fleet")
 
-_MAX_PINS = 2**18
 _WITNESSES, _WITNESS_SECS = 4, 1
 _DERIVED = (Reason.FENCED, Reason.BEHIND, Reason.UNPAIRED, Reason.UNFIT)
 
@@ -57,11 +57,12 @@ class Fleet:
         self.ledger = Ledger(self.changed)
         self.gate = Gate(self.changed)
         self.adapters = Adapters()
+        self.homes = Homes()
         self._restarts = Restarts()
         self._connector = Connector(args)
         self._monitors: dict[Worker, Monitor] = {}
         self._discovered: dict[str, tuple[Pod, Worker]] = {}
-        self._pins: OrderedDict[str, Endpoint] = OrderedDict()
+        self._search = Search(self._sought)
         self._watcher: Watcher | None = None
         self._started = time.time()
         self._lineup = line_up((), self.ledger, args.pd_disaggregation, None)
@@ -231,20 +232,26 @@ class Fleet:
 
     def pin(self, name: str, endpoint: Endpoint) -> None:
         """Remember where a session or a stored response lives."""
-        self._pins[name] = endpoint
-        self._pins.move_to_end(name)
-        if len(self._pins) > _MAX_PINS:
-            self._pins.popitem(last=False)
+        self.homes.settle(key_of(name), endpoint.worker.url, endpoint.rank)
 
     def unpin(self, name: str) -> None:
-        self._pins.pop(name, None)
+        self.homes.settle(key_of(name), None, None)
 
     def pinned(self, name: str) -> Endpoint | None:
-        endpoint = self._pins.get(name)
-        if endpoint is None or self.workers.get(endpoint.worker.url) is not endpoint.worker:
+        home = self.homes.find(key_of(name))
+        if home is None or (worker := self.workers.get(home.url or "")) is None:
             return None
-        self._pins.move_to_end(name)
-        return endpoint
+        return next((each for each in worker.endpoints if each.rank == home.rank), worker.endpoints[0])
+
+    def seek(self, name: str, authorization: bytes) -> "asyncio.Task[None] | None":
+        """Ask the workers for a home that is unknown. Returns the search while it runs; its end counts as a change."""
+        plain = [worker for worker in self.lineup.workers("regular") if worker.is_up]
+        return self._search.start(name, plain, authorization)
+
+    def _sought(self, name: str, holder: Worker | None) -> None:
+        if holder is not None and self.pinned(name) is None:
+            self.pin(name, holder.endpoints[0])
+        self.changed()
 
     # Time
 
@@ -256,6 +263,7 @@ class Fleet:
             worker.close("the worker was removed")
 
     async def close(self) -> None:
+        await self._search.close()
         await asyncio.gather(*(monitor.stop() for monitor in self._monitors.values()), return_exceptions=True)
         for worker in (*self.workers.values(), *self.leaving):
             worker.close("the router is stopping")

@@ -6,6 +6,7 @@ from enum import Enum, auto
 class Reason(Enum):
     """/workers shows the first reason that a worker has, in this order."""
 
+    CORDONED = auto()  # An admin has taken it out of service.
     DOWN = auto()  # It does not answer.
     UNFIT = auto()  # It answers, but it does not belong in this fleet.
     FENCED = auto()  # The ledger knows from an update through the router that its weights are wrong.
@@ -38,7 +39,7 @@ def _between(first: Reason, last: Reason) -> frozenset[Reason]:
 
 
 # The worker gets nothing. A request that finds no other worker fails.
-LASTING = _between(Reason.DOWN, Reason.POD_UNREADY)
+LASTING = _between(Reason.CORDONED, Reason.POD_UNREADY)
 # The worker gets nothing, but is expected back. A request that finds no other worker waits.
 PASSING = _between(Reason.BEHIND, Reason.UNPAIRED)
 # The worker is ejected on suspicion. A request that finds no other worker still tries it.

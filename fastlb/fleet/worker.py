@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from functools import partial
 from time import monotonic
 from typing import Final, Protocol
 
@@ -74,11 +75,14 @@ class Worker:
         self.load = 0
 
         self.dialer = dialer
+        pool = partial(Pool, dialer.connect, connect_secs=args.connect_timeout_secs, path=address.path)
         # Generation travels in `pool`. Only a retry can hide that a worker had closed a pooled connection.
-        self.pool = Pool(dialer.connect, reusing=args.retries_enabled)
-        self.probes = Pool(dialer.connect)
-        self.control = Pool(dialer.connect, reusing=False)  # No connection is stale, so no admin call is sent twice.
+        self.pool = pool(reusing=args.retries_enabled)
+        self.probes = pool()
+        self.control = pool(reusing=False)  # No connection is stale, so no admin call is sent twice.
         self.host_line = b"host: %b\r\n" % address.authority.encode()
+        self.api_key: str | None = None  # The worker's own key takes the place of the router's and of the client's.
+        self.key_line = b""
         self.needs_auth = False  # The worker wants a key that only clients have.
         self.client_key = b""  # A client's key is borrowed for reading the worker, and for nothing else.
         self.wanted = asyncio.Event()  # Its monitor polls it as soon as this is set.
@@ -263,13 +267,19 @@ class Worker:
 
     # Calls
 
+    def give_key(self, api_key: str | None) -> None:
+        self.api_key, self.key_line = api_key, bearer(api_key) if api_key else b""
+
+    def _ordinary_key(self, clients: bytes) -> bytes:
+        return self.key_line or (bearer(self._args.api_key) if self._args.api_key else clients)
+
     def borrow_key(self, authorization: bytes) -> None:
         self.client_key = authorization
         self.recheck()
 
     async def ask(self, target: bytes, timeout: float | None = None) -> Reply:
         """A GET that is safe to repeat, and so may use a pooled connection. Raises OSError."""
-        key = bearer(self._args.api_key) if self._args.api_key else self.client_key
+        key = self._ordinary_key(self.client_key)
         message = b"GET %b HTTP/1.1\r\n%b%b\r\n" % (target, self.host_line, key)
         return await self._fetch_pooled(message, timeout or ASK_SECS)
 
@@ -297,7 +307,7 @@ class Worker:
         """
         args = self._args
         admin_key = (args.worker_admin_api_key or args.admin_api_key) if access in ("optional", "admin") else None
-        ordinary = bearer(args.api_key) if args.api_key else authorization
+        ordinary = self._ordinary_key(authorization)
         # A worker that has no admin key wants the ordinary one, and says so before it does anything.
         for key in [bearer(admin_key), *filter(None, [ordinary])] if admin_key else [ordinary]:
             head = b"%b %b HTTP/1.1\r\n%b%b%bcontent-length: %d\r\n\r\n"
