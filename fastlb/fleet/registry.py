@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -58,6 +59,7 @@ class Fleet:
         self.gate = Gate(self.changed)
         self.adapters = Adapters()
         self.homes = Homes()
+        self.health_checks: Counter[tuple[Role, bool]] = Counter()  # This counts the verdicts of probes, by role.
         self._restarts = Restarts()
         self._connector = Connector(args)
         self._monitors: dict[Worker, Monitor] = {}
@@ -122,7 +124,7 @@ class Fleet:
         reader = Reader(
             worker, self.args, self.ledger, self.adapters, self._restarts, self._started, self._fetch_some_labels
         )
-        health = HealthCheck(worker, self.args, self.gate)
+        health = HealthCheck(worker, self.args, self.gate, self.health_checks)
 
         def is_awaited() -> bool:
             return not PASSING.isdisjoint(self.standing(worker).reasons) or Reason.NOT_READY in worker.reasons
