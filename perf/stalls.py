@@ -110,9 +110,8 @@ class Cases:
 
     async def joins(self) -> AsyncIterator[Row]:
         token = b'{"token":"word","bytes":[119,111,114,100],"logprob":-1.2345678901234567,"top_logprobs":[]}'
-        chat = b'{"choices":[{"index":0,"logprobs":{"content":%b}}],"metadata":{"weight_version":"1"}}'
-        chat %= _filled(token, self._size // 8)
-        answers, samples = {"decode": chat}, self._count(1024)
+        shape = b'{"choices":[{"index":0,"logprobs":{"content":%b}}],"metadata":{"weight_version":"1"}}'
+        answers, samples = {"decode": shape % _filled(token, self._size // 8)}, self._count(1024)
         async with rig(answers) as router:
             await _expect(router, CHAT, {"messages": [], "n": 8}, self._size * 0.95)
             yield await _row(router, f"Joining {self._mb} of a chat with n = 8")
@@ -120,6 +119,14 @@ class Cases:
             request = {"text": "a", "stream": True, "sampling_params": {"n": 8}}
             await _expect(router, "/generate", request, 8 * (len(answers["decode"]) - len(_DONE)))
             yield await _row(router, f"Joining a burst of {self._size // 1000:,} events with n = 8")
+            long_events = {
+                "/generate": (request | {"sampling_params": {"n": 2}}, _item(b'"output_token_logprobs":%b'), _ROW),
+                CHAT: ({"messages": [], "stream": True, "n": 2}, shape, token),
+            }
+            for path, (request, event, item) in long_events.items():
+                answers["decode"] = _event(event % _filled(item, self._size)) + _DONE
+                await _expect(router, path, request, 2 * self._size)
+                yield await _row(router, f"Joining two events of {self._mb} each from {path}")
             answers["decode"] = _item(b'"output_token_logprobs":' + _filled(_ROW, self._size // samples))
             await _expect(router, "/generate", {"text": "a", "sampling_params": {"n": samples}}, self._size * 0.95)
             yield await _row(router, f"Joining {self._mb} with n = {samples:,}")
