@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from .steps import LARGE, Piece, Steps, sliced
+from .steps import LARGE, Piece
 
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
@@ -45,16 +45,6 @@ def _data_view(events: bytes, start: int, end: int) -> memoryview:
     """Large data is not copied."""
     ending = events[end - 2 : end]
     return memoryview(events)[start + events.startswith(b" ", start) : end - len(ending) + len(ending.rstrip())]
-
-
-def portions(events: bytes, size: int) -> Steps:
-    """The same events, in pieces that end with an event and are not much over `size`."""
-    at = 0
-    while at < len(events):
-        found = events.find(b"\n\n", at + size)
-        end = len(events) if found < 0 else found + 2
-        yield from sliced(memoryview(events)[at:end])
-        at = end
 
 
 def event(before: bytes, data: bytes) -> bytes:

@@ -12,7 +12,7 @@ from msgspec import Raw
 from . import events
 from .request import RequestInfo
 from .splice import Members, decode, is_set, items, members, objects
-from .steps import Piece, Steps, Work, each, encoded, encoded_event
+from .steps import PAUSE, Piece, Steps, Work, each, encoded, encoded_event
 
 _EMPTY = (Raw(b"null"), Raw(b"[]"), Raw(b"{}"))
 
@@ -34,23 +34,22 @@ class Join(ABC):
     def _event(self, sample: int, before: bytes, document: Members) -> object:
         """The document that the client gets for this one, if any."""
 
-    def events(self, sample: int, stream: bytes, ends: bool) -> bytes:
+    def events(self, sample: int, stream: bytes, ends: bool) -> Steps:
         """With `ends`, or after an error event, the output holds the end of the client's stream."""
-        out: list[Piece] = []
         for before, data in events.split(stream):
             if data == events.DONE:
                 continue
             document = members(data)
+            yield PAUSE
             if is_set(document.get("error")):
                 self.failed = True
-                out.append(events.event(before, bytes(data)))
+                yield events.event(before, bytes(data))
             elif joined := self._event(sample, before, document):
-                out += encoded_event(before, joined, len(data))
+                yield from encoded_event(before, joined, len(data))
         if ends and not self.failed:
-            out += self._closing_events()
+            yield from self._closing_events()
         if ends or self.failed:
-            out.append(events.DONE_EVENT)
-        return b"".join(out)
+            yield events.DONE_EVENT
 
     def _closing_events(self) -> Iterable[Piece]:
         return ()

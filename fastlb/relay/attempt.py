@@ -14,10 +14,11 @@ from ..http.fetch import Reply
 from ..http.response import Response
 from ..http.upstream import Message, Transfer, WorkerConnection
 from ..protocol import events
-from ..protocol.faults import ABORTED, WINDOW, Fault, abort_in, fault_in, label_in
+from ..protocol.faults import ABORTED, WINDOW, Fault, abort_in, fault_in
 from ..protocol.merge import Merge
-from ..protocol.steps import Steps
-from .pump import PORTION, Pump
+from .buffers import Buffer, appended, content_of, cut_at_event, size_of
+from .labels import Labels
+from .pump import Pump
 from .request import Request
 from .state import Event
 
@@ -25,7 +26,6 @@ _MAX_HELD: Final = 2**20  # Past this many bytes of held output, the main leg is
 # A leg that reports its partner's failure waits for the partner's own word, which may come a whole forward pass later.
 # It waits this long, and a quarter of the attempt's age, since a long prompt has long passes.
 HEARSAY_SECS = 2.0
-_LABEL_SECS: Final = 0.05  # An answer waits this long for prefill's label. Then the worker is asked instead.
 _MIXED: Final = Failure(failures.MIXED, 503, "The weights changed on one of this request's workers and not the other.")
 
 
@@ -82,11 +82,11 @@ class Attempt:
         self.is_flowing = False
         self._listener = listener
         self._request = request
-        self._labels = labels
         self._prefill: Leg | None = None  # Each leg is set from `send` until it is closed.
         self._main: Leg | None = None
         self._response: Response | None = None  # This is the main leg's.
-        self._held: bytes | bytearray = b""
+        self._held: Buffer = b""  # Of a stream, this has only whole events, and the start of the next is kept apart.
+        self._unfinished: Buffer = b""
         self._awaits_merge = lease.prefill is not None and request.info.merges
         self._merge: Merge | None = None
         self._reading: Pump | None = None  # This is set while the merge reads prefill's answer.
@@ -95,10 +95,9 @@ class Attempt:
         self._was_aborted = False  # The main leg's first output says so.
         self._hearsay: Failure | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._compares_labels = request.dialect.carries_label and lease.label is not None
-        self._checking_labels = False
-        self._prefill_label: bytes | None = None
-        self._main_label: bytes | None = None
+        self._labels: Labels | None = None  # This is set for as long as the legs' labels have yet to be compared.
+        if request.dialect.carries_label and lease.label is not None:
+            self._labels = Labels(lease, labels)
 
     # Orders from the sample
 
@@ -126,17 +125,23 @@ class Attempt:
         connection = self._main.connection if self._main is not None else None
         if self._merging is not None:
             self._merging.pause(paused)
-            paused = paused or len(self._held) > _MAX_HELD
+            paused = paused or size_of(self._held) > _MAX_HELD
         if connection is not None and self._response is not None:
             connection.pause(paused)
-            forwards = self._merge is None and self._merging is None and not (self._held or self._checking_labels)
+            in_doubt = self._labels is not None and self._labels.are_in_doubt
+            forwards = self._merge is None and not (self._held or self._unfinished or in_doubt)
             if forwards and self._response.between_chunks:
                 connection.pipe_to(pipe)
+
+    def end_pipe(self) -> bool:
+        """Returns whether tokens could reach the client unseen until now, or still can."""
+        connection = self._main.connection if self._main is not None else None
+        return connection is not None and connection.end_pipe()
 
     def piped(self) -> WorkerConnection | None:
         """The main leg's connection, if it has a pipe that no doubt about the labels can take away any more."""
         connection, response = self._main.connection if self._main is not None else None, self._response
-        if connection is None or response is None or self._compares_labels or not connection.can_be_lent:
+        if connection is None or response is None or self._labels is not None or not connection.can_be_lent:
             return None
         return connection if response.delimiter == b"\n\n" else None
 
@@ -151,6 +156,7 @@ class Attempt:
     def close(self, drain: bool) -> None:
         """With `drain`, prefill may finish its answer unread, so that its connection is kept."""
         self.close_prefill(drain)
+        self._close_labels()
         main, self._main = self._main, None
         if main is not None:
             main.cancel()
@@ -174,8 +180,8 @@ class Attempt:
             reply = Reply(200, body, response.headers) if streamed and not self._speaks_of_items(body) else None
             self._fail(self._listener.judge(fault.status, fault.message, reply, claim))
             return
-        if self._compares_labels:
-            self._prefill_label = label_in(body)
+        if self._labels is not None:
+            self._labels.hear_prefill(body)
         if self._awaits_merge:
             self._read_prefill(claim, body, streamed)
         else:
@@ -214,7 +220,7 @@ class Attempt:
 
     def main_flowed(self, response: Response, part: bytes) -> None:
         """What is held overlaps with the last part, so no label or failure can hide between two parts."""
-        self.is_flowing, body = True, bytes(self._held) + part
+        self.is_flowing, body = True, content_of(self._held) + part
         self._take_answer(response, body, abort_in(body))
 
     def _take_answer(self, response: Response, body: bytes, fault: Fault | None) -> None:
@@ -226,20 +232,20 @@ class Attempt:
         self._pass_on()
 
     def main_streamed(self, response: Response, payload: bytes, piped: bytes) -> None:
-        held, self._response = self._held, response
-        if held:
-            if isinstance(held, bytes):
-                held = bytearray(held)
-            held += payload
-        self._held = held = held or payload
-        if not response.done and payload.find(b"\n") < 0:  # This is the middle of a long event.
-            return
+        self._response = response
+        if response.done:
+            payload, self._unfinished = content_of(appended(self._unfinished, payload)), b""
+        elif self._unfinished or not payload.endswith(response.delimiter):
+            payload, self._unfinished = cut_at_event(self._unfinished, payload, response.delimiter)
+            if not payload:
+                return
+        self._held = appended(self._held, payload)
         if self.lease.main.has_output:
             self.lease.main.hear()
             if piped:
                 self._look_for_error(piped)
         else:
-            first = _start_of(held, len(held) if response.done else events.whole_events_end(held, response.delimiter))
+            first = content_of(self._held)
             if events.is_preamble(first):
                 if response.done:
                     self.lost(self.lease.main, ValueError("its stream ended before any output"))
@@ -247,8 +253,6 @@ class Attempt:
             if not self._may_pass_on_first(response, first):
                 return
             self._accept(first)
-            if len(first) == len(held):  # This saves a second copy of a long event.
-                self._held = first
         self._pass_on()
 
     def _may_pass_on_first(self, response: Response, first: bytes) -> bool:
@@ -275,40 +279,35 @@ class Attempt:
 
     def _accept(self, first: bytes) -> None:
         self.lease.main.hear()
-        if self._compares_labels and self._main_label is None:
-            self._main_label = label_in(first)
+        if self._labels is not None:
+            self._labels.hear_main(first)
 
     def _look_for_error(self, stream: bytes) -> None:
         if self.failure is None and (fault := fault_in(stream, True)) is not None:
             self.failure = self._listener.judge(fault.status, fault.message, None, self.lease.main)
 
     def _pass_on(self) -> None:
-        response, held, merge = self._response, self._held, self._merge
+        response, merge, labels = self._response, self._merge, self._labels
         assert response is not None
-        if self._awaits_merge or self._merging or (self._compares_labels and not self._labels_agree(response.done)):
+        if self._awaits_merge or self._merging or not (labels is None or self._labels_allow(labels, response.done)):
             if self._main is not None and self._main.connection is not None:
                 self._main.connection.pipe_to(None)
-                if len(held) > _MAX_HELD:
+                if size_of(self._held) > _MAX_HELD:
                     self._main.connection.pause(True)
             return
-        if response.done:
-            end = len(held)
-        else:
-            end = max(len(held) - WINDOW, 0) if self.is_flowing else events.whole_events_end(held, response.delimiter)
-        output, self._held = _start_of(held, end), held[end:] if end else held
-        if self.committed and not self.is_flowing:
+        output, self._held = content_of(self._held), b""
+        if self.is_flowing:
+            if not response.done:
+                output, self._held = output[:-WINDOW], output[-WINDOW:]
+        elif self.committed:
             self._look_for_error(output)
-        if merge is not None:
-            self._pump(merge.events(output) if response.delimiter else merge.whole(output), response, len(output))
-        elif end > PORTION and response.delimiter and self._request.joined:  # A join takes its time over each event.
-            self._pump(events.portions(output, PORTION), response, len(output))
-        else:
+        if merge is None:
             self._deliver(response, output, response.done)
-
-    def _pump(self, steps: Steps, response: Response, size: int) -> None:
-        self._merges_last = response.done
-        self._merging = Pump(steps, bool(response.delimiter), self._pumped, self._main_misshapen)
-        self._merging.start(size)
+        else:
+            self._merges_last = response.done
+            steps = merge.events(output) if response.delimiter else merge.whole(output)
+            self._merging = Pump(steps, bool(response.delimiter), self._pumped, self._main_misshapen)
+            self._merging.start(len(output))
 
     def _pumped(self, output: bytes, ended: bool) -> None:
         response = self._response
@@ -316,12 +315,8 @@ class Attempt:
         if ended:
             self._merging = None
         self._deliver(response, output, ended and self._merges_last)
-        if (
-            ended
-            and self._main is not None
-            and (response.done or events.whole_events_end(self._held, response.delimiter))
-        ):
-            self._pass_on()  # More came meanwhile.
+        if ended and self._main is not None and (response.done or self._held):  # More came meanwhile.
+            self._pass_on()
 
     def _deliver(self, response: Response, output: bytes, last: bool) -> None:
         if last:
@@ -335,38 +330,26 @@ class Attempt:
 
     # Labels
 
-    def _labels_agree(self, is_last: bool) -> bool:
-        """Whether output may go on. Prefill's label may come after the first tokens, but not after the last."""
-        expected, prefill, main = self.lease.label, self._prefill_label, self._main_label
-        if self._checking_labels:
-            return False
-        if main is None and self.is_flowing and not is_last:  # The label may be in a later part.
-            return True
-        if main == expected and prefill is None and self._prefill is not None:
-            if is_last and self._timer is None:
-                self._timer = asyncio.get_running_loop().call_later(_LABEL_SECS, self._check_labels)
-            return not is_last
-        as_expected = main == expected and (prefill == expected or self.lease.prefill is None)
-        if main is None or as_expected or self._labels.is_explained(self.lease, prefill, main):
-            self._compares_labels = False
-            return True
-        self._check_labels()
-        return False
+    def _labels_allow(self, labels: Labels, is_last: bool) -> bool:
+        has_events = self.committed and not self.is_flowing
+        allowed = labels.allow(self, is_last, self._prefill is not None, self.is_flowing, has_events)
+        if labels.are_settled:
+            self._close_labels()
+        return allowed
 
-    def _check_labels(self) -> None:
-        if self._compares_labels and not self._checking_labels and self._main_label is not None:
-            self._checking_labels = True
-            streams = self.committed and not self.is_flowing
-            self._labels.start(self.lease, self._prefill_label, self._main_label, streams, self._labels_checked)
-
-    def _labels_checked(self, agree: bool) -> None:
-        self._compares_labels = self._checking_labels = False
+    def labels_checked(self, agree: bool) -> None:
+        self._close_labels()
         if self._main is None:
             return
         if agree:
             self._pass_on()
         else:
             self._listener.on_event("failed", _MIXED)
+
+    def _close_labels(self) -> None:
+        if self._labels is not None:
+            self._labels.close()
+            self._labels = None
 
     # Failures
 
@@ -411,8 +394,3 @@ class Attempt:
     def _speaks_of_items(self, stream: bytes) -> bool:
         """Whether a failed stream speaks of some prompts of a batch, and so cannot stand for the whole."""
         return self._request.info.batch and (b'"meta_info"' in stream or b'"choices"' in stream)
-
-
-def _start_of(held: bytes | bytearray, end: int) -> bytes:
-    """A slice of a bytearray would be one more copy."""
-    return held[:end] if isinstance(held, bytes) else bytes(memoryview(held)[:end])

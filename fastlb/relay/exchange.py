@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 from ..dispatch.dispatcher import Dispatcher
@@ -13,18 +12,19 @@ from ..http.errors import RETRY_AFTER
 from ..http.fetch import EVENT_STREAM, JSON, Reply
 from ..http.upstream import WorkerConnection
 from ..protocol import samples
-from ..protocol.join import Join
-from ..protocol.merge import MISSHAPEN
+from ..protocol.dialects import DIALECTS
+from ..protocol.faults import fault_in
 from ..telemetry.counters import Cause, Phase
 from .aborts import SentAborts
 from .entry import RouteHandler
-from .pump import Pump
+from .joiner import Joiner
 from .request import Request
 from .sample import Sample
 
 _ABORT_SECS = 5.0  # Workers get this long to end an aborted request themselves, with its partial output.
 _STARTS_PER_TURN = 32
 _MISSHAPEN = "A worker's answer is not SGLang's."
+_COMMENT = b": keep-alive\n\n"
 
 
 class Owner(Protocol):
@@ -54,23 +54,24 @@ class Exchange:
         self.samples: list[Sample] = []  # This is emptied at the exit, which also frees everything by reference count.
         self._owner, self._dispatcher, self._handler, self._client = owner, dispatcher, handler, client
         self._demand = demand
-        self._is_streaming = False
+        self._stream_headers = b""  # These are set once the client has the head of a stream, and so its status.
+        self._has_output = False
+        self._has_written = False  # The router has written to the stream since `keep_alive` last looked.
+        self._quiet_since = self.started
         self._is_flowing = False  # What streams is one large answer, and not events.
         self._pipe: Callable[[bytes], None] | None = None
         self._was_offered = False
         self._aborted_in: Phase | None = None
         self._abort_timer: asyncio.TimerHandle | None = None
-        self._join: Join | None = None
-        self._joining: Pump | None = None
+        self._joiner: Joiner | None = None
         info = request.info
         if not demand.split:
             rids = info.engine_rids if info.rids else ()
             self.samples.append(Sample(self, dispatcher, sent_aborts, request, demand, 0, b"", rids))
-            self._unfinished = self._silent = 1
+            self._silent = 1
             return
-        self._join = request.dialect.join(info)
-        self._answers = [b""] * info.samples
-        self._unfinished = self._silent = info.samples  # The client lacks the end of these, and any output of those.
+        self._joiner = Joiner(self, request.dialect.join(info), info.samples)
+        self._silent = info.samples  # The client may lack any output of this many samples.
         for index in range(info.samples):
             rid_edits, rids = samples.own_rids(info)
             edits = request.dialect.sample_edits(request.body.fields, index) + rid_edits
@@ -87,63 +88,63 @@ class Exchange:
     # Output
 
     def on_answer(self, sample: Sample, headers: bytes, body: bytes) -> None:
-        if self._join is None:
-            self._respond(sample, headers, body)
+        if self._joiner is None:
+            self.respond(sample, headers, body)
+        else:
+            self._joiner.add_answer(sample, headers, body)
+
+    def respond(self, sample: Sample, headers: bytes, body: bytes) -> None:
+        if self._stream_headers:
+            self.misshapen()
             return
-        self._answers[sample.index] = body
-        self._unfinished -= 1
-        if not self._unfinished:
-            self._join_answers(self._join, sample, headers)
-
-    def _join_answers(self, join: Join, sample: Sample, headers: bytes) -> None:
-        answers, self._answers = self._answers, []
-        self._joining = Pump(join.whole(answers), False, partial(self._joined, sample, headers), self._misshapen)
-        self._joining.start(sum([len(answer) for answer in answers]))
-
-    def _joined(self, sample: Sample, headers: bytes, body: bytes, ended: bool) -> None:
-        self._respond(sample, headers, body)
-
-    def _misshapen(self) -> None:
-        self.end_with_error(502, _MISSHAPEN, "worker_failed")
-
-    def _respond(self, sample: Sample, headers: bytes, body: bytes) -> None:
         self._pin(sample, body)
         self._client.respond(200, headers + self._handler.headers_for(self.request.id), body)
         self._finish()
 
+    def misshapen(self) -> None:
+        self.end_with_error(502, _MISSHAPEN, "worker_failed")
+
     def on_events(self, sample: Sample, headers: bytes, events: bytes, last: bool) -> None:
-        client, join = self._client, self._join
         if events or last:
-            self._unfinished -= last
-            if join is not None:
-                try:
-                    events = join.events(sample.index, events, not self._unfinished)
-                except MISSHAPEN:
-                    self._misshapen()
-                    return
-                last = join.failed or not self._unfinished
-            head = b"" if self._is_streaming else self._begin_stream(sample, headers, events)
-            if self._silent and not last:
-                self._free_body_if_unneeded()
-            client.stream(head, events, last)
-            if last:
-                self._finish()
+            if self._joiner is None:
+                self.send_events(sample, headers, events, last)
+            else:
+                self._joiner.add_events(sample, headers, events, last)
         if self._is_flowing:  # Each answer gets one part in a turn of the loop, which would otherwise read 32.
             asyncio.get_running_loop().call_soon(self.client_pressure_changed)
-        sample.flow(self._pipe, client.full or self._is_flowing)
+        sample.flow(self._pipe, self._is_held_up() or self._is_flowing)
         if not self._was_offered and self.piped() is not None:
             self._was_offered = True
             self._owner.offer(self)
 
-    def _begin_stream(self, sample: Sample, headers: bytes, events: bytes) -> bytes:
-        client = self._client
-        self._is_streaming, self._is_flowing = True, sample.is_flowing
+    def send_events(self, sample: Sample, headers: bytes, events: bytes, last: bool) -> None:
+        head = b""
+        if not self._has_output:
+            if self._stream_headers and sample.is_flowing:
+                self.misshapen()
+                return
+            self._begin_output(sample, events)
+            head = self._head_if_due(headers)
+        if self._silent and not last:
+            self._free_body_if_unneeded()
+        self._has_written = True
+        self._client.stream(head, events, last)
+        if last:
+            self._finish()
+
+    def _begin_output(self, sample: Sample, events: bytes) -> None:
+        self._has_output, self._is_flowing = True, sample.is_flowing
         if not self._is_flowing:
             self.request.timeline.began_stream()
-        if self._join is None and not client.head.http10:
-            self._pipe = client.transport.write
+        if self._joiner is None and not self._client.head.http10:
+            self._pipe = self._client.transport.write
         self._pin(sample, events)
-        return client.stream_head(headers + self._handler.headers_for(self.request.id))
+
+    def _head_if_due(self, headers: bytes) -> bytes:
+        if self._stream_headers:
+            return b""
+        self._stream_headers = headers + self._handler.headers_for(self.request.id)
+        return self._client.stream_head(self._stream_headers)
 
     def _free_body_if_unneeded(self) -> None:
         """Samples start in order, so the search for one that may still be retried goes on where it stopped."""
@@ -163,7 +164,34 @@ class Exchange:
     def client_pressure_changed(self) -> None:
         for sample in self.samples:
             if sample.has_output:
-                sample.flow(self._pipe, self._client.full)
+                sample.flow(self._pipe, self._is_held_up())
+
+    def _is_held_up(self) -> bool:
+        return self._client.full or (self._joiner is not None and self._joiner.is_busy)
+
+    # Keeping a silent stream alive
+
+    def keep_alive(self, now: float, secs: float) -> None:
+        """Send a comment if the client has had nothing for `secs`. Before any output, that commits to the status 200.
+
+        Tokens that take the pipe go unseen. So half way the pipe is ended, and the next token, if any, restores it.
+        """
+        if self._has_written:
+            self._has_written, self._quiet_since = False, now
+        if now - self._quiet_since < secs / 2 or not self._takes_comments():
+            return
+        if self._pipe is not None and self.samples[0].end_pipe():
+            self._was_offered = False
+        elif now - self._quiet_since >= secs and not self._client.full:
+            self._quiet_since = now
+            self._client.stream(self._head_if_due(EVENT_STREAM), _COMMENT, False)
+
+    def _takes_comments(self) -> bool:
+        if self._stream_headers:
+            return b"text/event-stream" in self._stream_headers.lower()
+        # SageMaker's route also takes embeddings, which ignore `stream`.
+        generates = self._handler.served_by == "pair" and self.request.dialect is not DIALECTS["openai"]
+        return generates and self.request.info.stream
 
     # For the stream processes
 
@@ -178,7 +206,7 @@ class Exchange:
     # Ending
 
     def client_left(self) -> None:
-        self._exit(200 if self._is_streaming else 499, "client_left", self._phase())
+        self._exit(200 if self._stream_headers else 499, "client_left", self._phase())
 
     def abort(self) -> None:
         """What no worker has ends now. The caller tells the workers about the rest."""
@@ -202,14 +230,14 @@ class Exchange:
                 self.on_events(sample, EVENT_STREAM, answer, True)
             else:
                 self.on_answer(sample, JSON, answer)
-        elif failure.reply is None or self._is_streaming:
-            self.end_with_error(failure.status, failure.message, failure.kind.cause, sample.phase)
+        elif failure.reply is None or self._stream_headers:
+            self.end_with_error(failure.status, _words_of(failure), failure.kind.cause, sample.phase)
         else:
             self.end_with(failure.reply, failure.kind.cause, sample.phase)
 
     def end_with_error(self, status: int, message: str, cause: Cause, phase: Phase | None = None) -> None:
         dialect, phase = self.request.dialect, phase or self._phase()
-        if self._is_streaming:
+        if self._stream_headers:
             if self._is_flowing:
                 self._client.cut()
             else:
@@ -233,7 +261,7 @@ class Exchange:
         self._exit(200, "aborted" if self._aborted_in else "completed", self._aborted_in or "done")
 
     def _phase(self) -> Phase:
-        if self._is_streaming:
+        if self._has_output:
             return "stream"
         return next((sample for sample in self.samples if sample.state != "ended"), self.samples[0]).phase
 
@@ -242,9 +270,9 @@ class Exchange:
         self._owner.ended(self)
         if self._abort_timer is not None:
             self._abort_timer.cancel()
-        if self._joining is not None:
-            self._joining.cancel()
-            self._joining = None
+        if self._joiner is not None:
+            self._joiner.close()
+            self._joiner = None
         for sample in closing:
             sample.close()
         self._dispatcher.leave(self._demand)
@@ -263,6 +291,12 @@ class RankCheckingExchange(Exchange):
         else:
             error = {"error": f"DP rank mismatch: expected {wanted}, got {got}"}
             self.end_with(Reply.of(error, 500), "rejected", "decode")
+
+
+def _words_of(failure: Failure) -> str:
+    """A worker's reply cannot follow the head of a stream, but the message in it can."""
+    fault = None if failure.reply is None else fault_in(failure.reply.body, False)
+    return failure.message if fault is None else fault.message
 
 
 def _served_by(ended: list[Sample]) -> str:

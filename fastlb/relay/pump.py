@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from io import SEEK_END, BytesIO
 from time import monotonic
 from typing import Final
 
 from ..protocol.merge import MISSHAPEN
-from ..protocol.steps import LARGE, Piece, Steps
+from ..protocol.steps import LARGE, Steps
+from .buffers import Buffer, appended, content_of, size_of
 
 SLICE_SECS: Final = 0.002  # Long work gives the loop a turn after this time.
 PORTION: Final = 2**16  # A stream's output is handed on once it has this many bytes.
@@ -24,17 +24,20 @@ class Pump:
         self, steps: Steps, streams: bool, deliver: Callable[[bytes, bool], None], fail: Callable[[], None]
     ) -> None:
         self._steps, self._streams, self._deliver, self._fail = steps, streams, deliver, fail
-        self._output: bytes | BytesIO = b""  # A single piece is handed on without a copy.
+        self._output: Buffer = b""
         self._paused = self._ended = False
         self._is_due = True  # This is set while `_run` runs, or is about to.
 
     def start(self, size: int) -> None:
         """`size` is that of the input. A large one has already cost this turn enough."""
         if size > LARGE:
-            loop = asyncio.get_running_loop()
-            loop.call_soon(loop.call_soon, self._run)  # A single call would run before the loop has read anything else.
+            self.start_soon()
         else:
             self._run()
+
+    def start_soon(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_soon, self._run)  # A single call would run before the loop has read anything else.
 
     def _run(self) -> None:
         deadline = monotonic() + SLICE_SECS
@@ -46,25 +49,15 @@ class Pump:
                 self._fail()
                 return
             self._ended = piece is None
-            if piece is None or (piece and self._add(piece) >= PORTION and self._streams and piece[-2:] == b"\n\n"):
+            if piece:
+                self._output = appended(self._output, piece)
+            if piece is None or (self._streams and size_of(self._output) >= PORTION and piece[-2:] == b"\n\n"):
                 output, self._output = self._output, b""
-                self._deliver(output if isinstance(output, bytes) else output.getvalue(), self._ended)
+                self._deliver(content_of(output), self._ended)
             if not self._ended and monotonic() > deadline:
                 asyncio.get_running_loop().call_soon(self._run)
                 return
         self._is_due = False
-
-    def _add(self, piece: Piece) -> int:
-        """Returns the size of the output that waits."""
-        output = self._output
-        if isinstance(output, bytes):
-            if not output:
-                self._output = bytes(piece)
-                return len(piece)
-            self._output = output = BytesIO(output)
-            output.seek(0, SEEK_END)
-        output.write(piece)
-        return output.tell()
 
     def pause(self, paused: bool) -> None:
         self._paused = paused

@@ -31,6 +31,7 @@ class Relay:
         self._dispatcher = dispatcher
         self._sent_aborts = SentAborts()
         self._timeout = args.request_timeout_secs
+        self._keepalive_secs = args.sse_keepalive_secs
         self._checks_ranks = args.test_external_dp_routing
 
     def serve(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes) -> None:
@@ -128,6 +129,9 @@ class Relay:
     def sweep(self, now: float) -> None:
         while self.live and now - (oldest := next(iter(self.live))).started > self._timeout:
             oldest.end_with_error(504, "The request took longer than --request-timeout-secs.", "timeout")
+        if self._keepalive_secs:
+            for exchange in self.live:
+                exchange.keep_alive(now, self._keepalive_secs)
 
     def stop(self) -> None:
         """Turn unready. Requests that still arrive are served."""

@@ -234,6 +234,9 @@ class Sample(Ticket):
         if self._attempt is not None:
             self._attempt.flow(pipe, paused)
 
+    def end_pipe(self) -> bool:
+        return self._attempt is not None and self._attempt.end_pipe()
+
     def piped(self) -> WorkerConnection | None:
         return self._attempt.piped() if self._attempt is not None else None
 
