@@ -23,6 +23,7 @@ EXPOSITION = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 _UNWELL = {Reason.DOWN, Reason.UNFIT, Reason.NOT_READY, Reason.RECHECKING} | (SUSPECTED - {Reason.FAILING})
 _STATES = {None: "serving"} | {reason: reason.name.lower() for reason in Reason}
 _CIRCUIT_STATES = {CLOSED: "closed", OPEN: "open", HALF_OPEN: "half_open"}
+_RESULTS = {True: "success", False: "failure"}
 _ENDPOINTS = {
     "/generate": "generate",
     "/v1/chat/completions": "chat",
@@ -204,3 +205,6 @@ class Metrics(Collector):
         counts = Counter((worker.role, _first(each.reasons)) for worker, each in lineup.standings.items())
         states = [((role, name), counts[role, reason]) for role in roles for reason, name in _STATES.items()]
         yield _gauge("fastlb_workers", "Workers that serve, or are out for a reason", "worker_type state", states)
+        verdicts = self._fleet.health_checks
+        checks = [((role, result), verdicts[role, good]) for role in roles for good, result in _RESULTS.items()]
+        yield _counter("smg_worker_health_checks", "Verdicts of health checks", "worker_type result", checks)

@@ -23,11 +23,8 @@ class HealthCheck:
     dropped, while the router itself keeps the worker from generating.
     """
 
-    def __init__(
-        self, worker: Worker, args: RouterArgs, gate: Gate, verdicts: Counter[tuple[Role, bool]] | None = None
-    ) -> None:
-        self._verdicts = Counter() if verdicts is None else verdicts
-        self._worker, self._args, self._gate = worker, args, gate
+    def __init__(self, worker: Worker, args: RouterArgs, gate: Gate, verdicts: Counter[tuple[Role, bool]]) -> None:
+        self._worker, self._args, self._gate, self._verdicts = worker, args, gate, verdicts
         self._has_ready = True  # SGLang has /ready since 0.5.20.
         self._outputs = 0
         self._asking: asyncio.Task[None] | None = None

@@ -96,7 +96,7 @@ class RouteHandler:
             if self.denial is None:  # Generation asks for this reading again, and waits for its result.
                 factory.probe_with_client_key(self.authorization)
         start = b"%b %b HTTP/1.1\r\n" % (head.method.encode(), self.target)
-        self.upstream_head = start + relayed + self.authorization
+        self.upstream_head = start + relayed
 
     def _find_route(self, client: ClientConnection) -> None:
         head = self.head

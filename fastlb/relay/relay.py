@@ -45,16 +45,14 @@ class Relay:
         except HttpError as error:
             handler.reject(client, id, error)
         else:
-            joined, timeline = demand.split or self._checks_ranks, handler.begin(id, info.stream)
-            request = Request(id, handler.upstream_head, dialect, info, body, joined, timeline)
+            request = Request(id, handler, dialect, info, body, demand.split or self._checks_ranks)
             self._start(handler, client, request, demand)
 
     def serve_named(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes, url: str) -> None:
         """Relay an admin's request to one worker, untouched."""
         dialect, info, body = read_request(DIALECTS["opaque"], data)
         demand = self._dispatcher.demand_of(url, info, body)
-        request = Request(id, handler.upstream_head, dialect, info, body, False, handler.begin(id, False))
-        self._start(handler, client, request, demand)
+        self._start(handler, client, Request(id, handler, dialect, info, body, False), demand)
 
     def _start(self, handler: RouteHandler, client: ClientConnection, request: Request, demand: Demand) -> None:
         dispatcher, aborts = self._dispatcher, self._sent_aborts
@@ -123,7 +121,9 @@ class Relay:
         """Abort all requests, or those that run `on` the worker at this URL. The caller tells the workers."""
         for exchange in list(self.live):
             urls = [url for sample in exchange.samples for url in sample.running_urls]
-            if exchange.samples and (waiting_too or (urls if on is None else on in urls)):
+            # A request that waits for its turn would otherwise be in an engine's queue, where a pause would end it.
+            runs = bool(urls) or any(sample.phase == "turn" for sample in exchange.samples)
+            if exchange.samples and (waiting_too or (runs if on is None else on in urls)):
                 exchange.abort()
 
     def sweep(self, now: float) -> None:

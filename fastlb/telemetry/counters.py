@@ -86,6 +86,10 @@ class Counters:
         if ENDED_BY[cause] != "client" and phase not in ("request", "control"):
             route.errors[status] += 1
 
+    def count_tokens(self, prompt: int, cached: int) -> None:
+        self.prompt_tokens += prompt
+        self.cached_tokens += cached
+
     def count_retry(self, cause: str) -> None:
         self.retries[cause] += 1
 
