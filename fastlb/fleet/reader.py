@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -151,9 +152,10 @@ class Reader:
 
     async def _read_loads(self) -> float | None:
         """Returns the start time of the process, if it tells. Counters that have moved count as output."""
-        fields = (await self._worker.ask(b"/v1/loads?include=core")).fields()
+        fields = (await self._worker.ask(b"/v1/loads?include=core,disagg")).fields()
         self.answers += 1
         ranks = [rank for rank in fields.get("loads") or () if isinstance(rank, dict)]
+        self._worker.note_waiting(sum(map(_waiting, ranks)))
         progress = [
             [rank.get(key) for key in (_PROGRESS if _PROGRESS[0] in rank else ["num_used_tokens"])] for rank in ranks
         ]
@@ -223,3 +225,11 @@ class Reader:
             role, listed = ROLE_NAMES[info.role], ROLE_NAMES[worker.role]
             raise UnfitError(f"it runs as a {role} worker, but was given as a {listed} worker")
         worker.take_role(info.role)
+
+
+def _waiting(rank: dict[str, Any]) -> int:
+    """A decode worker also counts the requests whose KV cache has yet to come, though those wait for prefill."""
+    with suppress(AttributeError, TypeError, ValueError):
+        in_transfer = (rank.get("disaggregation") or {}).get("decode_transfer_queue_reqs") or 0
+        return max(int(rank.get("num_waiting_reqs") or 0) - int(in_transfer), 0)
+    return 0

@@ -48,6 +48,7 @@ class Endpoint:
     def describe(self) -> None:
         worker, rank = self.worker, self.rank
         self.target.cache_tokens = worker.info.cache_tokens * (worker.info.ranks if rank is None else 1)
+        self.target.traits = worker.info.traits_as(worker.role, pooled=rank is None and worker.info.ranks > 1)
         name = "worker" if worker.role == "regular" else worker.role
         self.logged = f" {name}={worker.url}" + ("" if rank is None else f"@{rank}")
 
@@ -73,6 +74,7 @@ class Worker:
         self.listed_role = role  # A role switch leaves this as it is.
         self.reasons: Reasons = {Reason.DOWN: "it has not answered yet"}
         self.load = 0
+        self.waiting = 0  # At its last poll, this many requests waited for the engine itself.
 
         self.dialer = dialer
         pool = partial(Pool, dialer.connect, connect_secs=args.connect_timeout_secs, path=address.path)
@@ -168,6 +170,9 @@ class Worker:
 
     def count(self, step: int) -> None:
         self.load += step
+
+    def note_waiting(self, requests: int) -> None:
+        self.waiting = requests
 
     def dropped(self) -> None:
         self.dropped_at = monotonic()
