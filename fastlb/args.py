@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .http.address import Address
-from .options import Refuse, add_flag, checked, declared, option, word
+from .options import add_flag, checked, declared, option, word
+from .peers import add_peer_flags, is_ignored
 from .policies import ASSIGNMENT_MODES, POLICY_NAMES, Policy, PolicyOptions
 
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")
@@ -16,20 +17,10 @@ _NEVER_PREFIXED = ("host", "port", "worker_urls")
 # A trainer may have attributes of these names that mean something else.
 _ONLY_PREFIXED = (
     *("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector"),
-    *("state", "state_name", "log_format", "reuse_port"),
+    *("state", "state_name", "log_format", "reuse_port", "ignored_flags"),
 )
 _POLICY_DEFAULTS = PolicyOptions()
 _CACHE_POLICIES = ("cache_aware", "consistent_hashing")  # The second routes as the first does when there is no key.
-
-# sglang-router has these flags and fastlb does not. Ignoring one would change answers, access or what is recorded.
-_REFUSED_FLAGS = (
-    *("enable-igw", "backend", "reasoning-parser", "tool-call-parser", "mcp-config-path", "history-backend"),
-    *("oracle-wallet-path", "oracle-tns-alias", "oracle-connect-descriptor", "oracle-username", "oracle-password"),
-    *("oracle-pool-min", "oracle-pool-max", "oracle-pool-timeout-secs", "postgres-db-url", "postgres-pool-max"),
-    *("redis-url", "redis-pool-max", "redis-retention-days"),
-    *("control-plane-api-keys", "control-plane-audit-enabled"),
-    *("jwt-issuer", "jwt-audience", "jwt-jwks-uri", "jwt-role-mapping"),
-)
 
 
 def _secs(default: float, help: str, low: float = 0.001, **details: Any) -> Any:
@@ -58,7 +49,7 @@ class RouterArgs:
     """
 
     # Listening
-    host: str = option("127.0.0.1", "Address to listen on")
+    host: str = option("127.0.0.1", "Address to listen on; :: serves IPv6 and IPv4")
     port: int = option(30000, "Port to listen on; 0 takes a free one", int, low=0, high=65535)
     reuse_port: bool = option(False, "Share the ports with another router, and listen only once ready")
     server_cert_path: str | None = option(None, "Certificate chain (PEM) for serving HTTPS", flag="tls-cert-path")
@@ -70,7 +61,8 @@ class RouterArgs:
 
     # Workers
     worker_urls: list[str] = option([], "Plain workers")
-    pd_disaggregation: bool = option(False, "Send each request to a prefill and a decode worker")
+    pd_disaggregation: bool = option(
+        False, "Send each request to a prefill and a decode worker; implied if such workers are listed or selected")
     prefill_urls: list[tuple[str, int | None]] = option(
         [], "A prefill worker and its bootstrap port, which is read from the worker if left out or 'none'",
         flag="prefill", repeated="URL PORT")
@@ -195,6 +187,7 @@ class RouterArgs:
     tokenizer_cache_l0_max_entries: int = _ignored(10000, "fastlb has no tokenizer cache")
     tokenizer_cache_enable_l1: bool = _ignored(False, "fastlb has no tokenizer cache")
     tokenizer_cache_l1_max_memory: int = _ignored(50 * 2**20, "fastlb has no tokenizer cache")
+    ignored_flags: list[str] = option([], "The peers' other tuning flags that were given, for the log", flag="")
     # fmt: on
 
     @staticmethod
@@ -208,9 +201,7 @@ class RouterArgs:
                 prefix = "router-" if use_router_prefix and name not in _NEVER_PREFIXED else ""
                 add_flag(parser, prefix, flag, spec, getattr(defaults, name))
         if use_router_prefix:  # Trainers parse in several passes, each of which skips the flags that it does not know.
-            hidden = argparse.SUPPRESS
-            for flag in _REFUSED_FLAGS:
-                parser.add_argument(f"--router-{flag}", action=Refuse, nargs="*", default=hidden, help=hidden)
+            add_peer_flags(parser, "router-", RouterArgs)
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace, use_router_prefix: bool = False) -> "RouterArgs":
@@ -230,7 +221,8 @@ class RouterArgs:
     def resolved(self) -> "RouterArgs":
         """Return a checked copy, with the environment's values filled in. Raises ValueError."""
         args = dataclasses.replace(self)
-        if unknown := vars(self).keys() - vars(args).keys():
+        added = {name: name.replace("_", "-") for name in vars(self) if name not in vars(args)}
+        if unknown := [name for name, flag in added.items() if not is_ignored(flag, getattr(self, name))]:
             raise ValueError(f"fastlb has no option {', '.join(sorted(unknown))}")
         for name, flag, spec in declared(self):
             value = getattr(self, name)
@@ -250,6 +242,9 @@ class RouterArgs:
         args.prefill_urls = [(_url(url), port) for url, port in prefills]
         args.health_check_endpoint = "/" + args.health_check_endpoint.strip().lstrip("/")
         args.stream_processes = _stream_processes(args.stream_processes)
+        args.ignored_flags = list(dict.fromkeys([*args.ignored_flags, *added.values()]))
+        if args.prefill_urls or args.decode_urls or args.prefill_selector or args.decode_selector:
+            args.pd_disaggregation = True
         args.state = str(args.state or "").strip() or None
         args.sse_keepalive_secs = args.sse_keepalive_secs or None
         if args.test_external_dp_routing:
@@ -266,7 +261,7 @@ class RouterArgs:
         return not self.disable_retries and self.retry_max_retries > 1
 
     def notices(self) -> list[str]:
-        """Return a sentence for each option that was changed from its default but has no effect.
+        """Return a sentence for each option that was changed from its default but has no effect, or looks wrong.
 
         Call it on the result of `resolved`, which has settled the policies.
         """
@@ -278,12 +273,13 @@ class RouterArgs:
                 reason = f"it needs the {' or '.join(spec.policies)} policy"
             if reason and getattr(self, name) != getattr(defaults, name):
                 notices.append(f"--{flag} has no effect: {reason}")
+        notices += [f"--{flag} has no effect: it tunes another router's internals" for flag in self.ignored_flags]
+        for url in (*self.worker_urls, *self.decode_urls, *(url for url, _ in self.prefill_urls)):
+            if url.endswith("/v1"):
+                notices.append(f"{url} ends in /v1, so chats go to {url}/v1/chat/completions: is that meant?")
         return notices
 
     def _check_combinations(self) -> None:
-        pairs = self.prefill_urls or self.decode_urls or self.prefill_selector or self.decode_selector
-        if pairs and not self.pd_disaggregation:
-            raise ValueError("prefill and decode workers need --pd-disaggregation")
         if bool(self.selector or self.prefill_selector or self.decode_selector) != self.service_discovery:
             raise ValueError("--service-discovery goes with --selector, --prefill-selector or --decode-selector")
         if self.server_key_path and not self.server_cert_path:

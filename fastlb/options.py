@@ -69,13 +69,6 @@ def add_flag(parser: argparse.ArgumentParser, prefix: str, name: str, spec: Opti
         parser.add_argument(flag, type=spec.parse, choices=spec.choices, default=default, metavar=metavar, help=help)
 
 
-class Refuse(argparse.Action):
-    """This action fails on its flag, which a parser that skips unknown flags would otherwise drop in silence."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        parser.error(f"fastlb has no {self.option_strings[0]}; docs/migration.md lists what it lacks of sglang-router")
-
-
 def checked(flag: str, spec: Option, value: Any) -> Any:
     """Return `value` as the router uses it. Raises ValueError."""
     if spec.choices and isinstance(value, str):

@@ -3,6 +3,7 @@
 import argparse
 import pickle
 from dataclasses import asdict
+from importlib.metadata import version
 
 import pytest
 
@@ -34,7 +35,7 @@ PEERS_FLAGS = [
     *("--enable-igw", "--control-plane-audit-enabled"),
     *("--reasoning-parser qwen3", "--tool-call-parser=json", "--jwt-issuer x"),
     *("--mcp-config-path x", "--history-backend redis", "--redis-url x", "--postgres-db-url x", "--oracle-username x"),
-    "--control-plane-api-keys x",
+    *("--control-plane-api-keys x", "--backend openai", "--tenant-api-key a:b", "--model-alias a=b", "--enable-mesh"),
 ]
 
 
@@ -176,7 +177,8 @@ def test_policies_have_the_routers_defaults():
         ("--worker-urls http://127.0.0.1:1/a?b", "plain path"),
         ("--worker-urls grpc://127.0.0.1:1/a", "leave out the path"),
         ("--pd-disaggregation --prefill http://127.0.0.1:1 soon", "soon"),
-        ("--prefill http://127.0.0.1:1", "--pd-disaggregation"),
+        ("--worker-urls http://127.0.0.1:1 --decode http://127.0.0.1:1", "two roles"),
+        ("--retry 3", "could match"),
         ("--admin-allow 10.0.0.0/33", "10.0.0.0/33"),
         ("--cache-threshold 2", "--cache-threshold"),
         ("--request-timeout-secs nan", "--request-timeout-secs"),
@@ -194,3 +196,9 @@ def test_help_lists_the_flags(capsys):
     with pytest.raises(SystemExit) as ended:
         main(["--help"])
     assert ended.value.code == 0 and "--pd-disaggregation" in capsys.readouterr().out
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["--version"])
+    assert ended.value.code == 0 and capsys.readouterr().out == f"fastlb {version('fastlb')}\n"
