@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 HOT_PATH := $(shell $(PYTHON) -c 'import runpy; print(*runpy.run_path("fastlb/compiled.py")["SOURCES"])')
+HOT_TESTS := $(wildcard $(addprefix tests/,$(sort $(notdir $(patsubst %/,%,$(dir $(HOT_PATH)))))))
 
 .PHONY: dependencies install programs demo test test-python test-real test-cluster lint bench docs
 
@@ -30,11 +31,11 @@ demo: install
 	$(BIN)/fastlb-up --demo
 
 test: install programs
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
-# Only the packages that have compiled modules run differently without them.
+# Only the packages that have compiled modules run differently without them. `make test` runs all cases of each test.
 test-python: dependencies
-	FASTLB_COMPILED=0 $(BIN)/pytest -q $(wildcard $(patsubst fastlb/%,tests/%,$(sort $(dir $(HOT_PATH))))) tests/test_chaos.py
+	FASTLB_COMPILED=0 $(BIN)/pytest -q -p tests.first_cases $(HOT_TESTS) tests/test_chaos.py
 
 test-real: install programs
 	$(BIN)/python -m tests.real
