@@ -84,7 +84,8 @@ def fastlb_up(tmp_path):
     wait_until(lambda: processes() <= before)  # The next test counts processes.
 
 
-def test_the_demo_answers_survives_a_dead_worker_and_leaves_nothing(fastlb_up):
+def test_the_demo_answers_survives_a_dead_worker_and_leaves_nothing(fastlb_up, monkeypatch):
+    monkeypatch.delenv("SGLANG_DISABLED_MODEL_ARCHS")  # People's engines import every model.
     before = processes(), listeners(), unroutable_connects()
     launcher = fastlb_up("--demo")
     shown = ""

@@ -70,16 +70,20 @@ def assert_old_or_new(answers, old, new):
 
 def test_an_rl_step_and_a_disk_update(fleet, plain, routed, tmp_path):
     checkpoint = tmp_path / "checkpoint"
-    command = [engine_python(), TRAINER, "--url", str(routed.base_url).rstrip("/"), "--ranks=3", "--save", checkpoint]
-    original = probe(plain)
+    url = str(routed.base_url).rstrip("/")
+    command = [engine_python(), "-u", TRAINER, "--url", url, "--ranks=3", "--save", checkpoint]
+    original, before = probe(plain), probe(routed)
     with client(plain.base_url, fleet.admin_key) as plain_admin:
-        with traffic(routed) as answers:
-            report = subprocess.check_output(command, text=True)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+            report = trainer.stdout.readline()  # Traffic would only slow the trainer's start.
+            with traffic(routed) as answers:
+                report += trainer.stdout.read()
+        assert trainer.returncode == 0
         gaps = [float(gap) for gap in re.findall(r"logprob gap (\S+)", report)]
         assert len(gaps) == 4 and max(gaps) < 0.01, report
         load(plain_admin, checkpoint, "step-1")
         trained = probe(plain)
-        assert_old_or_new(answers, original, trained)
+        assert_old_or_new([before, *answers], original, trained)
         for _ in range(2):  # Round robin reaches each prefill worker.
             assert same_answer(plain, routed, *PROBE)["meta_info"]["weight_version"] == "step-1"
 
