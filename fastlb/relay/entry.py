@@ -23,7 +23,7 @@ _ID_HEADERS = ("x-request-id", "x-correlation-id", "x-trace-id", "request-id")
 _MAX_ID = 200
 _MAX_LOGGED_PATH = 200
 _TRACE_HEADERS: Final = (b"traceparent", b"tracestate")
-# SGLang read the routing key under its first name until 1.0, and since then under the second.
+# SGLang 0.5.23 reads the routing key under its first name, and 1.0.1 under the second.
 _FOR_THE_ENGINE: Final = (b"x-smg-routing-key", b"x-sgl-routing-key", b"x-custom-labels")
 _FORWARDED: Final = frozenset((b"content-type", b"accept", b"baggage", *_TRACE_HEADERS, *_FOR_THE_ENGINE))
 _FORWARDED_PREFIX = b"x-sglext-"

@@ -132,6 +132,8 @@ async def test_only_allowed_headers_reach_workers(pair):
         "traceparent": "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01",
         "tracestate": "vendor=1",
         "x-sgl-routing-key": "session-1",
+        "x-smg-routing-key": "session-2",
+        "x-custom-labels": '{"tenant": "a"}',
         "x-sglext-return-ids": "1",
     }
     barred = dict.fromkeys(

@@ -166,3 +166,22 @@ async def test_requests_that_share_a_rid_are_aborted_together_and_then_forgotten
     assert list(pair.router._relay._by_rid) == ["b"]
     other.close()
     await until(lambda: not pair.router._relay._by_rid)
+
+
+class LongEvent(Fault):
+    """Send a padded copy of the first event before it."""
+
+    async def on_write(self, call, data):
+        call.fault = Fault()
+        await call.write(data.partition(b"\n\n")[0].replace(b"{", b'{"padding":"%b",' % (b"x" * 3 * MB), 1) + b"\n\n")
+
+
+@pytest.mark.parametrize("fields", [{}, LOGPROBS], ids=["joined", "merged and joined"])
+async def test_long_events_are_joined_in_order(pair, reference, fields):
+    body = STREAMED | fields | sampling(n=3, sampling_seed=1)
+    pair.decode.inject(LongEvent(), times=2)
+    reply = await (await pair.send("/generate", body)).head()
+    reply.body, reply.complete = await drain(reply), True
+    assert essence(reply) == essence(await reference.post("/generate", body))
+    firsts = {event["index"]: len(event.get("padding", "")) for event in reversed(reply.events[:-1])}
+    assert sorted(firsts.values()) == [0, 3 * MB, 3 * MB]

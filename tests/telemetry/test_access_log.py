@@ -1,12 +1,18 @@
 """Request ids, and the line that each request leaves."""
 
+import asyncio
+import json
 import logging
 import re
+import signal
+import sys
+from datetime import datetime
 
 import pytest
 
-from tests.standin import FailInside, Hold, Refuse, Reset
+from tests.standin import FailInside, Fault, Hold, Refuse, Reset
 from tests.support import GENERATE, STREAMED, Deployment, request_bytes, sampling, until
+from tests.support.process import Command
 
 
 @pytest.fixture
@@ -107,3 +113,79 @@ async def test_log_level_above_info_turns_it_off(cluster, lines):
     async with Deployment.start(cluster, log_level="warning") as pair:
         await pair.generate()
     assert not lines()
+
+
+async def slow_request(pair, body):
+    """Its time goes to the queue, and then to prefill, and then to decode: 120 ms to each."""
+    running = pair.decode.inject(Hold(after=3))
+    await pair.stream("/generate", STREAMED)
+    holds = [running, pair.prefill.inject(Hold()), pair.decode.inject(Hold(after=3))]
+    answer = pair.post("/generate", body, {"x-request-id": "slow"})
+    await until(lambda: pair.router._dispatcher.queue.waits)
+    for hold in holds:
+        await hold.hit.wait()
+        await asyncio.sleep(0.12)
+        hold.release()
+    await answer
+
+
+@pytest.mark.parametrize("body", [GENERATE, STREAMED], ids=["whole", "streamed"])
+async def test_line_says_where_the_time_went(deploy, lines, body):
+    await slow_request(await deploy(max_concurrent_requests=1), body)
+    (line,) = await until(lambda: [fields(line) for line in lines() if "id=slow" in line])
+    queued, first_token, total = (int(line[name]) for name in ("queued_ms", "ttft_ms", "ms"))
+    assert min(queued, first_token - queued, total - first_token) >= 50 and line["tries"] == "1"
+
+
+async def test_unstreamed_answer_of_a_plain_worker_has_no_first_token(deploy, lines):
+    await (await deploy(0, 0, 1)).generate()
+    (line,) = await until(lines)
+    assert " tries=1 queued_ms=0 ttft_ms=- " in line
+
+
+async def test_each_failed_try_is_logged_with_its_worker_and_cause(pair, lines, caplog):
+    pair.prefill.inject(Refuse(500, b"it\nbroke: id=forged"))
+    pair.decode.inject(Fault())
+    pair.decode.inject(Refuse(503))
+    assert (await pair.generate({"x-request-id": "mine"})).status == 200
+    (line,) = await until(lines)
+    failed = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    failed = [each for each in failed if each.startswith("A try failed")]
+    assert [each.partition(" detail=")[0] for each in failed] == [
+        f"A try failed: id=mine try=1 role=prefill worker={pair.prefill.url} cause=error status=500",
+        f"A try failed: id=mine try=2 role=decode worker={pair.decode.url} cause=busy status=503",
+    ]
+    assert failed[0].endswith(r'detail="it\nbroke: id\u003dforged"') and fields(line)["tries"] == "3"
+
+
+async def test_refusal_is_no_warning_since_it_may_quote_the_prompt(pair, caplog):
+    pair.decode.inject(Refuse(400, b"the prompt"))
+    await pair.generate()
+    assert "the prompt" not in caplog.text
+
+
+async def test_every_line_of_the_json_log_is_an_object(cluster, tmp_path):
+    prefill, decode = await cluster.start("prefill"), await cluster.start("decode")
+    noisy = "import logging, signal; from fastlb.cli import main;"
+    noisy += "signal.signal(signal.SIGUSR1, lambda *_: logging.getLogger('lib').error('odd', exc_info=KeyError(7)));"
+    flags = ["--pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url, "--log-dir", tmp_path]
+    async with Command.run(*flags, "--log-format", "json", program=(sys.executable, "-c", noisy + "main()")) as router:
+        router.url = (await until(lambda: re.search(r'Listening on (http://[^"\s]+)', router.output)))[1]
+        decode.inject(Refuse(500, b"two\nlines"))
+        await router.post("/generate", STREAMED, {"x-request-id": 'a "b" \xe9'})
+        await router.get('/no"where')
+        router.process.send_signal(signal.SIGUSR1)
+        await until(lambda: "odd" in router.output)
+        router.process.terminate()
+        await router.exit_code()
+    log = [json.loads(line) for line in router.output.splitlines()]
+    assert all(datetime.fromisoformat(line["time"]).tzinfo and line["level"] and line["logger"] for line in log)
+    failed, served = (line for line in log if line.get("id") == r'a "b" \xe9')
+    assert (
+        failed.items() >= {"level": "WARNING", "worker": decode.url, "cause": "error", "detail": "two\nlines"}.items()
+    )
+    assert served.items() >= {"path": "/generate", "status": 200, "tries": 2, "decode": [decode.url]}.items()
+    assert served["queued_ms"] <= served["ttft_ms"] <= served["ms"]
+    assert [line["status"] for line in log if line.get("path") == '/no"where'] == [404]
+    assert [line["exception"] for line in log if line["logger"] == "lib"] == ["KeyError: 7"]
+    assert served in map(json.loads, (tmp_path / "fastlb.log").read_text().splitlines())

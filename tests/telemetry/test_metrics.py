@@ -66,10 +66,10 @@ async def test_queue_wait(deploy):
     await pair.stream("/generate", STREAMED)
     queued = pair.generate()
     await until(lambda: pair.metric("fastlb_requests_queued"))
-    assert await stays_pending(queued)
+    assert await stays_pending(queued) and await pair.metric("fastlb_waiting", wait="queue") == 1
     hold.release()
     await queued
-    assert await pair.metric("fastlb_queue_wait_seconds_sum") > 0.05
+    assert await pair.metric("fastlb_queue_wait_seconds_sum", wait="queue") > 0.05
 
 
 async def test_retries_and_endings_by_cause(pair):
@@ -114,3 +114,89 @@ async def test_error_event_in_one_of_several_samples_is_counted_as_a_failure(dep
     pair.decode.inject(FailInside(after=4))
     await pair.post(path, BODIES[path] | {"stream": True, "n": 2} | sampling(n=2))
     assert await pair.metric("fastlb_endings_total", cause="worker_failed", phase="stream") == 1
+
+
+# sglang-router 0.3.2 gives these labels to a /generate on a pair, but takes the model from the request.
+ROUTED = {"router_type": "http", "backend_type": "pd", "connection_mode": "http", "model": "standin/model"}
+PEERS_LABELS = {
+    "smg_router_requests_total": {*ROUTED, "endpoint", "streaming"},
+    "smg_router_request_duration_seconds_count": {*ROUTED, "endpoint"},
+    "smg_router_request_errors_total": {*ROUTED, "endpoint", "error_type"},
+    "smg_worker_retries_total": {"worker_type", "endpoint"},
+    "smg_worker_retries_exhausted_total": {"worker_type", "endpoint"},
+    "smg_worker_cb_transitions_total": {"worker", "from", "to"},
+    "smg_worker_health_checks_total": {"worker_type", "result"},
+    "smg_worker_pool_size": {"worker_type", "connection_mode", "model"},
+    "smg_worker_selection_total": {"worker_type", "connection_mode", "model", "policy"},
+    "smg_http_rate_limit_total": {"result"},
+}
+
+
+async def test_labels_are_the_peers(pair):
+    pair.decode.inject(Refuse(400))
+    await pair.generate()
+    assert {each.name: {*each.labels} for each in await pair.samples() if each.name in PEERS_LABELS} == PEERS_LABELS
+
+
+async def test_generation_is_counted_by_endpoint_and_timed_only_if_it_completes(pair):
+    await pair.generate()
+    await pair.request("PUT", "/generate", STREAMED)
+    await pair.post("/v1/chat/completions", BODIES["/v1/chat/completions"])
+    pair.decode.inject(Refuse(400))
+    await pair.generate()
+    await pair.get("/health")
+    generate = ROUTED | {"endpoint": "generate"}
+    assert await pair.metric("smg_router_requests_total") == 4
+    assert await pair.metric("smg_router_requests_total", **generate, streaming="false") == 2
+    assert await pair.metric("smg_router_requests_total", **ROUTED, endpoint="chat") == 1
+    assert await pair.metric("smg_router_request_duration_seconds_count", **generate) == 2
+    assert await pair.metric("smg_router_request_errors_total", **generate, error_type="validation_error") == 1
+
+
+async def test_retries_count_under_the_role_that_failed(deploy):
+    pair = await deploy(prometheus_port=0, retry_max_retries=3)
+    pair.prefill.inject(Refuse(500), times=3)
+    assert (await pair.generate()).status == 500
+    for name, count in [("smg_worker_retries_total", 2), ("smg_worker_retries_exhausted_total", 1)]:
+        assert await pair.metric(name, worker_type="prefill", endpoint="generate") == count == await pair.metric(name)
+
+
+async def test_breakers_transitions_and_why_a_worker_is_out(deploy):
+    breaker = {"cb_failure_threshold": 2, "cb_success_threshold": 1, "cb_timeout_duration_secs": 600}
+    fleet = await deploy(0, 0, 2, prometheus_port=0, policy="round_robin", **breaker)
+    sick, dead = fleet.plains
+    sick.inject(Refuse(500), times=2)
+    await fleet.share(sick, 8)
+    assert await fleet.metric("fastlb_worker_out", worker=sick.url, reason="failing") == 1
+    assert [await fleet.metric("fastlb_workers", state=state) for state in ("serving", "failing")] == [1, 1]
+    await dead.kill()
+    await until(lambda: fleet.metric("fastlb_workers", worker_type="regular", state="down"))
+    await fleet.share(sick, 2)
+    transitions = [each for each in await fleet.samples() if each.name == "smg_worker_cb_transitions_total"]
+    assert {tuple(each.labels[name] for name in ("worker", "from", "to")): each.value for each in transitions} == {
+        (sick.url, "closed", "open"): 1,
+        (sick.url, "open", "half_open"): 1,
+        (sick.url, "half_open", "closed"): 1,
+        (dead.url, "closed", "open"): 0,
+    }
+
+
+async def test_health_checks_are_counted_and_outlive_their_worker(deploy):
+    pair = await deploy(prometheus_port=0, health_check_interval_secs=0.02)
+    pair.decode.inject(Refuse(500), "/health", times=2)
+
+    async def failures():
+        return await pair.metric("smg_worker_health_checks_total", worker_type="decode", result="failure") == 2
+
+    await until(failures)
+    await until(lambda: pair.metric("smg_worker_health_checks_total", worker_type="prefill", result="success"))
+    await pair.remove(pair.decode)
+    assert await failures()
+
+
+async def test_admission_counts_each_request_once(deploy):
+    pair = await deploy(prometheus_port=0, max_concurrent_requests=1, queue_size=1, queue_timeout_secs=0.3)
+    pair.decode.inject(Hold(after=3))
+    await pair.stream("/generate", STREAMED | sampling(n=2))
+    assert [reply.status for reply in await asyncio.gather(pair.generate(), pair.generate())] == [429, 429]
+    assert [await pair.metric("smg_http_rate_limit_total", result=each) for each in ("allowed", "rejected")] == [1, 2]
