@@ -14,12 +14,12 @@ ROOT = Path(__file__).parent
 # This is the only list of compiled modules: setup.py and the Makefile read it. Each package that it names must put
 # `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
-    "dispatch": "admission choice dispatcher lease queue rooms signal ticket",
+    "dispatch": "admission choice chooser dispatcher lease news queue rooms signal ticket turns",
     "fleet": "breaker lineup worker",
     "http": "body chunks client fetch limits request response server template upstream",
     "policies": "account affinity cache_aware job least_context pace placer prefix_index prompt ranking scheduler"
     " simple target work",
-    "protocol": "dialects events faults join merge needs request splice steps",
+    "protocol": "counts dialects events faults join merge needs request splice steps",
     "relay": "aborts attempt entry exchange pump relay request sample state",
     "streams": "forwarder",
     "telemetry": "access counters timeline",

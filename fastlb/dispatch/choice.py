@@ -4,7 +4,8 @@ from ..args import RouterArgs
 from ..fleet.lineup import Candidate, Lineup, Targets
 from ..fleet.worker import Worker
 from ..policies import Prompt, Role
-from .lease import Chooser, Claim
+from .chooser import Chooser, PrefillChooser
+from .lease import Claim
 from .retry import Retries
 from .signal import Signal
 
@@ -12,11 +13,12 @@ from .signal import Signal
 class Choice:
     """Asks each role's policy, after it has narrowed the targets for a retry or around a shaky worker.
 
-    A method returns claims for all the workers that it names or, if a policy raises, holds none.
+    A method returns claims for all the workers that it names. It holds none if a policy raises, or if it returns None,
+    which means that the prompt waits for its turn.
     """
 
-    def __init__(self, args: RouterArgs, released: Signal) -> None:
-        self._prefill = Chooser("prefill", args.prefill_policy or args.policy, args)
+    def __init__(self, args: RouterArgs, prefill: PrefillChooser, released: Signal) -> None:
+        self._prefill = prefill
         self._decode = Chooser("decode", args.decode_policy or args.policy, args)
         self.choosers: dict[Role, Chooser] = {
             "prefill": self._prefill,
@@ -26,36 +28,47 @@ class Choice:
         self._released = released
         self._turns: dict[Worker, int] = {}  # Each shaky worker was last chosen at this count of choices.
 
-    def pair(self, lineup: Lineup, prompt: Prompt, retries: Retries | None) -> tuple[Claim, Claim]:
+    def pair(self, lineup: Lineup, prompt: Prompt, retries: Retries | None) -> tuple[Claim, Claim] | None:
         first = self._pick(self._prefill, lineup.prefill, lineup, prompt, retries)
+        if first is None:
+            return None
         prefill = Claim(first, self._prefill, prompt, self._released)
         try:
             second = self._pick(self._decode, first.partners, lineup, prompt, retries)
+            assert second is not None
         except Exception:
             prefill.release(served=False)
             raise
         return prefill, Claim(second, self._decode, prompt, self._released)
 
-    def alone(self, role: Role, lineup: Lineup, prompt: Prompt, retries: Retries | None) -> Claim:
+    def alone(self, role: Role, lineup: Lineup, prompt: Prompt, retries: Retries | None) -> Claim | None:
         chooser = self.choosers[role]
-        return Claim(self._pick(chooser, lineup.alone[role], lineup, prompt, retries), chooser, prompt, self._released)
+        candidate = self._pick(chooser, lineup.alone[role], lineup, prompt, retries)
+        return None if candidate is None else Claim(candidate, chooser, prompt, self._released)
 
     def _pick(
         self, chooser: Chooser, targets: Targets, lineup: Lineup, prompt: Prompt, retries: Retries | None
-    ) -> Candidate:
+    ) -> Candidate | None:
         if retries is not None:
             targets = retries.candidates(targets, lineup)
         elif lineup.shaky:
             return self._pick_within_shares(chooser, targets, lineup, prompt)
-        return lineup.candidates[chooser.choose(targets, prompt)]
+        return _chosen(chooser, targets, lineup, prompt)
 
-    def _pick_within_shares(self, chooser: Chooser, targets: Targets, lineup: Lineup, prompt: Prompt) -> Candidate:
+    def _pick_within_shares(
+        self, chooser: Chooser, targets: Targets, lineup: Lineup, prompt: Prompt
+    ) -> Candidate | None:
         """A worker that fails fast is always the emptiest, so a shaky one gets only one of each round of choices."""
         self._turns = turns = {worker: self._turns.get(worker, -len(targets)) for worker in lineup.shaky}
         if lineup.without(targets, tuple(lineup.shaky)):
             early = [worker for worker, turn in turns.items() if chooser.choices - turn < len(targets) - 1]
             targets = lineup.without(targets, tuple(early))
-        candidate = lineup.candidates[chooser.choose(targets, prompt)]
-        if candidate.endpoint.worker in turns:
+        candidate = _chosen(chooser, targets, lineup, prompt)
+        if candidate is not None and candidate.endpoint.worker in turns:
             turns[candidate.endpoint.worker] = chooser.choices
         return candidate
+
+
+def _chosen(chooser: Chooser, targets: Targets, lineup: Lineup, prompt: Prompt) -> Candidate | None:
+    target = chooser.choose(targets, prompt)
+    return None if target is None else lineup.candidates[target]

@@ -6,7 +6,6 @@ from time import monotonic
 from typing import Final
 
 from ..fleet.breaker import SHAKY
-from ..fleet.gate import PAUSE
 from ..fleet.lineup import Candidate, Lineup, Standing
 from ..fleet.registry import Fleet
 from ..fleet.state import LASTING, PASSING, Reason
@@ -15,16 +14,21 @@ from ..policies import Role
 from ..protocol.request import NO_NEEDS, Body, RequestInfo
 from ..telemetry.counters import Counters
 from .admission import Admission
+from .backlog import Backlog
 from .choice import Choice
+from .chooser import PrefillChooser
+from .direct_aborts import DirectAborts
 from .failures import ERROR, EVICTED, EXPIRED, LOST, NO_WORKER, REJECTED, STALE, Failure
 from .labels import LabelCheck
 from .lease import Claim, Lease
+from .news import News
 from .placement import capable, role_for
 from .queue import Queue
-from .rooms import Rooms, rank_edits
+from .rooms import Rooms
 from .signal import Signal
 from .silence import Silence
 from .ticket import Demand, Ticket, Wait
+from .turns import Turns
 
 log: Final = logging.getLogger("fastlb.dispatch")
 
@@ -42,15 +46,22 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, counters: Counters) -> None:
         args = fleet.args
         self.leases: dict[Lease, Ticket] = {}  # The oldest comes first.
-        self.queue = Queue(self._expire)
+        self.queue = Queue(self._expire, self._leave_turns)
         self.changes = Signal()  # This fires when the fleet changes or a claim is released.
         self.labels = LabelCheck(fleet)
         is_limited = args.max_concurrent_requests > 0 or args.rate_limit_tokens_per_second
-        self.admission = Admission(args, counters.queue_wait) if is_limited else None
-        self.choice = Choice(args, self.changes)
+        self.admission = Admission(args) if is_limited else None
+        self._prefill = PrefillChooser(args, counters, self._wake_turns)
+        self.choice = Choice(args, self._prefill, self.changes)
+        choosers, scheduler = self.choice.choosers, self._prefill.scheduler
+        placers = {role: chooser.placer for role, chooser in choosers.items() if chooser.placer is not None}
+        self.news = News(fleet, placers, self._wake_turns)
+        self.turns = None if scheduler is None else Turns(scheduler, self.submit)
+        self._direct_aborts = None if self.turns is None else DirectAborts(self.turns, self.leases)
+        self._backlog = Backlog(fleet, choosers, scheduler, monotonic())
         self._fleet, self._args, self._counters = fleet, args, counters
         self._disaggregated = args.pd_disaggregation
-        self._rooms = Rooms()
+        self._rooms = Rooms(pins_every_request=bool(args.dp_aware))
         self._silence = Silence(fleet, self.leases)
         self._open_lineup: Lineup | None = None  # This is set only while the gate is open and nothing has changed.
         self._may_have_fenced = False
@@ -105,12 +116,15 @@ class Dispatcher:
                 self._hold(ticket)
                 return
             lineup = self._open_lineup = self._fleet.lineup
+            self._prefill.offer(lineup.prefill)
         if lineup.needs_auth and self._fleet.probe_with_client_key(demand.authorization):
             self._hold(ticket)
         elif len(demand.lost_on) >= _MAX_DEATHS and not self._may_go_on(ticket):
             return
         elif demand.info.needs.affinity and (endpoint := self._fleet.pinned(demand.info.needs.affinity)):
             self._grant_pinned(ticket, endpoint)
+        elif demand.info.needs.affinity and self._fleet.seek(demand.info.needs.affinity, demand.authorization):
+            self._hold(ticket)
         else:
             self._choose(ticket, self._usable(lineup, demand) if demand.info.needs is not NO_NEEDS else lineup)
 
@@ -155,17 +169,26 @@ class Dispatcher:
         if not (lineup.prefill if paired else lineup.alone[role or "regular"]):
             self._lack(ticket, lineup, everyone)
             return
+        turns = self.turns
+        if not paired and role != "prefill":  # The pairs for which it waited may be gone.
+            self.queue.remove(ticket)
+        prompt = turns.prompts[ticket] if turns is not None and ticket in turns.prompts else demand.prompt()
         prefill: Claim | None = None
+        main: Claim | None = None
         try:
-            if paired:
-                prefill, main = self.choice.pair(lineup, demand.prompt(), ticket.retries)
-            else:
-                main = self.choice.alone(role or "regular", lineup, demand.prompt(), ticket.retries)
+            if not paired:
+                main = self.choice.alone(role or "regular", lineup, prompt, ticket.retries)
+            elif (pair := self.choice.pair(lineup, prompt, ticket.retries)) is not None:
+                prefill, main = pair
         except Exception:
             log.exception("The policy could not choose a worker")
             self._deny(ticket, Failure(REJECTED, 500, "The router could not choose a worker; its log says why."))
-        else:
+            return
+        if main is not None:
             self._grant(ticket, prefill, main)
+        elif turns is not None:
+            self.queue.put(ticket, "turn", 0)
+            turns.hold(ticket, prompt)
 
     def _grant_pinned(self, ticket: Ticket, endpoint: Endpoint) -> None:
         standing = self._fleet.standing(endpoint.worker)
@@ -184,10 +207,10 @@ class Dispatcher:
     def _grant(self, ticket: Ticket, prefill: Claim | None, main: Claim) -> None:
         demand = ticket.demand
         if prefill is None:
-            lease = Lease(None, main, b"", rank_edits(main.endpoint), self._now)
+            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), self._now, False)
         else:
             to_prefill, to_decode = self._rooms.edits(demand.info, prefill.endpoint, main.endpoint)
-            lease = Lease(prefill, main, to_prefill, to_decode, self._now)
+            lease = Lease(prefill, main, to_prefill, to_decode, self._now, self.queue.waits.get(ticket) == "turn")
         if demand.split:
             demand.use_weights(self._weights_of(main.standing))
         self.queue.remove(ticket)
@@ -274,7 +297,20 @@ class Dispatcher:
             return False
         return bool(self._usable(self._fleet.lineup, demand).peers(claim.worker))
 
+    def heard_abort(self, ticket: Ticket, lease: Lease, has_output: bool) -> None:
+        """A worker has ended this lease for an abort that did not come through the router."""
+        if self._direct_aborts is not None:
+            self._direct_aborts.hear(ticket, lease, has_output, monotonic())
+
     # Waking tickets
+
+    def _wake_turns(self) -> None:
+        if self.turns is not None:
+            self.turns.wake()
+
+    def _leave_turns(self, ticket: Ticket) -> None:
+        if self.turns is not None:
+            self.turns.leave(ticket)
 
     def fleet_changed(self) -> None:
         self._open_lineup, self._may_have_fenced = None, True
@@ -298,10 +334,13 @@ class Dispatcher:
         if self._may_have_fenced:
             self._may_have_fenced = False
             # A worker that the router has paused may catch up before it continues.
-            paused = self._fleet.gate.suspended
-            self.evict_from_fenced([each for each in self._fleet.running if PAUSE not in paused | each.suspended])
+            gate = self._fleet.gate
+            self.evict_from_fenced([each for each in self._fleet.running if not gate.has_paused(each.suspended)])
         held, queued = self.queue.lines["hold"], self.queue.lines["queue"]
         if not self._fleet.gate.reasons:
+            if self._open_lineup is None and self.turns is not None and self.turns.prompts:
+                self._prefill.offer(self._fleet.lineup.prefill)
+                self.turns.wake()
             for ticket in list(held):
                 if ticket in held:  # The end of one sample ends the others.
                     self.submit(ticket)
@@ -345,3 +384,11 @@ class Dispatcher:
     def sweep(self, now: float) -> None:
         self._now = now
         self._silence.sweep(now)
+        self._backlog.sweep(now)
+        if self.turns is not None and self._direct_aborts is not None:
+            self._direct_aborts.sweep(now)
+            self.turns.scheduler.sweep()
+            self.turns.wake()
+
+    def backlog_secs(self) -> dict[Role, float]:
+        return self._backlog.secs(monotonic())

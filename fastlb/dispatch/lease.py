@@ -1,51 +1,13 @@
 """The right of one attempt to use its workers."""
 
-import logging
-from dataclasses import fields
-from typing import Final
-
-from ..args import RouterArgs
 from ..fleet.breaker import HALF_OPEN
-from ..fleet.lineup import Candidate, Targets
+from ..fleet.lineup import Candidate
 from ..fleet.worker import Worker
 from ..http.upstream import Transfer
-from ..policies import Policy, PolicyOptions, Prompt, Role, Target, make_policy
+from ..policies import Prompt, Role
+from ..protocol.counts import counts_in
+from .chooser import Chooser
 from .signal import Signal
-
-log: Final = logging.getLogger("fastlb.dispatch")
-
-
-class Chooser:
-    """The policy of one role. A user's policy may raise in any hook, and the load must still be released."""
-
-    def __init__(self, role: Role, policy: str | Policy, args: RouterArgs) -> None:
-        options = PolicyOptions(**{each.name: getattr(args, each.name) for each in fields(PolicyOptions)})
-        self.role = role
-        self.name = policy if isinstance(policy, str) else type(policy).__name__
-        self.choices = 0
-        self._policy = make_policy(policy, role, options) if isinstance(policy, str) else policy
-
-    def choose(self, targets: Targets, prompt: Prompt) -> Target:
-        self.choices += 1
-        return self._policy.choose(targets, prompt)
-
-    def prefilled(self, target: Target, prompt: Prompt) -> None:
-        try:
-            self._policy.prefilled(target, prompt)
-        except Exception:
-            log.exception("The policy failed in prefilled()")
-
-    def finished(self, target: Target, prompt: Prompt) -> None:
-        try:
-            self._policy.finished(target, prompt)
-        except Exception:
-            log.exception("The policy failed in finished()")
-
-    def forget(self, target: Target) -> None:
-        try:
-            self._policy.forget(target)
-        except Exception:
-            log.exception("The policy failed in forget()")
 
 
 class Claim:
@@ -94,6 +56,11 @@ class Claim:
         self.has_output = True
         self.worker.pool.hear()
 
+    def read_counts(self, answer: bytes) -> None:
+        """Prefill has given this good answer."""
+        tokens, cached_tokens = counts_in(answer) if self._prompt.items == 1 else (0, 0)  # A batch has many counts.
+        self._prompt.note_reply(tokens, cached_tokens)
+
     def begin_stream(self) -> None:
         """The prompt is no longer needed, and a plain worker has shown that its prefill is over."""
         self._prompt.release_content()
@@ -127,13 +94,14 @@ class Lease:
     """
 
     def __init__(
-        self, prefill: Claim | None, main: Claim, prefill_edits: bytes, main_edits: bytes, since: float
+        self, prefill: Claim | None, main: Claim, prefill_edits: bytes, main_edits: bytes, since: float, was_held: bool
     ) -> None:
         self.prefill = prefill
         self.main = main
         self.prefill_edits = prefill_edits
         self.main_edits = main_edits
         self.since = since
+        self.was_held = was_held  # Its ticket waited for its turn.
 
     @property
     def label(self) -> bytes | None:

@@ -15,13 +15,16 @@ _FASTEST_START_SECS: Final = 10  # No engine serves sooner than this after its p
 class Rooms:
     """Hands out rooms that no running pair has. Item i of a batch takes room + i, so the rooms are spaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, pins_every_request: bool) -> None:
+        self._pins_every_request = pins_every_request
         self._bits = random.Random().getrandbits  # Trainers seed the shared generator, and then fork.
         self._next = self._bits(62)
 
     def edits(self, info: RequestInfo, prefill: Endpoint, decode: Endpoint) -> tuple[bytes, bytes]:
         """The router's fields for each leg."""
-        worker, rank = prefill.worker, prefill.rank
+        worker = prefill.worker
+        is_spread = info.size > 1 and not self._pins_every_request  # The engines spread a batch over their ranks.
+        rank = None if is_spread else prefill.rank
         ranks = 1 if rank is None else worker.info.ranks
         room = (self._next & worker.room_mask & decode.worker.room_mask) + 1
         # Prefill's rank follows room % ranks, which even steps would tie to a round-robin choice of worker.
@@ -35,11 +38,23 @@ class Rooms:
             room += (rank - room) % ranks
             rooms = orjson.dumps([room + item * ranks for item in range(info.size)] if info.room_list else room)
             both = b'%b%b,"disagg_prefill_dp_rank":%d' % (peer, rooms, rank)
-            to_prefill = both + rank_edits(prefill)
-        return to_prefill, both if decode.rank is None else both + rank_edits(decode)
+            to_prefill = both + _rank_edits(prefill)
+        if info.count_edits and worker.address.scheme != "grpc":
+            to_prefill += info.count_edits
+        return to_prefill, both if is_spread or decode.rank is None else both + _rank_edits(decode)
+
+    def edits_alone(self, info: RequestInfo, endpoint: Endpoint) -> bytes:
+        """The router's fields for a worker that serves alone. A plain worker gets any rank that the client named."""
+        if endpoint.rank is not None and self._pins_every_request:
+            return _rank_edits(endpoint)
+        if info.rank_edits and endpoint.worker.role == "regular":
+            return info.rank_edits
+        if endpoint.rank is None or info.size * info.samples > 1 or info.needs.plain_only:
+            return b""
+        return _rank_edits(endpoint)
 
 
-def rank_edits(endpoint: Endpoint) -> bytes:
+def _rank_edits(endpoint: Endpoint) -> bytes:
     return b"" if endpoint.rank is None else b',"routed_dp_rank":%d' % endpoint.rank
 
 

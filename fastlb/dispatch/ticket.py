@@ -14,6 +14,7 @@ from .retry import Retries
 Wait = Literal[
     "queue",  # The request waits for admission.
     "hold",  # The gate is closed, or the workers that it needs are expected back.
+    "turn",  # The prefill workers are busy, or one of them is computing the same prefix for another request.
     "backoff",
 ]
 
@@ -45,7 +46,10 @@ class Demand:
 
     def prompt(self) -> Prompt:
         info = self.info
-        return Prompt(self._body.prompt, info.scope, info.token_ids, self._routing_key)
+        content, key = self._body.prompt, self._routing_key
+        return Prompt(
+            content, info.scope, info.token_ids, key, info.size, info.attachments, info.recomputes, info.priority
+        )
 
     def use_weights(self, weights: object) -> None:
         self.weights = weights
@@ -79,6 +83,9 @@ class Ticket:
         if self.retries is None:
             self.retries = Retries(fleet)
         return self.retries
+
+    def abort(self, at_once: bool) -> None:
+        raise NotImplementedError
 
     def on_wait(self, wait: Wait) -> None:
         raise NotImplementedError

@@ -27,7 +27,7 @@ _BLOCKS: Final = (
     (64, 256, 64),
     (256, 1024, 128),
     (1024, 2048, 128),
-    *((start, stop, 1) for start, stop in pairwise((2048, 4096, 8192, 12288, *_EIGHTHS_OF_OCTAVES))),
+    *((start, stop, 1) for start, stop in pairwise((2048, 3072, 4096, 6144, 8192, 12288, *_EIGHTHS_OF_OCTAVES))),
 )
 
 

@@ -7,12 +7,23 @@ import msgspec
 import orjson
 from msgspec import Raw
 
-from . import events, samples
+from . import counts, events, samples
 from .faults import detail, type_of
 from .fields import ABSENT, BadRequestError, Fields, Sampling, batch_items, integer, is_true, read_fields, read_sampling
 from .join import GenerateJoin, Join, OpenAIJoin
 from .merge import GenerateMerge, Merge, OpenAIMerge
-from .needs import rids_of, scope_of, wants_routed_experts, with_adapters, with_affinity, with_extras, with_top_logprobs
+from .needs import (
+    attachments_of,
+    rank_edits_of,
+    rids_of,
+    scope_of,
+    settings_of,
+    wants_routed_experts,
+    with_adapters,
+    with_affinity,
+    with_extras,
+    with_top_logprobs,
+)
 from .request import NO_NEEDS, Body, Needs, OpaqueBody, RequestInfo, VertexBody
 from .routes import DialectName
 from .splice import GAP, Data, cut_numbers, encode, extended, first_byte, is_set, items
@@ -52,8 +63,12 @@ class Dialect:
         return self
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
-        prompt = memoryview(fields.input or fields.text or fields.input_ids or fields.messages or fields.prompt)
-        info = _info(fields, fields.rid, _PLAIN_ONLY, token_ids=bool(_TOKEN_IDS.match(prompt)))
+        text = fields.input or fields.text or fields.input_ids or fields.messages or fields.prompt or fields.query
+        media, attachments = attachments_of(fields)
+        info = _info(fields, fields.rid, _PLAIN_ONLY, token_ids=bool(_TOKEN_IDS.match(text)), attachments=attachments)
+        prompt: bytes | memoryview = memoryview(text)
+        if media or fields.system or fields.documents or fields.items:
+            prompt = _prompt_of(*media, fields.system, text, fields.documents, fields.items)
         return info, Body(data, fields, prompt, b"")
 
     def sample_edits(self, fields: Fields, index: int) -> bytes:
@@ -121,14 +136,21 @@ class Generate(Dialect):
         else:
             prompt, batch = fields.input_embeds, bool(_LIST_OF_MATRICES.match(fields.input_embeds))
         size = len(batch_items(prompt)) if batch else 0
-        info = self._describe(fields, token_ids, size, room_list=size > 0)
-        return info, Body(data, fields, memoryview(prompt), _FOREGROUND if fields.background else b"")
+        media, attachments = attachments_of(fields)
+        info = self._describe(fields, token_ids, size, size > 0, attachments)
+        # The text does not show where its media stand, so none of it counts as cached unless they are the same.
+        content = _prompt_of(*media, prompt) if media else memoryview(prompt)
+        return info, Body(data, fields, content, _FOREGROUND if fields.background else b"")
 
-    def _describe(self, fields: Fields, token_ids: bool, batch_size: int, room_list: bool) -> RequestInfo:
+    def _describe(
+        self, fields: Fields, token_ids: bool, batch_size: int, room_list: bool, attachments: int
+    ) -> RequestInfo:
         each = _sampling_of(fields.sampling_params)
         needs, merges, n = NO_NEEDS, wants_routed_experts(fields), each[0].n
+        recomputes = False
         if fields.return_logprob and is_true(fields.return_logprob):
             from_start = is_set(fields.logprob_start_len) and fields.logprob_start_len != _NO_START
+            recomputes = fields.logprob_start_len == _ZERO
             no_output = any(one.max_new_tokens == _ZERO for one in each)
             merges = merges or from_start or no_output or is_set(fields.token_ids_logprob)
             needs = with_top_logprobs(needs, fields.top_logprobs_num)
@@ -141,7 +163,18 @@ class Generate(Dialect):
         if fields.token_ids_logprob_rows and is_set(fields.token_ids_logprob_rows):
             needs = needs._replace(plain_only="token_ids_logprob_rows")
         count = integer(n) or 1 if n and bytes(n).isdigit() else 1
-        return _info(fields, fields.rid, needs, token_ids, batch_size, room_list, count, merges)
+        return _info(
+            fields,
+            fields.rid,
+            needs,
+            token_ids,
+            batch_size,
+            room_list,
+            count,
+            merges,
+            attachments=attachments,
+            recomputes=recomputes,
+        )
 
     def sample_edits(self, fields: Fields, index: int) -> bytes:
         given = fields.sampling_params
@@ -188,9 +221,11 @@ class Vertex(Generate):
             raise BadRequestError("parameters must be a JSON object.")
         inner = read_fields(parameters or b"{}")
         size = max(len(batch_items(fields.instances)), 1) if first_byte(fields.instances) == b"[" else 0
-        info = self._describe(inner, False, size, room_list=False)
+        media, attachments = attachments_of(inner)
+        info = self._describe(inner, False, size, False, attachments)
+        prompt = _prompt_of(*media, fields.instances) if media else memoryview(fields.instances)
         pair_edits = _FOREGROUND if inner.background else b""
-        return info, VertexBody(data, inner, memoryview(fields.instances), pair_edits, parameters)
+        return info, VertexBody(data, inner, prompt, pair_edits, parameters)
 
 
 class Chat(Dialect):
@@ -208,7 +243,16 @@ class Chat(Dialect):
         if fields.logprobs and is_true(fields.logprobs):
             needs, no_output = with_top_logprobs(needs, fields.top_logprobs), integer(limit) == 0
         merges = no_output or wants_routed_experts(fields)
-        info = _info(fields, fields.rid, needs, token_ids, samples=_n(fields), merges=merges, no_output=no_output)
+        info = _info(
+            fields,
+            fields.rid,
+            needs,
+            token_ids,
+            samples=_n(fields),
+            merges=merges,
+            no_output=no_output,
+            asks_counts=True,
+        )
         return info, Body(data, fields, prompt, b"")
 
 
@@ -230,8 +274,21 @@ class Completions(Dialect):
                 needs = needs._replace(plain_only="return_routed_experts on a streamed batch of completions")
         echoes = bool(fields.echo and is_true(fields.echo) and integer(fields.logprobs))
         token_ids = bool(_TOKEN_IDS.match(fields.prompt))
-        info = _info(fields, fields.rid, needs, token_ids, size, room_list, _n(fields), echoes or experts, echoes)
-        return info, Body(data, fields, memoryview(fields.prompt), b"")
+        info = _info(
+            fields,
+            fields.rid,
+            needs,
+            token_ids,
+            size,
+            room_list,
+            _n(fields),
+            echoes or experts,
+            echoes,
+            recomputes=echoes,
+            asks_counts=True,
+        )
+        prompt = _prompt_of(fields.prompt, fields.suffix) if is_set(fields.suffix) else memoryview(fields.prompt)
+        return info, Body(data, fields, prompt, b"")
 
 
 class Responses(Dialect):
@@ -321,13 +378,19 @@ def _info(
     merges: bool = False,
     echoes: bool = False,
     no_output: bool = False,
+    attachments: int = 0,
+    recomputes: bool = False,
+    asks_counts: bool = False,
 ) -> RequestInfo:
     """Add what every dialect reads alike. A `batch_size` of 0 stands for a single prompt."""
-    scope = scope_of(fields)
+    scope, stream = scope_of(fields), is_true(fields.stream)
+    count_edits = b""
+    if asks_counts and batch_size < 2:
+        count_edits = counts.edits_for(stream, is_true(fields.return_cached_tokens_details), fields.stream_options)
     return RequestInfo(
-        stream=is_true(fields.stream),
+        stream=stream,
         token_ids=token_ids,
-        scope=scope,
+        scope=scope + settings_of(fields),
         size=batch_size or 1,
         batch=batch_size > 0,
         room_list=room_list,
@@ -337,6 +400,11 @@ def _info(
         no_output=no_output,
         rids=rids_of(rid, batch_size or 1, batch_size > 0),
         needs=with_adapters(needs, fields) if scope else needs,
+        attachments=attachments,
+        recomputes=recomputes,
+        priority=integer(fields.priority) if fields.priority else None,
+        count_edits=count_edits,
+        rank_edits=rank_edits_of(fields),
     )
 
 

@@ -67,6 +67,24 @@ class Fields(msgspec.Struct, gc=False):
     lora_path: Raw = ABSENT
     extra_key: Raw = ABSENT
     cache_salt: Raw = ABSENT
+    chat_template_kwargs: Raw = ABSENT
+    reasoning_effort: Raw = ABSENT
+    reasoning: Raw = ABSENT
+    thinking: Raw = ABSENT
+    mm_processor_kwargs: Raw = ABSENT
+    images_config: Raw = ABSENT
+    # What a prompt carries beside its text.
+    image_data: Raw = ABSENT
+    video_data: Raw = ABSENT
+    audio_data: Raw = ABSENT
+    images: Raw = ABSENT
+    query: Raw = ABSENT
+    documents: Raw = ABSENT
+    items: Raw = ABSENT
+    # What the scheduler reads, and what it asks of prefill.
+    priority: Raw = ABSENT
+    stream_options: Raw = ABSENT
+    return_cached_tokens_details: Raw = ABSENT
     # What only a plain worker can do.
     session_params: Raw = ABSENT
     top_logprobs: Raw = ABSENT

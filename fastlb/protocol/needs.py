@@ -11,6 +11,7 @@ from .splice import decode, first_byte, is_set
 
 _MAX_RIDS: Final = 2**21
 _MAX_ADAPTER_NAMES: Final = 2**16  # bytes
+_SMALL: Final = 2**13  # bytes
 _LAST: Final = Raw(b'"last"')
 _ROUTED_EXPERTS_SINCE: Final = (0, 5, 22)
 
@@ -35,6 +36,31 @@ def scope_of(fields: Fields) -> bytes:
     parts = (fields.lora_path, fields.extra_key, fields.cache_salt)
     scope = [b'"' + adapter if adapter else b"", *(bytes(part) if is_set(part) else b"" for part in parts)]
     return b"\0".join((scope[0] or scope[1], *scope[2:])) if any(scope) else b""
+
+
+def settings_of(fields: Fields) -> bytes:
+    """What changes the tokens of a prompt without being part of it, in a form that can be added to its scope."""
+    if not (fields.chat_template_kwargs or fields.reasoning_effort or fields.reasoning or fields.thinking):
+        return b""
+    parts = enumerate((fields.chat_template_kwargs, fields.reasoning_effort, fields.reasoning, fields.thinking))
+    return b"".join([b"\0%d%b" % (at, bytes(memoryview(part)[:_SMALL])) for at, part in parts if is_set(part)])
+
+
+def attachments_of(fields: Fields) -> tuple[list[Raw], int]:
+    """The media beside a prompt's text, with the settings by which they are read, and about how many there are."""
+    if not (fields.image_data or fields.video_data or fields.audio_data or fields.images):
+        return [], 0
+    media = [each for each in (fields.image_data, fields.video_data, fields.audio_data, fields.images) if is_set(each)]
+    # A list of URLs is counted. Inline media are measured by their size instead.
+    count = sum([bytes(each).count(b'"') // 2 if len(each) < _SMALL else 1 for each in media])
+    return [fields.mm_processor_kwargs, fields.images_config, *media] if count else [], count
+
+
+def rank_edits_of(fields: Fields) -> bytes:
+    if not (fields.routed_dp_rank or fields.data_parallel_rank):
+        return b""
+    ranks = ((b"routed_dp_rank", fields.routed_dp_rank), (b"data_parallel_rank", fields.data_parallel_rank))
+    return b"".join([b',"%b":%d' % (name, rank) for name, given in ranks if (rank := integer(given)) is not None])
 
 
 def with_adapters(needs: Needs, fields: Fields) -> Needs:

@@ -45,6 +45,11 @@ class RequestInfo:
         no_output: bool = False,
         rids: tuple[str, ...] = (),
         needs: Needs = NO_NEEDS,
+        attachments: int = 0,
+        recomputes: bool = False,
+        priority: int | None = None,
+        count_edits: bytes = b"",
+        rank_edits: bytes = b"",
     ) -> None:
         self.stream: Final = stream
         self.token_ids: Final = token_ids  # The prompt is a list of token ids, not text.
@@ -58,6 +63,11 @@ class RequestInfo:
         self.no_output: Final = no_output  # A chat asks for logprobs, but for no token.
         self.rids: Final = rids  # The client's names for the request come first, then the engine's for each item.
         self.needs: Final = needs
+        self.attachments: Final = attachments  # This many images, videos and sounds come beside the text.
+        self.recomputes: Final = recomputes  # The logprobs of the whole prompt are wanted, so no cache is used.
+        self.priority: Final = priority
+        self.count_edits: Final = count_edits  # With these, prefill's answer counts the prompt's tokens.
+        self.rank_edits: Final = rank_edits  # These name the data-parallel rank that the client asked for.
 
     @property
     def engine_rids(self) -> tuple[str, ...]:
@@ -99,7 +109,9 @@ class Body:
 class VertexBody(Body):
     """Vertex takes the router's fields inside `parameters`, so the tail repeats that object."""
 
-    def __init__(self, data: Data, fields: Fields, prompt: memoryview, pair_edits: bytes, parameters: Raw) -> None:
+    def __init__(
+        self, data: Data, fields: Fields, prompt: bytes | memoryview, pair_edits: bytes, parameters: Raw
+    ) -> None:
         super().__init__(data, fields, prompt, pair_edits)
         self._parameters = parameters
 

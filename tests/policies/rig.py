@@ -2,13 +2,14 @@
 
 import random
 
-from fastlb.policies import Prompt, Target
+from fastlb.policies import Prompt, Target, Traits
 
 
 class Rig:
-    def __init__(self, policy, workers=4, cache_tokens=0):
+    def __init__(self, policy, workers=4, cache_tokens=0, caches=True):
         self.policy = policy
-        self.targets = tuple(Target(f"w{number}", cache_tokens=cache_tokens) for number in range(workers))
+        traits = Traits(caches=caches)
+        self.targets = tuple(Target(f"w{number}", cache_tokens=cache_tokens, traits=traits) for number in range(workers))
 
     def start(self, content=b"", among=None, **fields):
         prompt = Prompt(memoryview(content), **fields)

@@ -10,7 +10,7 @@ KEYS = range(4000)
 
 
 def rig_for(role="prefill", workers=8, name="consistent_hashing"):
-    return Rig(make_policy(name, role, PolicyOptions()), workers)
+    return Rig(make_policy(name, role, PolicyOptions()), workers, caches=role != "decode")
 
 
 def homes(rig, among=None, keys=KEYS):

@@ -10,7 +10,7 @@ from .rig import Rig, text
 
 
 def rig_for(name, role="prefill", workers=4):
-    return Rig(make_policy(name, role, PolicyOptions()), workers)
+    return Rig(make_policy(name, role, PolicyOptions()), workers, caches=role != "decode")
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode", "regular"])

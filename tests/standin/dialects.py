@@ -94,7 +94,7 @@ class OpenAI(Dialect):
     error = staticmethod(flat_error)
 
     def error_events(self, failure):
-        return [event({"error": flat_error(failure.message, failure.status)}), DONE]
+        return [event({"error": flat_error(failure.message, failure.status)}), *self.closing()]
 
     def envelope(self, kind, choices, sequence=None):
         rid = (sequence or self.job.sequences[0]).rid
@@ -123,7 +123,11 @@ class OpenAI(Dialect):
 
     def sglext(self):
         experts = self.job.sequences[0].result()["meta_info"].get("routed_experts")
-        return {"sglext": {"routed_experts": experts}} if experts else {}
+        found = {"routed_experts": experts} if experts else {}
+        kv = self.job.sequences[0].kv
+        if truthy(self.body.get("return_cached_tokens_details")) and kv and kv.cached_tokens:
+            found["cached_tokens_details"] = {"device": kv.cached_tokens, "host": 0}
+        return {"sglext": found} if found else {}
 
     @staticmethod
     def ending(sequence):

@@ -124,7 +124,8 @@ async def models(engine, call):
 async def loads(engine, call):
     if call.query.get("format") == "prometheus":
         return await metrics(engine, call)
-    load = {"num_running_reqs": len(engine.jobs), "num_waiting_reqs": 0, "num_used_tokens": 0, "num_total_tokens": 0}
+    load = {"num_running_reqs": len(engine.jobs), "num_used_tokens": 0, "num_total_tokens": 0}
+    load["num_waiting_reqs"] = sum(not job.sequences[0].kv for job in engine.jobs)
     load |= {"decode_moments": [engine.steps]} if engine.counts_steps else {}
     ranks = [{"dp_rank": rank, **load} for rank in range(engine.dp_size)]
     head = {"timestamp": "2026-01-01T00:00:00+00:00", "version": engine.version}
