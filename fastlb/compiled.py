@@ -20,7 +20,7 @@ MODULES = {
     "policies": "account affinity cache_aware job least_context pace placer prefix_index prompt ranking scheduler"
     " simple target work",
     "protocol": "counts dialects events faults join merge needs request splice steps",
-    "relay": "aborts attempt entry exchange pump relay request sample state",
+    "relay": "aborts attempt buffers entry exchange joiner labels pump relay request sample state",
     "streams": "forwarder",
     "telemetry": "access counters timeline",
 }
