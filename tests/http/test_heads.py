@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from fastlb.http.errors import HttpError
 from fastlb.http.request import HeadReader, _shapes
+from tests.support import GENERATE
 
 FIELDS = [(b"Host", b"a"), (b"Connection", b"keep-alive"), (b"traceparent", b"00-1"), (b"Expect", b"nothing")]
 FRAMINGS = [(b"Content-Length", b"2"), (b"content-length", b"2"), (b"transfer-encoding", b"chunked")]
@@ -45,3 +46,14 @@ def test_the_memory_for_earlier_heads_is_bounded():
     for number in range(1000):
         reading(b"GET /%d HTTP/1.1\r\nhost: a\r\n\r\n" % number)
     assert 0 < len(_shapes) <= 128
+
+
+async def test_heads_that_differ_only_in_values_are_each_judged_and_forwarded_as_they_are(deploy):
+    pair = await deploy(api_key="right", cors_allowed_origins=["http://a"])
+    for id, key, origin in (("1", "right", "a"), ("2", "wrong", "a"), ("3", "right", "b"), ("4", "right", "a")):
+        for name, value in (("authorization", f"Bearer {key}"), ("x-api-key", key)):
+            headers = {name: value, "origin": f"http://{origin}", "x-request-id": id, "baggage": f"n={id}"}
+            reply = await pair.post("/generate", GENERATE, headers)
+            assert (reply.status, reply.headers["x-request-id"]) == (200 if key == "right" else 401, id)
+            assert ("access-control-allow-origin" in reply.headers) == (origin == "a")
+    assert [call.headers["baggage"] for call in pair.decode.generations] == [f"n={id}" for id in "113344"]
