@@ -205,6 +205,9 @@ class Metrics(Collector):
         counts = Counter((worker.role, _first(each.reasons)) for worker, each in lineup.standings.items())
         states = [((role, name), counts[role, reason]) for role in roles for reason, name in _STATES.items()]
         yield _gauge("fastlb_workers", "Workers that serve, or are out for a reason", "worker_type state", states)
+        backlog = self._dispatcher.backlog_secs()
+        backlogs = [((role,), backlog.get(role, 0)) for role in roles]
+        yield _gauge("fastlb_backlog_seconds", "Time that a role needs for the work that waits", "role", backlogs)
         verdicts = self._fleet.health_checks
         checks = [((role, result), verdicts[role, good]) for role in roles for good, result in _RESULTS.items()]
         yield _counter("smg_worker_health_checks", "Verdicts of health checks", "worker_type result", checks)

@@ -11,7 +11,7 @@ from .ticket import Demand
 class Admission:
     """Admits requests in their order of arrival, within the limits. A request keeps its slot until it leaves."""
 
-    def __init__(self, args: RouterArgs, waits: object = None) -> None:
+    def __init__(self, args: RouterArgs) -> None:
         self.queued: OrderedDict[Demand, None] = OrderedDict()
         self.running: set[Demand] = set()
         self.admitted = 0

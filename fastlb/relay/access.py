@@ -15,6 +15,7 @@ from ..protocol.routes import Access
 log = logging.getLogger("fastlb.relay")
 
 _MAX_LOGGED = 1024
+_MAPPED = "::ffff:"  # On `--host ::`, an IPv4 address has this prefix.
 _RELAYED = (b"forwarded", b"via", b"x-real-ip", b"x-forwarded-", b"x-envoy-", b"cf-connecting-ip", b"true-client-ip")
 _FROM_A_PAGE = (b"origin", b"referer", b"sec-fetch-site")
 _CHALLENGE = b"www-authenticate: Bearer\r\n"
@@ -55,7 +56,7 @@ class Guard:
 
     def _log_once(self, client: ClientConnection) -> None:
         """Engines register themselves from other machines, and some trainers then hang without a word."""
-        address = (client.transport.get_extra_info("peername") or ["an unknown address"])[0]
+        address = (client.transport.get_extra_info("peername") or ["an unknown address"])[0].removeprefix(_MAPPED)
         if address not in self._refused and len(self._refused) < _MAX_LOGGED:
             self._refused.add(address)
             log.warning(
@@ -88,7 +89,8 @@ class Guard:
         address = getattr(address, "ipv4_mapped", None) or address
         if any(address in network for network in self._networks):
             return True
-        return (address.is_loopback or peer[0] == ours[0]) and _is_addressed_to(head, ours[0], ours[1])
+        own_ip = ours[0].removeprefix(_MAPPED)
+        return (address.is_loopback or peer[0] == ours[0]) and _is_addressed_to(head, own_ip, ours[1])
 
 
 def _is_addressed_to(head: Head, ip: str, port: int) -> bool:

@@ -13,7 +13,7 @@ from ..dispatch.lease import Claim, Lease
 from ..http.fetch import Reply
 from ..http.response import Response
 from ..http.upstream import Message, Transfer, WorkerConnection
-from ..protocol import events
+from ..protocol import counts, events
 from ..protocol.faults import ABORTED, WINDOW, Fault, abort_in, fault_in
 from ..protocol.merge import Merge
 from .buffers import Buffer, appended, content_of, cut_at_event, size_of
@@ -79,6 +79,7 @@ class Attempt:
         self.lease = lease
         self.failure: Failure | None = None  # The answer held this error, which the client got as it was.
         self.committed = False  # The client has output.
+        self.was_aborted = False  # The main leg's first output says so.
         self.is_flowing = False
         self._listener = listener
         self._request = request
@@ -92,7 +93,6 @@ class Attempt:
         self._reading: Pump | None = None  # This is set while the merge reads prefill's answer.
         self._merging: Pump | None = None  # This is set while output is on its way from `_held` to the listener.
         self._merges_last = False
-        self._was_aborted = False  # The main leg's first output says so.
         self._hearsay: Failure | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._labels: Labels | None = None  # This is set for as long as the legs' labels have yet to be compared.
@@ -177,9 +177,12 @@ class Attempt:
         fault = fault_in(body, streamed)
         # If decode has refused some prompts of a batch, prefill refuses the same ones, and the others go on.
         if fault is not None and not (self.failure is not None and 400 <= fault.status < 500):
-            reply = Reply(200, body, response.headers) if streamed and not self._speaks_of_items(body) else None
+            reply = None
+            if streamed and not self._speaks_of_items(body):
+                reply = Reply(200, counts.as_client_asked(body, self._request.info.count_edits), response.headers)
             self._fail(self._listener.judge(fault.status, fault.message, reply, claim))
             return
+        claim.read_counts(body)
         if self._labels is not None:
             self._labels.hear_prefill(body)
         if self._awaits_merge:
@@ -274,8 +277,8 @@ class Attempt:
 
     def _is_own_abort(self, fault: Fault, is_empty: bool) -> bool:
         """Whether this is a worker's answer to an abort, which the client gets, with whatever output it has."""
-        self._was_aborted = fault.status == ABORTED and not (is_empty and self._listener.expects_late_abort())
-        return self._was_aborted
+        self.was_aborted = fault.status == ABORTED and not (is_empty and self._listener.expects_late_abort())
+        return self.was_aborted
 
     def _accept(self, first: bytes) -> None:
         self.lease.main.hear()
@@ -387,7 +390,7 @@ class Attempt:
             self._listener.on_event("failed", failure)
             return
         # Prefill often fails just because decode was aborted, and an aborted request is never retried.
-        self._listener.on_event("prefill_failed", failures.ABORT if self._was_aborted else failure)
+        self._listener.on_event("prefill_failed", failures.ABORT if self.was_aborted else failure)
         if self._main is not None:  # The table has let the stream go on without prefill, whose label will not come.
             self._pass_on()
 

@@ -20,8 +20,9 @@ from ..telemetry.timeline import Timeline, Trace
 from .access import Guard, presents
 
 _ID_HEADERS = ("x-request-id", "x-correlation-id", "x-trace-id", "request-id")
-_MAX_ID = 200
+_MAX_ID: Final = 200
 _MAX_LOGGED_PATH = 200
+_MOST_ROUTINGS: Final = 256
 _TRACE_HEADERS: Final = (b"traceparent", b"tracestate")
 # SGLang 0.5.23 reads the routing key under its first name, and 1.0.1 under the second.
 _FOR_THE_ENGINE: Final = (b"x-smg-routing-key", b"x-sgl-routing-key", b"x-custom-labels")
@@ -31,6 +32,7 @@ _NOWHERE = routes.Route("other", (), "open", "", "sglang")
 _now: Final = time.monotonic  # Compiled code calls this without looking it up in its module.
 
 BeginTrace = Callable[[str, str, bytes, dict[bytes, bytes]], Trace]  # It takes the method, route, id and headers.
+_RoutingKey = tuple[object, ...]
 Serve = Callable[["RouteHandler", ClientConnection, Body, bytes], None]
 
 
@@ -54,59 +56,67 @@ class HandlerFactory:
         self.id_headers = [name.strip().lower().encode() for name in args.request_id_headers or _ID_HEADERS]
         self.id_format = secrets.token_hex(8).encode() + b"%x"
         self.next_id = count(2**60).__next__
+        self._routings: dict[_RoutingKey, _Routing] = {}
 
     def handler_for(self, head: Head, client: ClientConnection) -> "RouteHandler":
-        return RouteHandler(self, head, client)
+        headers = head.headers
+        credentials = headers.get(b"authorization"), headers.get(b"x-api-key"), headers.get(b"origin")
+        key: _RoutingKey = (head.method, head.target, head.names, credentials)
+        routing = self._routings.get(key)
+        if routing is None:
+            routing = _Routing(self, head, client)
+            # Whether an admin call is allowed depends on the caller's address too, and on more of the headers.
+            if routing.denial is None and routing.route.access in ("open", "normal") and head.method != "OPTIONS":
+                if len(self._routings) >= _MOST_ROUTINGS:
+                    self._routings.clear()
+                self._routings[key] = routing
+        if routing.has_client_key:  # Generation asks for this reading again, and waits for its result.
+            self.probe_with_client_key(routing.authorization)
+        return RouteHandler(self, head, routing)
 
 
-class RouteHandler:
-    """All that follows from one head: the route, who may call it, and the headers for the workers and the client.
+class _Routing:
+    """What follows from a head's request line, header names and credentials: the route, and who may call it.
 
-    A connection keeps its handler for as long as its heads differ only in their length, so nothing here may depend on
-    a body. Every request that a handler counts is recorded once, by `record`.
+    All heads that agree in those share one routing, so it must read no other header's value.
     """
 
     def __init__(self, factory: HandlerFactory, head: Head, client: ClientConnection) -> None:
-        self.head, self._factory = head, factory
-        headers = head.headers
         self.reply_headers = factory.guard.cors_headers(head)
-        self._find_route(client)
-        self.dialect, self.served_by = DIALECTS[self.route.dialect], self.route.handler
+        self._find_route(factory.guard, head, client)
+        self.dialect = DIALECTS[self.route.dialect]
+        self.served_by = self.route.handler
         self.needs_body = self.route.access != "open"  # Otherwise callers with no key could fill the buffer.
-        self.routing_key = headers.get(b"x-smg-routing-key") or None
-        self._id = next(filter(None, map(headers.get, factory.id_headers)), b"")[:_MAX_ID]
-        self._counters = factory.counters.route(self._method_label, self.route.path)
-        self._logged = ""
-        self._serve = factory.relay if self.route.handler in routes.RELAYED else factory.control
+        self.counters = factory.counters.route(self._method_label, self.route.path)
+        self.serve = factory.relay if self.route.handler in routes.RELAYED else factory.control
+        path = head.target.partition(b"?")[0][:_MAX_LOGGED_PATH]  # The query is left out, since it may hold anything.
+        self.logged = factory.access_log.describe(head.method, text_of(path))
 
         self.target = head.target
         if self.route.handler == "named_worker":
             self.target = b"/" + b"".join(head.target.split(b"/", 3)[3:])
         elif not self.params:  # Workers get the path as the table spells it.
             self.target = self.route.path.encode() + (b"?" + head.query if head.query else b"")
-        names = [name for name in headers if name in _FORWARDED or name.startswith(_FORWARDED_PREFIX)]
-        self.forwarded = relayed = _lines(headers, names)
+        self.request_line = b"%b %b HTTP/1.1\r\n" % (head.method.encode(), self.target)
+        self.id_names = [name for name in factory.id_headers if name in head.headers]
+        self.forwarded_names = [name for name in head.names if name in _FORWARDED or name.startswith(_FORWARDED_PREFIX)]
+        self.relayed_names = self.forwarded_names
         if factory.begin_trace is not None:  # Each leg then names its own span as the parent.
-            relayed = _lines(headers, [name for name in names if name not in _TRACE_HEADERS])
-        self.authorization = b""
+            self.relayed_names = [name for name in self.forwarded_names if name not in _TRACE_HEADERS]
+        self.authorization, self.has_client_key = b"", False
         if factory.args.api_key:
             self.authorization = bearer(factory.args.api_key)
-        elif (given := headers.get(b"authorization")) and not presents(head, factory.args.admin_api_key):
-            self.authorization = b"authorization: %b\r\n" % given
-            if self.denial is None:  # Generation asks for this reading again, and waits for its result.
-                factory.probe_with_client_key(self.authorization)
-        start = b"%b %b HTTP/1.1\r\n" % (head.method.encode(), self.target)
-        self.upstream_head = start + relayed
+        elif (given := head.headers.get(b"authorization")) and not presents(head, factory.args.admin_api_key):
+            self.authorization, self.has_client_key = b"authorization: %b\r\n" % given, self.denial is None
 
-    def _find_route(self, client: ClientConnection) -> None:
-        head = self.head
+    def _find_route(self, guard: Guard, head: Head, client: ClientConnection) -> None:
         found, self.params = routes.find(head.path)
         self.denial: HttpError | None = None
         self._method_label = head.method
         for self.route in found:
             # HEAD is served only where GET changes nothing.
             if head.method in self.route.methods or (head.method == "HEAD" and self.route.methods == ("GET",)):
-                self.denial = self._factory.guard.denial(self.route.access, head, client)
+                self.denial = guard.denial(self.route.access, head, client)
                 return
         self._method_label = "other"
         if found:
@@ -115,13 +125,39 @@ class RouteHandler:
         else:
             self.route, self.denial = _NOWHERE, HttpError(404, "No such route.")
 
+
+class RouteHandler:
+    """All that follows from one head: its routing, its id, and the headers for the workers and the client.
+
+    A connection keeps its handler for as long as its heads differ only in their length, so nothing here may depend on
+    a body. Every request that a handler counts is recorded once, by `record`.
+    """
+
+    def __init__(self, factory: HandlerFactory, head: Head, routing: _Routing) -> None:
+        self.head, self._factory, self._routing = head, factory, routing
+        self.route, self.params, self.target = routing.route, routing.params, routing.target
+        self.dialect, self.served_by, self.needs_body = routing.dialect, routing.served_by, routing.needs_body
+        self.denial, self.authorization = routing.denial, routing.authorization
+        self.reply_headers, self._counters = routing.reply_headers, routing.counters
+        headers = head.headers
+        self.routing_key = headers.get(b"x-smg-routing-key") or None
+        self.upstream_head = routing.request_line + _lines(headers, routing.relayed_names)
+        self._id = b""
+        for name in routing.id_names:
+            self._id = self._id or headers[name][:_MAX_ID]
+
+    @property
+    def forwarded(self) -> bytes:
+        """The client's header lines that a control request passes on."""
+        return _lines(self.head.headers, self._routing.forwarded_names)
+
     def serve(self, client: ClientConnection, body: Body) -> None:
         if self.denial is not None:
             self.refuse(client, self.denial)
             return
         self._counters.count()
         factory = self._factory
-        self._serve(self, client, body, self._id or factory.id_format % factory.next_id())
+        self._routing.serve(self, client, body, self._id or factory.id_format % factory.next_id())
 
     def refuse(self, client: ClientConnection, error: HttpError) -> None:
         self._counters.count()
@@ -170,11 +206,8 @@ class RouteHandler:
             timeline.trace.end(status, cause, phase, timeline)
         log = factory.access_log
         if log.enabled:
-            if not self._logged:  # The query is left out, since it may hold anything.
-                path = self.head.target.partition(b"?")[0][:_MAX_LOGGED_PATH]
-                self._logged = log.describe(self.head.method, text_of(path))
             logged_id = log.spell(text_of(id)) if self._id else id.decode()
-            log.write(self._logged, logged_id, status, seconds, cause, phase, workers, timeline)
+            log.write(self._routing.logged, logged_id, status, seconds, cause, phase, workers, timeline)
 
 
 def _lines(headers: dict[bytes, bytes], names: list[bytes]) -> bytes:

@@ -109,8 +109,7 @@ class Sample(Ticket):
         elif action == "retry":
             assert failure is not None
             failure = failures.ABORT if self._is_aborting else failure
-            self._report(attempt.lease, failure)
-            self._release(attempt, None, answered=False)
+            self._release(attempt, failure, answered=False, blames=False)
             self._dispatcher.retry(self, attempt.lease, failure)
         if self._item_aborts and action in ("send", "finish_prefill"):
             self._send_item_aborts(self._item_aborts)
@@ -136,13 +135,17 @@ class Sample(Ticket):
         else:
             self._release(attempt, attempt.failure or failure, answered=False)
 
-    def _release(self, attempt: Attempt, failure: Failure | None, answered: bool) -> None:
-        """This is where each leg is judged, once and at its end."""
+    def _release(self, attempt: Attempt, failure: Failure | None, answered: bool, blames: bool = True) -> None:
+        """This is where each leg is judged, once and at its end. Before a retry, the dispatcher does the blaming."""
         self._attempt, self.failure = None, attempt.failure
         attempt.close(drain=answered)
+        was_aborted = attempt.was_aborted or (failure is not None and failure.kind is failures.CANCELLED)
+        if was_aborted and not (self._is_aborting or self._item_aborts):
+            self._dispatcher.heard_abort(self, attempt.lease, attempt.committed and not attempt.was_aborted)
         if failure is not None:
             self._report(attempt.lease, failure)
-            self._dispatcher.blame(self, attempt.lease, failure)
+            if blames:
+                self._dispatcher.blame(self, attempt.lease, failure)
         self._dispatcher.release(attempt.lease, served=answered and failure is None)
         if (trace := self._request.timeline.trace) is not None:
             for claim in attempt.lease.claims:

@@ -200,3 +200,24 @@ async def test_admission_counts_each_request_once(deploy):
     await pair.stream("/generate", STREAMED | sampling(n=2))
     assert [reply.status for reply in await asyncio.gather(pair.generate(), pair.generate())] == [429, 429]
     assert [await pair.metric("smg_http_rate_limit_total", result=each) for each in ("allowed", "rejected")] == [1, 2]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
+async def test_hit_rate_is_what_prefill_reports(pair, path, stream):
+    text = "word " * 200
+    body = {"text": text} if path == "/generate" else {"model": "m", "messages": [{"role": "user", "content": text}]}
+    await pair.post(path, body | {"stream": stream})
+    await pair.settled()
+    tokens = await pair.metric("fastlb_prompt_tokens_total")
+    assert tokens >= 200 and await pair.metric("fastlb_cached_tokens_total") == 0
+    await pair.post(path, body | {"stream": stream})
+    await pair.settled()
+    assert await pair.metric("fastlb_prompt_tokens_total") == 2 * tokens
+    assert 0.9 * tokens < await pair.metric("fastlb_cached_tokens_total") <= tokens
+
+
+async def test_each_role_has_a_backlog(pair, monkeypatch):
+    monkeypatch.setattr("fastlb.dispatch.backlog.Backlog.secs", lambda *_: {"prefill": 1.5})
+    backlogs = {each.labels["role"]: each.value for each in await pair.samples() if "backlog" in each.name}
+    assert backlogs == {"prefill": 1.5, "decode": 0, "regular": 0}
