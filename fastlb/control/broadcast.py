@@ -5,6 +5,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from ..dispatch.news import News
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
@@ -22,8 +23,8 @@ class _Adapter(msgspec.Struct):
 
 
 class Broadcast:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, news: News) -> None:
+        self._fleet, self._news = fleet, news
 
     def _chosen(self, request: AdminRequest) -> list[Worker]:
         """All workers, or those that ?role= and ?worker= select."""
@@ -57,6 +58,7 @@ class Broadcast:
         for outcome in outcomes:
             if outcome.ok:
                 outcome.worker.lose_cache()
+                self._news.cache_flushed(outcome.worker)
         return as_one(outcomes)
 
     async def check_weights(self, request: AdminRequest) -> Reply:
@@ -75,6 +77,8 @@ class Broadcast:
             await fan_out(took, lambda worker: request.forward(worker, b"/unload_lora_adapter", {"lora_name": name}))
         elif took:
             self._record(request, name, body, outcomes)
+            for worker in set(self._fleet.workers.values()).difference(took):
+                self._fleet.adapters.doubt(worker)
         return as_one(reached or outcomes)
 
     async def unload_adapter(self, request: AdminRequest) -> Reply:

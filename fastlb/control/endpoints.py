@@ -1,6 +1,7 @@
 """Runs each control request as a task, in the endpoint that the route table names."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 
 from ..dispatch.dispatcher import Dispatcher
@@ -12,6 +13,7 @@ from ..http.tasks import RequestTask, TaskSet
 from ..protocol.routes import RELAYED, find
 from ..relay.entry import RouteHandler
 from ..relay.relay import Relay
+from ..state import Change, State
 from ..telemetry.counters import Cause
 from .aborts import Aborts
 from .broadcast import Broadcast
@@ -22,7 +24,18 @@ from .request import AdminRequest
 from .roles import Roles
 from .single import Single
 from .suspension import Suspensions
-from .weights import Weights
+from .weights import UPDATE_PATHS, Weights
+
+Method = Callable[[AdminRequest], Awaitable[Reply]]
+
+# These handlers and paths change what the store keeps.
+_CHANGES: dict[str, Change] = {
+    **dict.fromkeys(("add_worker", "add_url", "register", "remove_worker", "remove_url"), "fleet"),
+    **dict.fromkeys(("cordon_worker", "uncordon_worker", "load_adapter", "unload_adapter"), "fleet"),
+    **dict.fromkeys(("switch_role", "readmit_worker"), "processes"),
+    **dict.fromkeys(("unpause", "resume_memory", "destroy_group"), "undo"),
+    **dict.fromkeys(("pause", "release_memory", "init_group", "update_version", *UPDATE_PATHS), "exclusive"),
+}
 
 
 class _ControlTask(RequestTask):
@@ -34,7 +47,7 @@ class _ControlTask(RequestTask):
         client: ClientConnection,
         body: Body,
         id: bytes,
-        method: Callable[[AdminRequest], Awaitable[Reply]],
+        method: Method,
     ) -> None:
         super().__init__(client, handler.route.path, outlives_client=handler.route.access not in ("open", "normal"))
         self._handler, self._body, self._id, self._method = handler, body, id, method
@@ -61,20 +74,22 @@ class _ControlTask(RequestTask):
 class Control:
     """Serves every route that is not generation."""
 
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay) -> None:
-        self._fleet, self._relay = fleet, relay
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay, state: State | None = None) -> None:
+        state = state or State(fleet, dispatcher)
+        self._fleet, self._relay, self._state = fleet, relay, state
         self._tasks = TaskSet()
         aborts, groups = Aborts(fleet, dispatcher, relay, self._tasks), WeightGroups(fleet)
         self._weights = weights = Weights(fleet, aborts, groups, self._tasks)
-        pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(fleet, dispatcher)
-        info, members, broadcast = Info(fleet, relay), Membership(fleet), Broadcast(fleet)
-        single = Single(fleet, weights, pauses)
-        methods: list[Callable[[AdminRequest], Awaitable[Reply]]] = [
+        pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(fleet, dispatcher, state)
+        info, members, broadcast = Info(fleet, relay), Membership(fleet), Broadcast(fleet, dispatcher.news)
+        single = Single(fleet, weights, pauses, dispatcher.news)
+        methods: list[Method] = [
             *(info.liveness, info.readiness, info.ready, info.health_generate, info.server_info),
             *(info.loads, info.total_load, info.engine_loads, info.engine_metrics),
             *(members.list_workers, members.get_worker, members.add_worker, members.remove_worker),
             *(members.readmit_worker, members.list_urls, members.add_url, members.remove_url, members.register),
-            *(single.any_worker, single.model_info, single.open_session, single.close_session),
+            *(members.cordon_worker, members.uncordon_worker),
+            *(single.any_worker, single.models, single.model_info, single.open_session, single.close_session),
             *(single.stored_response, single.named_worker, single.named_only, single.websocket),
             *(broadcast.every_worker, broadcast.flush_cache, broadcast.check_weights),
             *(broadcast.load_adapter, broadcast.unload_adapter, aborts.abort, roles.switch_role),
@@ -85,9 +100,13 @@ class Control:
         self._methods = {method.__name__: method for method in methods}
 
     def serve(self, handler: RouteHandler, client: ClientConnection, body: Body, id: bytes) -> None:
-        name = handler.route.handler
-        if name != "named_worker" or not any(each.handler in RELAYED for each in find("/" + handler.params["path"])[0]):
-            _ControlTask(handler, client, body, id, self._methods[name]).start(self._tasks)
+        route, method = handler.route, self._methods[handler.route.handler]
+        if route.handler == "named_worker":
+            route = next(iter(find("/" + handler.params["path"])[0]), route)
+        if route.handler not in RELAYED:
+            if change := _CHANGES.get(route.handler) or _CHANGES.get(route.path):
+                method = partial(self._keep, change, method)
+            _ControlTask(handler, client, body, id, method).start(self._tasks)
             return
         try:
             worker = worker_named(self._fleet, handler.params["id"])
@@ -95,6 +114,10 @@ class Control:
             handler.reject(client, id, error)
         else:
             self._relay.serve_named(handler, client, body, id, worker.url)
+
+    async def _keep(self, change: Change, method: Method, request: AdminRequest) -> Reply:
+        async with self._state.keeping(change):
+            return await method(request)
 
     async def close(self) -> None:
         await self._tasks.cancel()

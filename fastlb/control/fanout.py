@@ -96,6 +96,12 @@ def members(fleet: Fleet) -> list[Worker]:
     return workers
 
 
+def naming(failed: list[Outcome]) -> dict[str, object]:
+    """The field of a reply that names the workers that failed, if any did."""
+    details = [{"url": each.worker.url, "status": each.reply.status, "message": each.why} for each in failed]
+    return {"failed_workers": details} if details else {}
+
+
 def failure_of(outcomes: list[Outcome], status: int | None = None) -> Reply | None:
     """A reply that names each worker that failed and why, if any did."""
     failed = [outcome for outcome in outcomes if not outcome.ok]
@@ -104,12 +110,8 @@ def failure_of(outcomes: list[Outcome], status: int | None = None) -> Reply | No
     statuses = {max(outcome.reply.status, 400) for outcome in failed}
     status = status or (statuses.pop() if len(statuses) == 1 else 502)
     message = "; ".join(f"{outcome.worker.url}: {outcome.why}" for outcome in failed)
-    details = [
-        {"url": outcome.worker.url, "status": outcome.reply.status, "message": outcome.why} for outcome in failed
-    ]
     return Reply.of(
-        orjson.loads(DIALECTS["sglang"].error_body(status, message))
-        | {"error_message": message, "failed_workers": details},
+        orjson.loads(DIALECTS["sglang"].error_body(status, message)) | {"error_message": message, **naming(failed)},
         status,
     )
 

@@ -5,7 +5,8 @@ from itertools import accumulate
 
 import msgspec
 
-from ..fleet.ledger import Process
+from ..fleet.ledger import Serial, is_made_up
+from ..fleet.records import Group
 from ..fleet.registry import Fleet
 from ..fleet.state import Reason
 from ..fleet.worker import Worker
@@ -31,7 +32,6 @@ class WeightGroups:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._members: dict[str, dict[Worker, Process | None]] = {}  # Each member has the process that joined.
 
     async def init(self, request: AdminRequest) -> Reply:
         init, document = request.read(_Init), request.read(dict[str, msgspec.Raw])
@@ -57,27 +57,30 @@ class WeightGroups:
             workers, lambda each: request.forward(each, document=document | {"rank_offset": ranks[each]})
         )
         if all(outcome.ok for outcome in outcomes):
-            self._members[init.group_name] = {worker: worker.process for worker in workers}
+            serials = {worker.url: worker.process.serial for worker in workers if worker.process}
+            self._fleet.records.put(init.group_name, Group(serials))
         return as_one(outcomes)
 
     async def destroy_group(self, request: AdminRequest) -> Reply:
-        group = self._members.pop(request.read(_Name).group_name, None)
-        if group is None:
-            return as_one(await fan_out(members(self._fleet), request.forward))
-        # A member that died or restarted has left the group already.
-        outcomes = await fan_out([each for each, process in group.items() if each.process is process], request.forward)
+        fleet, name = self._fleet, request.read(_Name).group_name
+        if (group := fleet.records.get(Group, name)) is None:
+            return as_one(await fan_out(members(fleet), request.forward))
+        fleet.records.delete(name, Group)
+        workers = [fleet.workers.get(url) or fleet.create(url, "regular") for url in group.members]
+        outcomes = await fan_out([each for each in workers if _may_run(each, group.members[each.url])], request.forward)
         reached = [outcome for outcome in outcomes if not outcome.unsent]
         return as_one(reached) if reached else Reply.of({"success": True, "message": "No member is left."})
 
     async def living_members(self, name: str, thorough: bool) -> list[Worker]:
         """Raises HttpError unless all members can take an update."""
-        if (group := self._members.get(name)) is None:
+        if (group := self._fleet.records.get(Group, name)) is None:
             raise HttpError(400, f"There is no group {name!r}: call /init_weights_update_group through this router.")
-        await self._check_alive(list(group), thorough)
-        known = self._fleet.known
-        if gone := [each.url for each, process in group.items() if each.process is not process or each not in known]:
+        workers = [self._fleet.workers[url] for url in group.members if url in self._fleet.workers]
+        await self._check_alive(workers, thorough)
+        serials = {each.url: each.process.serial for each in self._fleet.known if each.process}
+        if gone := [url for url, serial in group.members.items() if serials.get(url) != serial]:
             raise HttpError(503, f"{', '.join(gone)} restarted or left: destroy the group, and create it again.")
-        return list(group)
+        return workers
 
     async def _check_alive(self, workers: list[Worker], thorough: bool) -> None:
         in_doubt = [each for each in workers if thorough or not each.is_up or Reason.RECHECKING in each.reasons]
@@ -88,3 +91,8 @@ class WeightGroups:
         }
         if dead := [f"{worker.url} ({why})" for worker, why in whys.items() if why]:
             raise HttpError(503, f"Nothing was sent, since the others would wait for ever for {', '.join(dead)}.")
+
+
+def _may_run(worker: Worker, serial: Serial) -> bool:
+    """A member that has restarted has left the group already. One that was removed has not."""
+    return worker.process is None or worker.process.serial == serial or is_made_up(serial)

@@ -1,11 +1,13 @@
 """What the router and its workers say about themselves."""
 
+from collections.abc import Awaitable, Callable
 from io import BytesIO
 from typing import Any
 
 import orjson
 
 from ..fleet.registry import Fleet
+from ..fleet.state import Reason
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
@@ -13,7 +15,7 @@ from ..protocol.redact import without_keys
 from ..relay.access import presents
 from ..relay.relay import STOPPING, Relay
 from ..telemetry.exposition import Exposition
-from .fanout import QUICK_SECS, Outcome, failure_of, members
+from .fanout import QUICK_SECS, Outcome, as_one, failure_of, members, naming
 from .metrics import EXPOSITION
 from .pacing import paced, survey
 from .request import AdminRequest
@@ -27,9 +29,9 @@ async def read_info(request: AdminRequest, worker: Worker, name: bytes) -> Reply
     return await request.ask(worker, b"/get_" + name) if reply.status == 404 else reply
 
 
-def redacted(fleet: Fleet, reply: Reply) -> Any:
+def redacted(fleet: Fleet, worker: Worker, reply: Reply) -> Any:
     keys = (fleet.args.api_key, fleet.args.admin_api_key, fleet.args.worker_admin_api_key)
-    return without_keys(reply.fields(), [key for key in keys if key])
+    return without_keys(reply.fields(), [key for key in (*keys, worker.api_key) if key])
 
 
 class Info:
@@ -56,7 +58,10 @@ class Info:
     async def health_generate(self, request: AdminRequest) -> Reply:
         self._check_running()
         members(self._fleet)
-        outcomes = await survey(self._fleet.workers.values(), lambda each: request.forward(each, timeout=QUICK_SECS))
+        workers = [each for each in self._fleet.workers.values() if Reason.CORDONED not in each.reasons]
+        if not workers:
+            raise HttpError(503, "Every worker is cordoned.")
+        outcomes = await survey(workers, lambda each: request.forward(each, timeout=QUICK_SECS))
         failure, args, head = failure_of(outcomes, 503), self._fleet.args, request.handler.head
         if failure and args.api_key and not (presents(head, args.api_key) or presents(head, args.admin_api_key)):
             return Reply(503)  # The route is open, but the workers' addresses are not.
@@ -69,18 +74,19 @@ class Info:
             raise HttpError(503, "Requests are held until a worker is back: see /workers.")
 
     async def server_info(self, request: AdminRequest) -> Reply:
-        outcomes = await survey(members(self._fleet), lambda worker: read_info(request, worker, b"server_info"))
-        if failure := await _failure_of(outcomes):
-            return failure
+        outcomes, failed = await self._ask_all(lambda worker: read_info(request, worker, b"server_info"))
+        if not outcomes:
+            return as_one(failed)
         by_role: dict[str, list[orjson.Fragment]] = {"prefill": [], "decode": []}
         states: dict[str, list[orjson.Fragment]] = {}
         async for outcome in paced(outcomes):
-            info, role = redacted(self._fleet, outcome.reply), outcome.worker.role
+            info, role = redacted(self._fleet, outcome.worker, outcome.reply), outcome.worker.role
             by_role.setdefault(role, []).append(_encoded(info))
             states.setdefault(role, []).extend(map(_encoded, info.get("internal_states") or ()))
         generating = states.get("decode", states.get("regular"))
-        as_one_server = {} if self._fleet.args.pd_disaggregation else redacted(self._fleet, outcomes[0].reply)
-        return Reply.of({**as_one_server, "internal_states": generating or _NO_STATES, **by_role})
+        first = outcomes[0]
+        as_one_server = {} if self._fleet.args.pd_disaggregation else redacted(self._fleet, first.worker, first.reply)
+        return Reply.of({**as_one_server, "internal_states": generating or _NO_STATES, **by_role, **naming(failed)})
 
     async def loads(self, request: AdminRequest) -> Reply:
         return Reply.of({"workers": [{"worker": url, "load": each.load} for url, each in self._fleet.workers.items()]})
@@ -89,9 +95,9 @@ class Info:
         return Reply.of({"load": len(self._relay.live)})
 
     async def engine_loads(self, request: AdminRequest) -> Reply:
-        outcomes = await survey(members(self._fleet), request.ask)
-        if failure := await _failure_of(outcomes):
-            return failure
+        outcomes, failed = await self._ask_all(request.ask)
+        if not outcomes:
+            return as_one(failed)
         if request.query.get("format") == "prometheus":
             return await _joined_metrics(outcomes)
         loads = [
@@ -99,17 +105,25 @@ class Info:
             async for outcome in paced(outcomes)
             for load in outcome.reply.fields().get("loads", ())
         ]
-        return Reply.of({**outcomes[0].reply.fields(), "loads": loads})
+        return Reply.of({**outcomes[0].reply.fields(), "loads": loads, **naming(failed)})
 
     async def engine_metrics(self, request: AdminRequest) -> Reply:
-        outcomes = await survey(members(self._fleet), lambda worker: _read_metrics(request, worker))
-        good = [each for each in outcomes if each.reply.status < 300]  # One dead worker must not blank a dashboard.
-        return await _joined_metrics(good) if good else failure_of(outcomes) or Reply()
+        outcomes, failed = await self._ask_all(lambda worker: _read_metrics(request, worker))
+        return await _joined_metrics(outcomes) if outcomes else as_one(failed)
 
+    async def _ask_all(self, call: Callable[[Worker], Awaitable[Reply]]) -> tuple[list[Outcome], list[Outcome]]:
+        """The answers, and the failures. One dead worker must neither blank a report nor delay it."""
 
-async def _failure_of(outcomes: list[Outcome]) -> Reply | None:
-    """Judging an outcome parses its answer, which takes long for a large fleet."""
-    return failure_of([outcome async for outcome in paced(outcomes) if not outcome.ok])
+        async def unless_dead(worker: Worker) -> Reply:
+            if why := worker.reasons.get(Reason.DOWN) or worker.reasons.get(Reason.UNRESPONSIVE):
+                raise ConnectionError(why)
+            return await call(worker)
+
+        members(self._fleet)
+        workers = [each for each in self._fleet.workers.values() if each.process or Reason.DOWN in each.reasons]
+        outcomes = await survey(workers, unless_dead)
+        answers = [each for each in outcomes if each.reply.status < 300]
+        return answers, [each for each in outcomes if each.reply.status >= 300]
 
 
 def _encoded(document: object) -> orjson.Fragment:

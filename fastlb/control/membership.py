@@ -1,13 +1,17 @@
-"""Adding, listing and removing workers."""
+"""Adding, listing, cordoning and removing workers."""
 
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any
+from uuid import UUID
 
 import msgspec
 
+from ..fleet.records import Added
 from ..fleet.registry import Fleet
 from ..fleet.state import Reason
-from ..fleet.worker import Worker
+from ..fleet.worker import Worker, id_of
 from ..http.address import Address, bracketed
 from ..http.errors import HttpError
 from ..http.fetch import TEXT, Reply
@@ -16,6 +20,9 @@ from ..policies import ROLE_NAMES, ROLES_BY_WORD
 from .request import AdminRequest
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+REMOVED = "The worker was removed."  # This keeps `fastlb-up --join` from adding it again.
+_UNKNOWN = "No such worker: /workers lists their ids."
+_LEAVING = "it was removed, and finishes the requests that it runs"
 _BREAKER_STATES = ("closed", "open", "half_open")
 
 
@@ -24,6 +31,7 @@ class _NewWorker(msgspec.Struct):
     worker_type: str | None = None
     bootstrap_port: Port | None = None
     bootstrap_host: str | None = None
+    api_key: str | None = None
 
 
 class _Registration(msgspec.Struct):
@@ -34,11 +42,22 @@ class _Registration(msgspec.Struct):
 
 def worker_named(fleet: Fleet, name: str) -> Worker:
     """Find a member by its id or its URL."""
-    if found := next((worker for worker in fleet.workers.values() if worker.id == name.lower()), None):
-        return found
-    with suppress(ValueError, KeyError):
-        return fleet.workers[str(Address.parse(name))]
-    raise HttpError(404, "No such worker: /workers lists their ids.")
+    if worker := _find(fleet.workers.values(), name):
+        return worker
+    raise HttpError(404, _UNKNOWN)
+
+
+def _find(workers: Iterable[Worker], name: str) -> Worker | None:
+    id = _id_for(name)
+    return next((worker for worker in workers if worker.id == id), None)
+
+
+def _id_for(name: str) -> str:
+    with suppress(ValueError):
+        return str(UUID(name))
+    with suppress(ValueError):
+        return id_of(str(Address.parse(name)))
+    return ""
 
 
 class Membership:
@@ -47,11 +66,28 @@ class Membership:
 
     async def list_workers(self, request: AdminRequest) -> Reply:
         workers = [self._describe(worker) for worker in self._fleet.workers.values()]
-        stats = {f"{role}_count": len(self._fleet.lineup.workers(role)) for role in ROLE_NAMES}
+        serving = Counter(each["worker_type"] for each in workers if each["is_healthy"])  # Launchers wait on these.
+        stats = {f"{role}_count": serving[role] for role in ROLE_NAMES}
         return Reply.of({"workers": workers, "total": len(workers), "stats": stats})
 
     async def get_worker(self, request: AdminRequest) -> Reply:
-        return Reply.of(self._describe(worker_named(self._fleet, request.params["id"])))
+        fleet, name = self._fleet, request.params["id"]
+        if worker := _find(fleet.workers.values(), name):
+            return Reply.of(self._describe(worker))
+        if worker := _find((each for each in fleet.leaving if each.load), name):
+            return Reply.of(self._describe(worker) | {"is_healthy": False, "reason": _LEAVING})
+        raise HttpError(404, REMOVED if _id_for(name) in map(id_of, fleet.dismissed) else _UNKNOWN)
+
+    async def cordon_worker(self, request: AdminRequest) -> Reply:
+        return self._cordon(request, True)
+
+    async def uncordon_worker(self, request: AdminRequest) -> Reply:
+        return self._cordon(request, False)
+
+    def _cordon(self, request: AdminRequest, cordoned: bool) -> Reply:
+        worker = worker_named(self._fleet, request.params["id"])
+        self._fleet.cordon(worker, cordoned)
+        return Reply.of(self._describe(worker))
 
     async def add_worker(self, request: AdminRequest) -> Reply:
         new = request.read(_NewWorker)
@@ -103,11 +139,14 @@ class Membership:
         kind = new.worker_type or "regular"
         if word(kind) not in ROLES_BY_WORD:
             raise HttpError(400, f"The worker's type must be regular, prefill or decode, not {kind!r}.")
+        key = (new.api_key or "").strip()
+        if not key.isprintable():
+            raise HttpError(400, "api_key holds a line break or another control character.")
         try:
             host = (
                 new.bootstrap_host and Address.parse(f"http://{bracketed(new.bootstrap_host.strip().strip('[]'))}").host
             )
-            return await self._fleet.add(new.url, ROLES_BY_WORD[word(kind)], new.bootstrap_port, host)
+            return await self._fleet.add(new.url, Added(ROLES_BY_WORD[word(kind)], host, new.bootstrap_port, key))
         except ValueError as error:
             raise HttpError(400, str(error)) from None
 
@@ -116,7 +155,7 @@ class Membership:
             worker = worker_named(self._fleet, name)
         except HttpError:
             return name, "There is no such worker, so nothing was left to remove"
-        self._fleet.remove(worker)
+        self._fleet.dismiss(worker)
         return worker.id, "Removed; it finishes the requests that it runs"
 
     def _describe(self, worker: Worker) -> dict[str, Any]:
@@ -130,6 +169,7 @@ class Membership:
             "reason": standing.why,
             "load": worker.load,
             "bootstrap_port": worker.bootstrap_port,
+            "cordoned": Reason.CORDONED in worker.reasons,
             "fenced": standing.is_fenced,
             "weight_version": worker.process and self._fleet.ledger.reported(worker.process).version,
             "circuit_breaker": _BREAKER_STATES[breaker.circuit_state],

@@ -9,6 +9,7 @@ import msgspec
 
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.reader import UnfitError
+from ..fleet.records import Added
 from ..fleet.registry import Fleet
 from ..fleet.state import Reason
 from ..fleet.worker import Worker
@@ -16,6 +17,7 @@ from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..options import word
 from ..policies import Role
+from ..state import State
 from .fanout import Outcome, outcome_of
 from .membership import Port
 from .request import AdminRequest
@@ -37,8 +39,8 @@ class _Switch(msgspec.Struct):
 class Roles:
     """Switches one worker at a time. The worker gets no requests from the call's start until it has been read again."""
 
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
-        self._fleet, self._dispatcher = fleet, dispatcher
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, state: State) -> None:
+        self._fleet, self._dispatcher, self._state = fleet, dispatcher, state
         self._one_at_a_time = asyncio.Lock()
 
     async def switch_role(self, request: AdminRequest) -> Reply:
@@ -53,17 +55,18 @@ class Roles:
             worker = fleet.workers.get(stranger.url, stranger)
             worker.mark(Reason.SWITCHING, "it is switching roles")
             try:
-                outcome = await self._ask_worker(request, worker, role, switch)
-                if outcome.ok:
-                    await self._take_role(worker, role, switch.bootstrap_port)
-                elif not _changed_nothing(outcome):
-                    why = f"its role switch failed half way ({outcome.why}); restart or readmit it"
-                    worker.mark(Reason.ROLE_UNKNOWN, why)
+                async with self._state.switching(worker):
+                    outcome = await self._ask_worker(request, worker, role, switch)
+                    if outcome.ok:
+                        await self._take_role(worker, role, switch.bootstrap_port)
+                    elif not _changed_nothing(outcome):
+                        why = f"its role switch failed half way ({outcome.why}); restart or readmit it"
+                        worker.mark(Reason.ROLE_UNKNOWN, why)
             finally:
                 worker.mark(Reason.SWITCHING, None)
             if outcome.ok and worker is stranger:
                 try:
-                    await fleet.add(worker.url, role, switch.bootstrap_port)
+                    await fleet.add(worker.url, Added(role, None, switch.bootstrap_port, None))
                 except UnfitError as error:
                     raise HttpError(400, f"It switched, but cannot join: {error}") from None
         if outcome.error is not None or not outcome.reply.fields():

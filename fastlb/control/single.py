@@ -6,13 +6,14 @@ from itertools import count
 
 import msgspec
 
+from ..dispatch.news import News
 from ..dispatch.placement import needs_plain_worker
 from ..fleet.registry import Fleet
 from ..fleet.worker import Endpoint, Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..protocol import routes
-from .fanout import QUICK_SECS, as_one, fan_out, members, outcome_of
+from .fanout import QUICK_SECS, as_one, fan_out, fan_out_together, members, outcome_of
 from .info import read_info, redacted
 from .membership import worker_named
 from .request import AdminRequest
@@ -20,6 +21,7 @@ from .suspension import Suspensions
 from .weights import UPDATE_PATHS, Weights
 
 _TRIES = 3
+_LIST_SECS = 2  # Once one worker has listed its models, the others get this much longer.
 
 
 class _Session(msgspec.Struct):
@@ -27,8 +29,8 @@ class _Session(msgspec.Struct):
 
 
 class Single:
-    def __init__(self, fleet: Fleet, weights: Weights, suspensions: Suspensions) -> None:
-        self._fleet, self._weights = fleet, weights
+    def __init__(self, fleet: Fleet, weights: Weights, suspensions: Suspensions, news: News) -> None:
+        self._fleet, self._weights, self._news = fleet, weights, news
         self._suspending = {
             "/pause_generation": suspensions.pause,
             "/continue_generation": suspensions.unpause,
@@ -39,6 +41,20 @@ class Single:
 
     async def any_worker(self, request: AdminRequest) -> Reply:
         return await self._first_answer(request.forward if request.handler.route.access == "admin" else request.ask)
+
+    async def models(self, request: AdminRequest) -> Reply:
+        """Workers differ in their adapters, so the list is the union of theirs, and any of them may know a name."""
+        workers = [worker for worker in self._fleet.workers.values() if self._fleet.standing(worker).grade]
+        outcomes = await fan_out_together(workers, request.ask, lambda each, _: None if each.error else _LIST_SECS)
+        replies = list({each.reply.body: each.reply for each in outcomes if each.reply.status == 200}.values())
+        if not replies:
+            return await self.any_worker(request)
+        if request.params or len(replies) == 1:
+            return replies[0]
+        cards: dict[object, object] = {}
+        for card in (card for reply in replies for card in reply.fields().get("data") or ()):
+            cards.setdefault(card.get("id"), card)
+        return Reply.of(replies[0].fields() | {"data": list(cards.values())})
 
     async def model_info(self, request: AdminRequest) -> Reply:
         reply = await self._first_answer(lambda worker: read_info(request, worker, b"model_info"), rotate=False)
@@ -107,9 +123,10 @@ class Single:
                 return await self._suspending[found[0].path](request, worker)
         reply = await _answer(worker, request.forward(worker, access=found[0].access if found else "admin"))
         if reply.status == 200 and path.rstrip("/").endswith("server_info"):
-            return Reply.of(redacted(self._fleet, reply))
+            return Reply.of(redacted(self._fleet, worker, reply))
         if reply.status == 200 and path == "/flush_cache":
             worker.lose_cache()
+            self._news.cache_flushed(worker)
         if found and found[0].handler in ("switch_role", "update_version", "load_adapter", "unload_adapter"):
             await self._fleet.look_at(worker)
         return reply

@@ -6,7 +6,7 @@ from time import monotonic
 import msgspec
 
 from ..dispatch.dispatcher import Dispatcher
-from ..fleet.gate import MEMORY_TAGS, PAUSE, Gate
+from ..fleet.gate import DRAIN, MEMORY_TAGS, PAUSE, Gate
 from ..fleet.registry import Fleet
 from ..fleet.state import Reason
 from ..fleet.worker import Worker
@@ -60,7 +60,7 @@ class Suspensions:
 
     async def release_memory(self, request: AdminRequest, named: Worker | None = None) -> Reply:
         tags, scope = frozenset(request.read(_Memory).tags or MEMORY_TAGS), self._scope(named)
-        draining = frozenset((f"drain {id(request)}",))
+        draining = frozenset((f"{DRAIN}{id(request)}",))
         scope.suspend(draining)
         try:
             await self._aborts.drain(named)  # This must not hold the lock, since a pause may be what ends the wait.

@@ -6,6 +6,12 @@ from time import monotonic
 
 PAUSE = "pause"  # This stands beside SGLang's memory tags, as one more part of a worker that can be suspended.
 MEMORY_TAGS = frozenset(("kv_cache", "weights", "cuda_graph"))
+DRAIN = "drain "  # A part whose name starts so is suspended only while one call waits for running requests.
+
+
+def lasting(suspended: set[str]) -> frozenset[str]:
+    """The parts that stay suspended until a call brings them back."""
+    return frozenset(part for part in suspended if not part.startswith(DRAIN))
 
 
 def awaited_calls(suspended: set[str]) -> str:

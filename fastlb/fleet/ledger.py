@@ -1,7 +1,7 @@
 """Which weights each engine process holds, and so which processes are fenced. This module does no I/O."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +10,18 @@ _OURS = "fastlb-"  # The router's own labels start with this.
 PARTIAL = _OURS + "partial"  # The router puts this label on a worker whose weights must not serve.
 _UNSURE = _OURS + "unsure"  # The ledger notes this as the label of a worker whose reply it did not get.
 _MAX_DEPARTED = 4096
+_MADE_UP = "made-up-"
+
+Serial = float | str  # This tells the processes at one URL apart.
+
+
+def made_up_serial() -> Serial:
+    """For an engine that gives no proof of which process it is. No other router will know the process by this."""
+    return _MADE_UP + secrets.token_hex(6)
+
+
+def is_made_up(serial: Serial) -> bool:
+    return str(serial).startswith(_MADE_UP)
 
 
 class Label(NamedTuple):
@@ -33,7 +45,7 @@ class Process(NamedTuple):
     """One run of an engine. A restart makes a new process at the same URL."""
 
     url: str
-    serial: object
+    serial: Serial
     launch: Label
     started: float
 
@@ -79,6 +91,26 @@ class _Holding:
         return self.relayed or self.label != self.process.launch
 
 
+class SavedHolding(NamedTuple):
+    """The lasting fields of a `_Holding`, in its order. This is a stored format, with all that it holds."""
+
+    process: Process
+    reported: Label
+    label: Label
+    weights: Label
+    fault: Fence | None
+    staged: Label | None
+    stale: frozenset[str | None]
+    relayed: bool
+    member: bool
+
+
+class SavedLedger(NamedTuple):
+    updates: int
+    holdings: tuple[SavedHolding, ...]
+    latest: SavedHolding | None
+
+
 @dataclass(eq=False)
 class Sync:
     """One update through the router, from its first call to its last. Only the ledger changes this record."""
@@ -104,7 +136,7 @@ class Ledger:
         self.clock = 0  # This advances with each change that the router makes, so that older readings can be dropped.
         self._holdings: dict[str, _Holding] = {}  # Each URL has the record of its latest process.
         self._syncs: set[Sync] = set()
-        self._trained: set[str] = set()  # These tensors were sent since the last load from disk.
+        self.trained: set[str] = set()  # These tensors were sent since the last load from disk.
         self._latest: _Holding | None = None  # This process took the last update that the router relayed.
         self._changed = changed
 
@@ -139,6 +171,10 @@ class Ledger:
     def is_changing(self, process: Process) -> bool:
         """Whether the process holds part of an update that has not ended."""
         return any(process in sync.touched for sync in self._syncs)
+
+    @property
+    def is_syncing(self) -> bool:
+        return bool(self._syncs)
 
     def unproven(self) -> Iterator[tuple[Process, list[Process]]]:
         """Each fenced process that may have taken the same update as serving ones, with no version to show it.
@@ -178,13 +214,13 @@ class Ledger:
     def _twin_weights(self, label: Label) -> Label | None:
         return next((peer.weights for peer in self._serving() if peer.label == label), None)
 
-    def leave(self, process: Process) -> None:
+    def leave(self, url: str) -> None:
         """A worker was removed. Its record stays, so that leaving and joining again lifts no fence."""
-        if holding := self._find(process):
+        if holding := self._holdings.get(url):
             holding.member = False
-            departed = [url for url, each in self._holdings.items() if not each.member]
-            for url in departed[:-_MAX_DEPARTED]:
-                del self._holdings[url]
+            departed = [each for each in self._holdings.values() if not each.member]
+            for each in departed[:-_MAX_DEPARTED]:
+                del self._holdings[each.process.url]
 
     def observe(self, process: Process, label: Label, asked_at: int) -> bool:
         """Take a label that was asked for when `clock` was `asked_at`. Returns whether it shows a direct update."""
@@ -265,7 +301,7 @@ class Ledger:
         for process, (result, version) in results.items():
             if result != "refused":
                 sync.touched.add(process)
-                self._trained.update(tensors)
+                self.trained.update(tensors)
             if result == "took" and (holding := self._find(process)):
                 self._report(holding, _combined(holding.reported, Label(version, label.path)))
             elif result == "unsure" and version is not None and (holding := self._find(process)):
@@ -307,7 +343,7 @@ class Ledger:
 
     def _can_lead(self, holding: _Holding, tensors: set[str], label: Label) -> bool:
         """A fenced process still lacks every tensor that it missed and that this sync does not send again."""
-        return holding.fault is None or label.path is not None or tensors >= self._trained
+        return holding.fault is None or label.path is not None or tensors >= self.trained
 
     def _kept_version(self, whole: list[_Holding]) -> str | None:
         """As on one server, an update with no version keeps the trainer's last one, where that can mislead nobody.
@@ -327,7 +363,7 @@ class Ledger:
         self.updates += 1
         self._latest = whole[0]
         if sync.label.path is not None:
-            self._trained.clear()
+            self.trained.clear()
         for holding in self._holdings.values():
             if holding in whole:
                 label = holding.reported._replace(version=holding.reported.version and version)
@@ -342,6 +378,38 @@ class Ledger:
                 twin = next((peer for peer in self._serving() if peer.label.version == staged.version), None)
                 if twin is not None:
                     self._follow(holding, twin)
+
+    # From one router to another
+
+    def save(self) -> SavedLedger:
+        """The ledger as it would be if the open syncs were abandoned, as they are if this router dies."""
+
+        def saved(each: _Holding) -> SavedHolding:
+            fault, staged = (_PARTIAL, None) if self.is_changing(each.process) else (each.fault, each.staged)
+            labels = each.reported, each.label, each.weights
+            return SavedHolding(each.process, *labels, fault, staged, frozenset(each.stale), each.relayed, each.member)
+
+        holdings = tuple(map(saved, self._holdings.values()))
+        return SavedLedger(self.updates, holdings, saved(self._latest) if self._latest else None)
+
+    def restore(self, saved: SavedLedger, trained: Iterable[str], members: Container[str]) -> None:
+        """Take another router's ledger. The processes that only this one knows join it anew."""
+
+        def restored(each: SavedHolding) -> _Holding:
+            is_member = each.member and each.process.url in members
+            return _Holding(*each[:6], set(each.stale), each.relayed, is_member, self.clock)
+
+        self.clock += 1
+        ours = self._holdings
+        self._holdings = ours | {each.process.url: restored(each) for each in saved.holdings}
+        self._latest = saved.latest and (self._find(saved.latest.process) or restored(saved.latest))
+        self.updates, self.trained = saved.updates, set(trained)
+        for own in [each for each in ours.values() if each.member]:
+            if (holding := self._find(own.process)) and holding is not own:
+                holding.member, holding.process = True, own.process
+            else:
+                self.join(own.process, own.reported)
+        self._changed()
 
     # Records
 

@@ -54,6 +54,7 @@ class Monitor:
 
     def stop(self) -> "asyncio.Future[tuple[None, None]]":
         self._stopped = True
+        self.looked.set()
         self._task.cancel()
         self._task.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._health.stop()

@@ -12,7 +12,7 @@ from ..args import RouterArgs
 from ..policies import ROLE_NAMES
 from .adapters import Adapters
 from .info import ServerInfo
-from .ledger import DEFAULT, Label, Ledger, Process
+from .ledger import DEFAULT, Label, Ledger, Process, made_up_serial
 from .restarts import Restarts
 from .state import Reason
 from .worker import Worker
@@ -137,7 +137,7 @@ class Reader:
         worker, now = self._worker, time.time()
         started = info.started or (self._epoch if now - self._epoch < _FIRST_SECS else now)
         launch = Label(label.version and (info.launch.version or DEFAULT), info.launch.path or label.path)
-        process = Process(worker.url, info.started or info.startup_times or object(), launch, started)
+        process = Process(worker.url, info.started or info.startup_times or made_up_serial(), launch, started)
         if info.tokenizers > 1 and label.version is None:
             log.warning("%s has several tokenizer processes, so its direct weight updates cannot be seen", worker.url)
         self._ledger.join(process, label)

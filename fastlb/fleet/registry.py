@@ -15,11 +15,12 @@ from .adapters import Adapters
 from .connect import Connector
 from .gate import Gate
 from .health import HealthCheck
-from .homes import Homes, key_of
+from .homes import Home, Homes, key_of
 from .ledger import Ledger
 from .lineup import Lineup, Standing, line_up
 from .monitor import Monitor
 from .reader import Reader, UnfitError
+from .records import Added, Condition, Cordoned, Records, Removed, StaleAdapters
 from .restarts import Restarts
 from .search import Search
 from .state import PASSING, Reason
@@ -45,7 +46,7 @@ class Watcher(Protocol):
 
 
 class Fleet:
-    """The members, each with its monitor, and what they share: the ledger, the gate and the adapters.
+    """The members, each with its monitor, and what they share: the ledger, the gate, the records and homes.
 
     Every change to any of these ends in `changed`, which drops the lineup. So `lineup` is never out of date, and a
     burst of changes costs one rebuild. A removed worker stays in `leaving` until its last request has ended.
@@ -57,9 +58,11 @@ class Fleet:
         self.leaving: set[Worker] = set()
         self.ledger = Ledger(self.changed)
         self.gate = Gate(self.changed)
-        self.adapters = Adapters()
+        self.records = Records()
+        self.adapters = Adapters(self.records, args)
         self.homes = Homes()
         self.health_checks: Counter[tuple[Role, bool]] = Counter()  # This counts the verdicts of probes, by role.
+        self.revision = 0  # This grows with every change.
         self._restarts = Restarts()
         self._connector = Connector(args)
         self._monitors: dict[Worker, Monitor] = {}
@@ -76,6 +79,7 @@ class Fleet:
         self._watcher = watcher
 
     def changed(self) -> None:
+        self.revision += 1
         self._is_current = False
         if self._watcher is not None:
             self._watcher.fleet_changed()
@@ -83,6 +87,10 @@ class Fleet:
     def cache_lost(self, worker: Worker) -> None:
         if self._watcher is not None:
             self._watcher.cache_lost(worker)
+
+    def begun(self, worker: Worker, is_first: bool) -> None:
+        if (condition := self.records.get(Condition, worker.url)) and not worker.assume(condition, on_trust=is_first):
+            self.records.delete(worker.url, Condition)
 
     @property
     def lineup(self) -> Lineup:
@@ -121,6 +129,7 @@ class Fleet:
     def enrol(self, worker: Worker) -> Monitor:
         """Make it a member, which serves as soon as it has been read."""
         self.workers[worker.url] = worker
+        worker.cordon(self.records.get(Cordoned, worker.url) is not None)
         reader = Reader(
             worker, self.args, self.ledger, self.adapters, self._restarts, self._started, self._fetch_some_labels
         )
@@ -133,23 +142,56 @@ class Fleet:
         self.changed()
         return monitor
 
-    async def add(
-        self, url: str, role: Role, bootstrap_port: int | None = None, bootstrap_host: str | None = None
-    ) -> Worker:
+    async def add(self, url: str, given: Added) -> Worker:
         """Enrol a worker unless it is a member, and read it if it is up. Raises ValueError, or its UnfitError."""
-        worker = self.create(url, role)
+        worker = self.create(url, given.role)
         member = self.workers.get(worker.url, worker)
-        if role not in (member.role, member.listed_role):
+        if given.role not in (member.role, member.listed_role):
             raise UnfitError(f"{member.url} is already a {member.role} worker; remove it first")
-        member.give_bootstrap(bootstrap_host, bootstrap_port)
+        earlier_key = member.api_key
+        member.give_key(given.api_key or earlier_key)
+        member.give_bootstrap(given.bootstrap_host, given.bootstrap_port)
         if member is worker:
+            self.adapters.doubt(worker)
             self.enrol(worker)
         await self.look_at(member)
         if why := self.standing(member).reasons.get(Reason.UNFIT):
             if member is worker:
                 self.remove(worker)
+                self.records.delete(worker.url, StaleAdapters)
+            elif member.api_key != earlier_key:
+                member.give_key(earlier_key)
+                await self.look_at(member)
             raise UnfitError(f"{member.url} cannot join: {why}")
+        if self.workers.get(member.url) is member:
+            self.records.delete(member.url, Removed)
+            self.records.put(
+                member.url, Added(member.listed_role, member.given_host, member.given_port, member.api_key)
+            )
         return member
+
+    def cordon(self, worker: Worker, cordoned: bool) -> None:
+        worker.cordon(cordoned)
+        if cordoned:
+            self.records.put(worker.url, Cordoned())
+        else:
+            self.records.delete(worker.url, Cordoned)
+
+    def dismiss(self, worker: Worker) -> None:
+        """Remove a worker on an admin's word, which outweighs the command line and pod discovery."""
+        args, url = self.args, worker.url
+        self.remove(worker)
+        self._forget(url)
+        if url in (*dict(args.prefill_urls), *args.decode_urls, *args.worker_urls) or url in self._discovered:
+            self.records.put(url, Removed())
+
+    @property
+    def dismissed(self) -> list[str]:
+        """The URLs of the workers that admins have lately removed."""
+        return [*self.records.all(Removed), *self.records.deleted(Added)]
+
+    def _forget(self, url: str) -> None:
+        self.records.delete(url, Added, Removed, Cordoned, Condition, StaleAdapters)
 
     def remove(self, worker: Worker) -> None:
         """The worker finishes what it runs."""
@@ -157,8 +199,7 @@ class Fleet:
             del self.workers[worker.url]
             self._monitors.pop(worker).stop()
             self.leaving.add(worker)
-            if worker.process is not None:
-                self.ledger.leave(worker.process)
+            self.ledger.leave(worker.url)
             worker.lose_cache()
             self.changed()
             if Reason.UNRESPONSIVE in worker.reasons or Reason.UNHEALTHY in worker.reasons:
@@ -171,10 +212,12 @@ class Fleet:
             if url not in wanted or wanted[url][:2] != pod[:2]:
                 del self._discovered[url]
                 self.remove(worker)
+                self._forget(url)  # Another pod may get its address.
         for url, pod in wanted.items():
             if url not in self._discovered and url not in self.workers:
                 self._discovered[url] = pod, self.create(url, pod.role, pod.bootstrap_port)
-                self.enrol(self._discovered[url][1])
+                if self.records.get(Removed, url) is None:
+                    self.enrol(self._discovered[url][1])
             if url in self._discovered:
                 self._follow_readiness(self._discovered[url][1], pod.ready)
 
@@ -191,12 +234,17 @@ class Fleet:
 
     # Asking the members
 
+    async def first_reading(self) -> None:
+        """Wait until each member has been read once, or has failed to answer."""
+        for monitor in list(self._monitors.values()):
+            await monitor.looked.wait()
+
     async def look_at(self, worker: Worker) -> None:
         """Read a member afresh."""
         if monitor := self._monitors.get(worker):
             await monitor.look()
-            if worker.url not in self.workers and worker.process is not None:  # It was removed in the meantime.
-                self.ledger.leave(worker.process)
+            if worker.url not in self.workers:  # It was removed in the meantime.
+                self.ledger.leave(worker.url)
 
     async def fetch_label(self, worker: Worker) -> bool:
         """Ask a member for its label. Returns whether the ledger now has it."""
@@ -241,7 +289,10 @@ class Fleet:
 
     def pinned(self, name: str) -> Endpoint | None:
         home = self.homes.find(key_of(name))
-        if home is None or (worker := self.workers.get(home.url or "")) is None:
+        return None if home is None else self.endpoint_at(home)
+
+    def endpoint_at(self, home: Home) -> Endpoint | None:
+        if (worker := self.workers.get(home.url or "")) is None:
             return None
         return next((each for each in worker.endpoints if each.rank == home.rank), worker.endpoints[0])
 

@@ -18,9 +18,10 @@ from ..policies import Role, Target
 from ..protocol.routes import Access
 from .breaker import CLOSED, HALF_OPEN, OPEN, Breaker, Record
 from .connect import Dialer, ip_of, is_loopback
-from .gate import awaited_calls
+from .gate import awaited_calls, lasting
 from .info import ServerInfo
-from .ledger import Process
+from .ledger import Process, is_made_up
+from .records import Condition
 from .state import Reason, Reasons
 
 log = logging.getLogger("fastlb.fleet")
@@ -29,11 +30,16 @@ ASK_SECS = 5.0  # A route that does not touch the scheduler answers within this 
 _UNLOGGED: Final = (Reason.RECHECKING, Reason.SWITCHING)
 
 
+def id_of(url: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, url))
+
+
 class Owner(Protocol):
     """Hears of every change to a worker."""
 
     def changed(self) -> None: ...
     def cache_lost(self, worker: "Worker") -> None: ...
+    def begun(self, worker: "Worker", is_first: bool) -> None: ...
 
 
 class Endpoint:
@@ -69,7 +75,7 @@ class Worker:
     def __init__(self, address: Address, role: Role, dialer: Dialer, args: RouterArgs, owner: Owner) -> None:
         self.address = address
         self.url = str(address)
-        self.id = str(uuid.uuid5(uuid.NAMESPACE_URL, self.url))
+        self.id = id_of(self.url)
         self.role = role
         self.listed_role = role  # A role switch leaves this as it is.
         self.reasons: Reasons = {Reason.DOWN: "it has not answered yet"}
@@ -106,8 +112,8 @@ class Worker:
         self.bootstrap_edits = b""
         self.is_named_locally = False  # Its bootstrap host means this machine, though it listens on every address.
         self.has_predecessor = False  # Another prefill process has served from its bootstrap address.
-        self._given_host: str | None = None
-        self._given_port: int | None = None
+        self.given_host: str | None = None
+        self.given_port: int | None = None
         self._outputs = 0
         self._args = args
         self._owner = owner
@@ -140,12 +146,41 @@ class Worker:
         self.wanted.set()
 
     def begin(self, process: Process) -> None:
+        is_first = self.process is None
         self.process, self.loaded, self.suspended = process, {}, set()
         self.lose_cache()
         self.record = Record(self._args, self._owner.changed)
         self.breaker.close()
         for reason in (Reason.UNHEALTHY, Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL, Reason.SUSPENDED, Reason.RESTARTED):
             self.mark(reason, None)
+        self._owner.begun(self, is_first)
+
+    def cordon(self, cordoned: bool) -> None:
+        self.mark(Reason.CORDONED, "it is cordoned" if cordoned else None)
+
+    @property
+    def condition(self) -> Condition | None:
+        if self.process is None:
+            return None
+        marks = self.reasons.get(Reason.REFUSED_CALL), self.reasons.get(Reason.ROLE_UNKNOWN)
+        return Condition(self.process.serial, self.role, self.given_port, lasting(self.suspended), *marks)
+
+    def assume(self, condition: Condition, on_trust: bool) -> bool:
+        """Take a condition, but for its role, if it is that of this process. Returns whether it is.
+
+        Where the engine gives no proof either way, it is taken `on_trust`.
+        """
+        if self.process is None:
+            return False
+        serial = self.process.serial
+        if serial != condition.serial and not (on_trust and is_made_up(serial) and is_made_up(condition.serial)):
+            return False
+        self.suspended = self.suspended - lasting(self.suspended) | condition.suspended
+        self._explain_suspension()
+        self.mark(Reason.REFUSED_CALL, condition.refused_call)
+        self.mark(Reason.ROLE_UNKNOWN, condition.role_unknown)
+        self.give_bootstrap(None, condition.bootstrap_port)
+        return True
 
     def suspend(self, parts: frozenset[str]) -> None:
         self.suspended |= parts
@@ -200,6 +235,7 @@ class Worker:
     def sweep(self, now: float) -> None:
         self.pool.sweep(now)
         self.probes.sweep(now)
+        self.control.sweep(now)
         if self.pool.outputs != self._outputs:
             self._outputs, self.heard_at = self.pool.outputs, now
             if self.breaker.reason is Reason.SILENT:
@@ -236,17 +272,17 @@ class Worker:
         self._derive()
 
     def give_bootstrap(self, host: str | None, port: int | None) -> None:
-        self._given_host, self._given_port = host or self._given_host, port or self._given_port
+        self.given_host, self.given_port = host or self.given_host, port or self.given_port
         self._derive()
 
     @property
     def bootstrap_port(self) -> int | None:
-        return (self._given_port or self.info.bootstrap_port) if self.role == "prefill" else None
+        return (self.given_port or self.info.bootstrap_port) if self.role == "prefill" else None
 
     def _find_bootstrap_host(self) -> str:
         """Where decode workers find it. A name gives way to an address, since it may stand for several machines."""
-        if self._given_host or ip_of(self.address.host):
-            return self._given_host or self.address.host
+        if self.given_host or ip_of(self.address.host):
+            return self.given_host or self.address.host
         for host in (self.info.host, self.dialer.ip):
             if (ip := ip_of(host)) and not (ip.is_loopback or ip.is_unspecified):
                 return host
@@ -258,7 +294,10 @@ class Worker:
 
     def _derive(self) -> None:
         ranks: list[int | None] = [None]
-        if self._args.dp_aware and self.info.ranks > 1:
+        by_rank = self._args.dp_aware
+        if by_rank is None:
+            by_rank = self.info.takes_ranks and self.address.scheme != "grpc"
+        if by_rank and self.info.ranks > 1:
             ranks = list(range(self.info.ranks))
         known = {endpoint.rank: endpoint for endpoint in self.endpoints}
         self.endpoints = [known.get(rank) or Endpoint(self, rank) for rank in ranks]
@@ -267,7 +306,7 @@ class Worker:
         host, listens = self._find_bootstrap_host(), ip_of(self.info.host)
         self.bootstrap_host = host
         self.bootstrap_edits = self.bootstrap_edits_at(host)
-        self.is_named_locally = bool(is_loopback(host) and not self._given_host and listens and listens.is_unspecified)
+        self.is_named_locally = bool(is_loopback(host) and not self.given_host and listens and listens.is_unspecified)
         self._owner.changed()
 
     # Calls

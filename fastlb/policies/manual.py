@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from random import choice
 from time import monotonic
+from typing import Protocol
 
 from xxhash import xxh3_64_intdigest
 
@@ -14,11 +15,18 @@ MAX_KEYS = 100_000
 EXPIRIES_PER_CHOICE = 4  # A few expiries at a time outpace new keys, and never stall the loop after a long lull.
 
 
+class SharedPins(Protocol):
+    """The pins of all replicas, and those from before a restart."""
+
+    def find(self, key: int) -> Target | None: ...
+    def note(self, key: int, target: Target) -> None: ...
+
+
 class Manual(Policy):
     """Requests with one routing key stay on one worker, and move only when that worker cannot be chosen.
 
-    The policy pins each new key to a worker by the assignment mode. The pins live in this router's memory alone. It
-    keeps at most MAX_KEYS of them and drops idle ones; `_keys_on` always counts the pins of each worker.
+    The policy pins each new key to a worker by the assignment mode. It keeps at most MAX_KEYS pins and drops idle ones;
+    `_keys_on` always counts the pins of each worker. A shared pin outweighs this router's own.
     """
 
     def __init__(self, options: PolicyOptions, clock: Callable[[], float] = monotonic) -> None:
@@ -32,6 +40,10 @@ class Manual(Policy):
         self._targets: Sequence[Target] = ()
         self._offered: frozenset[Target] = frozenset()
         self._turn = 0
+        self._shared: SharedPins | None = None
+
+    def share(self, shared: SharedPins) -> None:
+        self._shared = shared
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
         if not prompt.routing_key:
@@ -42,7 +54,9 @@ class Manual(Policy):
         self._expire(now)
         key = xxh3_64_intdigest(prompt.routing_key)  # Once hashed, a long key takes no more room than a short one.
         pin = self._pins.get(key)
-        if pin and pin[0] in self._offered and now - pin[1] <= self._max_idle:
+        shared = self._shared.find(key) if self._shared else None
+        shared = shared if shared in self._offered else None
+        if pin and pin[0] in self._offered and now - pin[1] <= self._max_idle and shared in (None, pin[0]):
             target = pin[0]
             self._pins.move_to_end(key)
         else:
@@ -50,9 +64,11 @@ class Manual(Policy):
                 self._unpin(key)
             elif len(self._pins) >= MAX_KEYS:
                 self._unpin(next(iter(self._pins)))
-            target = self._assign(targets, by_keys=self._mode == "min_group")
+            target = shared or self._assign(targets, by_keys=self._mode == "min_group")
             self._keys_on[target] += 1
         self._pins[key] = target, now
+        if self._shared:
+            self._shared.note(key, target)
         return target
 
     def _assign(self, targets: Sequence[Target], by_keys: bool) -> Target:

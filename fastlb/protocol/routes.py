@@ -60,7 +60,7 @@ _TABLE: list[tuple[str, Access, str, DialectName, str]] = [
     ("POST",        "normal",   "any_worker",      "openai",      "/tokenize /v1/tokenize /detokenize /v1/detokenize"),
     ("POST",        "normal",   "any_worker",      "messages",    "/v1/messages/count_tokens"),
     ("POST",        "normal",   "any_worker",      "sglang",      "/parse_function_call /separate_reasoning /api/show"),
-    ("GET",         "normal",   "any_worker",      "openai",      "/v1/models /v1/models/{path}"),
+    ("GET",         "normal",   "models",          "openai",      "/v1/models /v1/models/{path}"),
     ("GET",         "normal",   "any_worker",      "sglang",      "/ /api/tags /openapi.json /docs /redoc"
                                                                   " /get_hicache_l3_cache_layout"),
     ("GET",         "optional", "any_worker",      "sglang",      "/list_external_corpora"),
@@ -83,6 +83,8 @@ _TABLE: list[tuple[str, Access, str, DialectName, str]] = [
     ("GET",         "optional", "get_worker",      "sglang",      "/workers/{id}"),
     ("DELETE",      "admin",    "remove_worker",   "sglang",      "/workers/{id}"),
     ("POST",        "admin",    "readmit_worker",  "sglang",      "/workers/{id}/readmit"),
+    ("POST",        "admin",    "cordon_worker",   "sglang",      "/workers/{id}/cordon"),
+    ("POST",        "admin",    "uncordon_worker", "sglang",      "/workers/{id}/uncordon"),
     ("GET POST PUT DELETE", "admin", "named_worker", "sglang",    "/workers/{id}/{path}"),
     ("GET",         "optional", "list_urls",       "sglang",      "/list_workers"),
     ("POST",        "admin",    "add_url",         "sglang",      "/add_worker"),

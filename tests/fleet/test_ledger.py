@@ -59,7 +59,7 @@ class World:
 
     def rejoin(self):
         engine = self.some()
-        self.ledger.leave(engine.process)
+        self.ledger.leave(engine.process.url)
         self.ledger.join(engine.process, engine.label)
 
     def update_directly(self):

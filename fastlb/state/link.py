@@ -1,0 +1,220 @@
+"""Keeping one router and its store in step."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from itertools import islice
+from time import monotonic
+from typing import Protocol
+
+from ..fleet.homes import Home, Homes
+from ..fleet.records import Key, Records
+from . import codec
+from .store import LIVE_SECS, Batch, RefusedError, Row, Store, StoreError
+
+log = logging.getLogger("fastlb.state")
+
+BEAT_SECS = 1.0
+BATCH_SECS = 0.01  # Homes, and news, leave at most this often.
+_RETRY_SECS = 0.25
+_CHUNK = 2000  # One turn of the loop handles this many homes.
+
+
+class Owner(Protocol):
+    def records_changed(self, keys: list[Key], just_now: bool) -> None:
+        """Other routers have changed these, `just_now` or while this one was not listening."""
+
+    def beaten(self) -> None:
+        """The link has counted the replicas, or has lost the store."""
+
+    def published(self, replica: str, news: bytes) -> None: ...
+
+    async def broadcast(self) -> None:
+        """Publish this router's news until cancelled."""
+
+
+class Link:
+    """Saves what this router changes, merges what others save, and knows which of them live.
+
+    Each connection starts by merging both ways, and the later entry wins. So it makes no difference whether the store
+    was away, has lost everything or is back with an old copy. Only `flush` and `beat` wait for the store.
+    """
+
+    def __init__(self, store: Store, records: Records, homes: Homes, owner: Owner) -> None:
+        self.store = store
+        self.others: set[str] = set()  # These replicas live, or did when the store was last heard.
+        self.up_since: float | None = None
+        self.unsaved: set[Key] = set()
+        self._records, self._homes, self._owner = records, homes, owner
+        self._unsaved_homes: dict[int, Home] = {}
+        self._expected: set[str] = set()  # These lived before the store went away, and may not have found it again.
+        self._problem = ""
+        self._saving, self._beating = asyncio.Lock(), asyncio.Lock()
+        self._has_unsaved, self._should_beat = asyncio.Event(), asyncio.Event()
+        records.watch(self._written)
+        homes.watch(self._settled)
+
+    async def open(self) -> None:
+        """Raises RefusedError. A store that is only away is left to `run`."""
+        try:
+            await self._connect()
+        except RefusedError:
+            raise
+        except StoreError as error:
+            await self._lose(error)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                if self.up_since is None:
+                    await asyncio.sleep(_RETRY_SECS)
+                    await self._connect()
+                await self._serve()
+            except Exception as error:  # Whatever went wrong, a new connection makes up for it.
+                await self._lose(error)
+
+    async def close(self) -> None:
+        with suppress(StoreError):
+            while self.unsaved or self._unsaved_homes:
+                await self._save(_CHUNK)
+        await self.store.close()
+
+    async def _connect(self) -> None:
+        await self.store.connect(self)
+        await self._count_replicas()  # A replica that starts an update from now on sees this one.
+        stored = await self.store.load()
+        homes_since: dict[int, float] = {}
+        for at in range(0, len(stored.homes), _CHUNK):
+            homes = codec.homes_in(stored.homes[at : at + _CHUNK])
+            homes_since.update((home.key, home.since) for home in homes)
+            self._homes.merge(homes)
+            await asyncio.sleep(0)
+        self._merge(stored.rows, just_now=False)
+        # The store also drops the deletions that are too old for a router to remember.
+        rows = {codec.key_in(row): row for row in stored.rows}
+        changes = [row._replace(value=b"") for key, row in rows.items() if self._records.entry(key) is None]
+        for key, entry in self._records.entries():
+            if key not in rows or entry.stamp > rows[key].stamp:
+                changes.append(codec.row_of(key, entry))
+        if changes:
+            await self.store.save(Batch(changes, []))
+        self.up_since, ours = monotonic(), list(self._homes.by_key.values())
+        for at in range(0, len(ours), _CHUNK):
+            for home in ours[at : at + _CHUNK]:
+                if home.since > homes_since.get(home.key, 0):
+                    self._settled(home)
+            await asyncio.sleep(0)
+        log.info("The state in %s is %s", self.store.name, "back" if self._problem else "loaded")
+        self._problem = ""
+        self._owner.beaten()
+
+    async def _serve(self) -> None:
+        jobs = self.store.listen(), self._keep_beating(), self._keep_saving(), self._owner.broadcast()
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _lose(self, error: Exception) -> None:
+        problem = str(error) or type(error).__name__
+        if not self._problem or (isinstance(error, RefusedError) and problem != self._problem):
+            message = "The state in %s is away, so the router serves from what it knows: %s"
+            log.warning(message, self.store.name, problem, exc_info=not isinstance(error, StoreError))
+        self.up_since, self._problem, self._expected = None, problem, self.others
+        self._unsaved_homes.clear()
+        self._owner.beaten()
+        await self.store.disconnect()
+
+    def _check_up(self) -> None:
+        if self.up_since is None:
+            raise StoreError(self._problem)
+
+    # Who lives
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every replica has had time to find the store."""
+        return self.up_since is not None and monotonic() - self.up_since > LIVE_SECS
+
+    async def beat(self) -> None:
+        """Bring `others` up to date. Raises StoreError."""
+        self._check_up()
+        await self._count_replicas()
+        self._owner.beaten()
+
+    async def _count_replicas(self) -> None:
+        async with self._beating:
+            others = await self.store.beat()
+        self._expected = set() if self.is_settled else self._expected - others
+        if (others := others | self._expected) != self.others:
+            log.info("Other routers that share the state: %d", len(others))
+        self.others = others
+
+    async def _keep_beating(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(BEAT_SECS):
+                    await self._should_beat.wait()
+            self._should_beat.clear()
+            await self.beat()
+
+    def replicas_changed(self) -> None:
+        self._should_beat.set()
+
+    # From this router to the store
+
+    def _written(self, key: Key) -> None:
+        self.unsaved.add(key)
+        self._has_unsaved.set()
+
+    def _settled(self, home: Home) -> None:
+        if self.up_since is not None:  # Otherwise the next connection finds what the store lacks.
+            self._unsaved_homes[home.key] = home
+            self._has_unsaved.set()
+
+    async def flush(self) -> None:
+        """Wait until the store has every record. Raises StoreError."""
+        if self.unsaved:
+            await self._save(0)
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await self._has_unsaved.wait()
+            await self._save(_CHUNK)
+            if not (self.unsaved or self._unsaved_homes):
+                self._has_unsaved.clear()
+            await asyncio.sleep(BATCH_SECS)
+
+    async def _save(self, most_homes: int) -> None:
+        async with self._saving:
+            self._check_up()
+            entries = {key: self._records.entry(key) for key in self.unsaved}
+            keys = list(islice(self._unsaved_homes, most_homes))
+            homes = [codec.encode(self._unsaved_homes.pop(key)) for key in keys]
+            rows = [codec.row_of(key, entry) for key, entry in entries.items() if entry is not None]
+            if rows or homes:
+                await self.store.save(Batch(rows, homes))
+            self.unsaved -= {key for key, entry in entries.items() if self._records.entry(key) is entry}
+
+    # From the store to this router
+
+    def saved(self, batch: Batch) -> None:
+        self._homes.merge(codec.homes_in(batch.homes))
+        if batch.rows:
+            self._merge([row for row in batch.rows if row.value], just_now=True)
+
+    def published(self, replica: str, news: bytes) -> None:
+        self._owner.published(replica, news)
+
+    def _merge(self, rows: list[Row], just_now: bool) -> None:
+        """All rows are read before any is taken, so a damaged store changes nothing."""
+        later = []
+        for row in sorted(rows, key=lambda row: row.stamp):
+            key = codec.key_in(row)
+            if (known := self._records.entry(key)) is None or row.stamp > known.stamp:
+                later.append((key, codec.entry_in(row)))
+        if changed := [key for key, entry in later if self._records.merge(key, entry)]:
+            self._owner.records_changed(changed, just_now)

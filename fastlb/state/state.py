@@ -1,0 +1,237 @@
+"""The router's one way to its store."""
+
+import asyncio
+import logging
+import re
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Literal
+
+import msgspec
+
+from ..args import RouterArgs
+from ..dispatch.dispatcher import Dispatcher
+from ..fleet.records import Key, Switching, Updating
+from ..fleet.registry import Fleet
+from ..fleet.worker import Worker
+from ..http.errors import HttpError
+from ..policies.manual import Manual
+from .file_store import FileStore
+from .link import BATCH_SECS, Link
+from .mirror import Mirror
+from .routing_keys import RoutingKeys
+from .store import RefusedError, Store, StoreError
+
+log = logging.getLogger("fastlb.state")
+
+Change = Literal[
+    "fleet",  # The call changes who the workers are, or their adapters. It is refused while the store is away.
+    "processes",  # The same, and it may change a worker's condition or the ledger.
+    "exclusive",  # The same, and it needs to hold every request. So it is also refused beside another replica.
+    "undo",  # It ends what an exclusive call began, and so is never refused.
+]
+
+_NOTICE_SECS = 0.25  # Other replicas get this long to stop using a worker.
+
+
+class State:
+    """Keeps the fleet's records and homes in the store that --state names, or does nothing if it names none.
+
+    Requests never wait for the store. An admin's change does: it is answered once it is stored.
+
+    A replica announces an exclusive change and then counts the others, while a new replica joins the count and then
+    looks for such an announcement. So either the change is refused, or the newcomer holds its requests until it ends.
+    """
+
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
+        self._fleet, self._dispatcher = fleet, dispatcher
+        self._replica = f"{secrets.randbits(60):x}"
+        self._mirror = Mirror(fleet)
+        self._link: Link | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._claiming = asyncio.Lock()
+        self._exclusive_calls = 0
+        self._noted_revision = 0
+        self._audience: set[str] = set()  # This router exchanges news with these replicas.
+        self._has_news = asyncio.Event()
+
+    async def open(self) -> None:
+        """Load the state, before any worker is read. Raises ValueError."""
+        fleet, store = self._fleet, None
+        if not fleet.args.state:
+            return
+        try:
+            store = _store_for(fleet.args, self._replica)
+            self._link = Link(store, fleet.records, fleet.homes, self)
+            await self._link.open()
+        except RefusedError as error:
+            raise ValueError(f"cannot use --state{f' {store.name}' if store else ''}: {error}") from None
+        for role, chooser in self._dispatcher.choice.choosers.items():
+            if isinstance(chooser.policy, Manual):
+                chooser.policy.share(RoutingKeys(fleet, role))
+
+    def start(self) -> None:
+        """Bring the stored workers in, once the listed ones are members."""
+        if self._link is not None:
+            self._task = asyncio.create_task(self._link.run())
+            self._mirror.start(self._link.others)
+            self.beaten()
+
+    async def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        if self._link is not None:
+            await self._link.close()
+
+    @property
+    def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
+        if (link := self._link) is None:
+            return {}
+        return {
+            "fastlb_state_store_up": ("1 while the store of --state is in use", lambda: link.up_since is not None),
+            "fastlb_state_replicas": ("Live routers that share the store", lambda: len(link.others) + 1),
+            "fastlb_state_unsaved_records": ("Changes that the store has yet to get", lambda: len(link.unsaved)),
+        }
+
+    # Admins' changes
+
+    @asynccontextmanager
+    async def keeping(self, change: Change) -> AsyncIterator[None]:
+        """Let a change run if it can be kept, and store it before it is answered. Raises HttpError."""
+        if (link := self._link) is None:
+            yield
+            return
+        try:
+            if change == "exclusive":
+                await self._claim(link)
+            elif change != "undo":
+                await link.beat()
+        except StoreError as error:
+            raise HttpError(
+                503, f"Nothing was changed, since the state in {link.store.name} is away: {error}."
+            ) from None
+        try:
+            try:
+                yield
+            finally:
+                self._exclusive_calls -= change == "exclusive"
+                if change != "fleet":
+                    self._mirror.note_processes()
+                    self._mirror.note_ledger()
+                    self._release()
+        except HttpError:
+            with suppress(StoreError):
+                await link.flush()
+            raise
+        try:
+            await link.flush()
+        except StoreError as error:
+            until = f"it is neither kept nor shared until the state in {link.store.name} is back"
+            raise HttpError(503, f"The change was made through this router, but {until}: {error}.") from None
+
+    async def _claim(self, link: Link) -> None:
+        """Count one more exclusive call. A call that is part of an open update goes on, whatever has happened."""
+        async with self._claiming:
+            self._exclusive_calls += 1
+            if self._fleet.records.get(Updating, self._replica):
+                return
+            try:
+                await self._check_alone(link)  # The announcement would hold the others' requests for a moment.
+                self._fleet.records.put(self._replica, Updating())
+                await link.flush()
+                await self._check_alone(link)
+            except BaseException:
+                self._exclusive_calls -= 1
+                self._release()
+                raise
+
+    async def _check_alone(self, link: Link) -> None:
+        await link.beat()
+        if link.others:
+            raise HttpError(
+                409,
+                f"Nothing was changed: {len(link.others) + 1} routers serve this fleet, and this one cannot hold the"
+                " others' requests. Update weights, pause and release memory with one router running.",
+            )
+
+    def _release(self) -> None:
+        records = self._fleet.records
+        if records.get(Updating, self._replica) and not (self._exclusive_calls or self._fleet.ledger.is_syncing):
+            self._mirror.note_ledger()
+            records.delete(self._replica, Updating)
+
+    @asynccontextmanager
+    async def switching(self, worker: Worker) -> AsyncIterator[None]:
+        """Keep the other replicas' requests from a worker while it switches roles."""
+        records = self._fleet.records
+        records.put(worker.url, Switching(self._replica))
+        try:
+            if self._link is not None and self._link.others:
+                await asyncio.sleep(_NOTICE_SECS)
+            yield
+        finally:
+            records.delete(worker.url, Switching)
+
+    # What the link reports
+
+    def records_changed(self, keys: list[Key], just_now: bool) -> None:
+        if self._link is not None and self._task is not None:
+            self._mirror.follow(keys, self._link.others, just_now)
+
+    def beaten(self) -> None:
+        if (link := self._link) is None or self._task is None:
+            return
+        self._mirror.follow_replicas(link.others)
+        self._mirror.check_restored_pause()
+        self._release()  # A trainer may have left its update open until the router gave it up.
+        # Each replica sees for itself what the workers report, so that needs storing only for a later router.
+        if link.is_settled and not link.others and self._noted_revision != self._fleet.revision:
+            self._noted_revision = self._fleet.revision
+            self._mirror.note_ledger()
+        self._address(set() if link.up_since is None else link.others)
+
+    def _address(self, audience: set[str]) -> None:
+        news, earlier, self._audience = self._dispatcher.news, self._audience, audience
+        for replica in earlier - audience:
+            news.forget(replica)
+        if audience and not earlier:
+            news.start(self._has_news.set)
+        elif earlier and not audience:
+            news.stop()
+
+    def published(self, replica: str, news: bytes) -> None:
+        if replica in self._audience:
+            try:
+                self._dispatcher.news.hear(replica, news)
+            except msgspec.DecodeError as error:
+                log.debug("The news of the replica %s cannot be read: %s", replica, error)
+
+    async def broadcast(self) -> None:
+        while self._link is not None:
+            await self._has_news.wait()
+            self._has_news.clear()
+            if news := self._dispatcher.news.take():
+                await self._link.store.publish(news)
+                await asyncio.sleep(BATCH_SECS)
+
+
+def _store_for(args: RouterArgs, replica: str) -> Store:
+    """Raises RefusedError."""
+    address, name = str(args.state), args.state_name.strip()
+    if address.lower().startswith(("redis://", "rediss://")):
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise RefusedError("--state-name takes only letters, digits, '_', '-' and '.'")
+        try:
+            from .redis_store import RedisStore
+        except ModuleNotFoundError as error:
+            raise RefusedError(
+                f"it needs {error.name}: run `pip install '.[redis]'` in fastlb's source folder"
+            ) from None
+        return RedisStore(address, name, replica)
+    if re.search(r"://|^rediss?:|^[^/]*:\d+(/\d*)?$", address, re.IGNORECASE):
+        raise RefusedError("it takes a file's path, or a URL that starts with redis:// or rediss://")
+    if name != RouterArgs.state_name:
+        log.warning("--state-name has no effect, since a file holds the state of one fleet")
+    return FileStore(address, replica, may_share=args.reuse_port)

@@ -1,0 +1,70 @@
+"""What a router asks of a store."""
+
+from typing import NamedTuple, Protocol
+
+# This is the version of all that is stored or broadcast: tables, keys, records, homes and news.
+FORMAT = 1
+LIVE_SECS = 4.0  # A replica that has not called `beat` for this long may count as dead.
+TIMEOUT_SECS = 3.0
+
+
+class StoreError(Exception):
+    """The store cannot be used now."""
+
+
+class RefusedError(StoreError):
+    """The store cannot be used until someone has looked into it, so a router does not start with it."""
+
+
+class Row(NamedTuple):
+    """A record as a store sees it. It replaces a row that is no later, or with an empty `value` erases that."""
+
+    key: str
+    stamp: int
+    value: bytes
+
+
+class Batch(NamedTuple):
+    rows: list[Row]
+    homes: list[bytes]  # The store keeps the last MAX_HOMES of these, in their order.
+
+
+class Listener(Protocol):
+    """Hears what other replicas do. `saved` may also be given what the listener already has."""
+
+    def saved(self, batch: Batch) -> None: ...
+    def published(self, replica: str, news: bytes) -> None: ...
+    def replicas_changed(self) -> None: ...
+
+
+class Store(Protocol):
+    """Keeps rows and homes, knows which replicas live, and carries their messages. Its methods raise StoreError.
+
+    From `connect` on, the listener misses nothing that another replica saves, or else `listen` or `beat` raises.
+    """
+
+    name: str  # This names the store in logs and replies, and so holds no password.
+
+    async def connect(self, listener: Listener) -> None: ...
+    async def load(self) -> Batch: ...
+    async def save(self, batch: Batch) -> None: ...
+    async def publish(self, news: bytes) -> None: ...
+
+    async def beat(self) -> set[str]:
+        """Say that this replica lives, and return the others that do."""
+
+    async def listen(self) -> None:
+        """Feed the listener until cancelled."""
+
+    async def disconnect(self) -> None:
+        """Drop the connection. This does not raise."""
+
+    async def close(self) -> None:
+        """Disconnect for good, and no longer count as live. This does not raise."""
+
+
+def check_format(found: int) -> None:
+    if found > FORMAT:
+        raise RefusedError(f"it has format {found}, which a newer fastlb wrote; this one reads format {FORMAT}")
+    if found < 1:
+        raise RefusedError("it is damaged: it names no format")
