@@ -6,9 +6,9 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import Any, Final
 
-_SLOW_SECS = 0.001
+_SLOW_SECS: Final = 0.001
 _PER_TURN, _PER_TURN_WITH_TLS = 128, 16  # A handshake costs about as much as eight plain connections.
 
 
@@ -19,22 +19,26 @@ class Backlog:
     one, though, so this class steps in only when the last connection was accepted more than a moment ago.
     """
 
-    def __init__(
-        self, listeners: list[socket.socket], protocol: Callable[[], asyncio.Protocol], tls: dict[str, Any]
-    ) -> None:
+    def __init__(self, protocol: Callable[[], asyncio.Protocol], tls: dict[str, Any]) -> None:
         """`tls` holds the event loop's keyword arguments for TLS, or nothing."""
-        self._listeners, self._protocol, self._tls = listeners, protocol, tls
+        self._protocol, self._tls = protocol, tls
+        self._listeners: list[socket.socket] = []
         self._last = 0.0
         self._adopting: set[asyncio.Task[None]] = set()
         self._waiting = select.poll()
+
+    def watch(self, listeners: list[socket.socket]) -> None:
+        self._listeners = listeners
         for listener in listeners:
             listener.setblocking(False)
             self._waiting.register(listener, select.POLLIN)
 
-    def loop_accepted(self) -> None:
+    def loop_accepted(self) -> asyncio.Protocol:
+        """Make the protocol for a connection that the loop has accepted."""
         last, self._last = self._last, monotonic()
         if self._last - last >= _SLOW_SECS and self._waiting.poll(0):
             self.accept(_PER_TURN_WITH_TLS if self._tls else _PER_TURN)
+        return self._protocol()
 
     def accept(self, most: int) -> None:
         for listener in self._listeners:

@@ -373,6 +373,8 @@ class ClientConnection(asyncio.Protocol):
 
     def sweep(self, now: float, stall_secs: float) -> int:
         """Enforce the time limits. Returns how many bytes wait for the client to read them."""
+        if self._is_lent:  # The stream comes back as soon as its client is slow or gone.
+            return 0
         if (unsent := self.transport.get_write_buffer_size()) != self._unsent:
             self._unsent, self._unsent_since = unsent, now
         elif unsent:

@@ -37,11 +37,11 @@ class Port:
         self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None, timeout: float, shared: bool
     ) -> None:
         self.is_secure = tls is not None
-        self._protocol, self._shared = protocol, shared
+        self._shared = shared
         self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": timeout} if tls else {}
         self._server: Any = None  # The server types of uvloop and asyncio differ.
         self._sockets: list[socket.socket] = []  # These are copies, since the loop keeps its own to itself.
-        self._backlog = Backlog([], protocol, self._tls)
+        self._backlog = Backlog(protocol, self._tls)
 
     async def bind(self, host: str, port: int) -> None:
         """Raises OSError."""
@@ -50,10 +50,10 @@ class Port:
         if host == "::":
             where = {"sock": _bound_for_both_families(port, self._shared)}
         self._server = await asyncio.get_running_loop().create_server(
-            self._accepted, backlog=_BACKLOG, start_serving=False, **where, **self._tls
+            self._backlog.loop_accepted, backlog=_BACKLOG, start_serving=False, **where, **self._tls
         )
         self._sockets = [each.dup() for each in self._server.sockets]
-        self._backlog = Backlog(self._sockets, self._protocol, self._tls)
+        self._backlog.watch(self._sockets)
         host, port = self._sockets[0].getsockname()[:2]
         self.url = f"{'https' if self.is_secure else 'http'}://{bracketed(host)}:{port}"
 
@@ -62,10 +62,6 @@ class Port:
         for each in self._sockets:  # uvloop would log a failure to listen, and not raise it.
             each.listen(_BACKLOG)
         await self._server.start_serving()
-
-    def _accepted(self) -> asyncio.Protocol:
-        self._backlog.loop_accepted()
-        return self._protocol()
 
     async def stop(self) -> None:
         """Stop listening, but serve each connection that the kernel has already made."""

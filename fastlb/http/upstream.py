@@ -258,6 +258,8 @@ class Pool:
         self.outputs = 0  # This grows whenever the worker is heard to produce output.
         self.now = monotonic()  # This is the time of the last sweep.
         self._idle: deque[WorkerConnection] = deque()
+        # Each connection that is being opened has a task, a transfer that waits for it, and a deadline.
+        self._connecting: dict[WorkerConnection, tuple[asyncio.Task[None], Transfer, float]] = {}
         self._epoch = 0
         self._connect = connect
 
@@ -287,12 +289,12 @@ class Pool:
         self.send_fresh(transfer)
 
     def send_fresh(self, transfer: Transfer) -> None:
-        transfer.wait_for(asyncio.create_task(self._connect_and_send(transfer, self._epoch)))
-
-    async def _connect_and_send(self, transfer: Transfer, epoch: int) -> None:
         connection = WorkerConnection(self)
-        # A bare timer costs a fraction of `asyncio.timeout`, and a long stream pays for a connection of its own.
-        timer = asyncio.get_running_loop().call_later(self._connect_secs, _give_up, transfer, asyncio.current_task())
+        task = asyncio.get_running_loop().create_task(self._connect_and_send(connection, transfer, self._epoch))
+        self._connecting[connection] = task, transfer, monotonic() + self._connect_secs
+        transfer.wait_for(task)
+
+    async def _connect_and_send(self, connection: WorkerConnection, transfer: Transfer, epoch: int) -> None:
         try:
             await self._connect(lambda: connection)
             if connection.transport.is_closing():
@@ -302,7 +304,7 @@ class Pool:
         else:
             self._connected(connection, transfer, current=epoch == self._epoch)
         finally:
-            timer.cancel()
+            self._connecting.pop(connection, None)
 
     def _connected(self, connection: WorkerConnection, transfer: Transfer, current: bool) -> None:
         wanted = transfer.connecting is not None
@@ -318,6 +320,11 @@ class Pool:
 
     def sweep(self, now: float) -> None:
         self.now = now
+        for connection, (task, transfer, deadline) in tuple(self._connecting.items()):
+            if now > deadline:
+                del self._connecting[connection]
+                if task.cancel():
+                    _not_connected(transfer, TimeoutError())
         while self._idle and now - self._idle[0].since > _IDLE_SECS:
             self._idle.popleft().transport.abort()
         if len(self.connections) > len(self._idle):
@@ -339,11 +346,6 @@ def _under(path: bytes, message: Message) -> Message:
     """Put `path` in front of the request's target, which follows the first space."""
     parts = (message,) if isinstance(message, bytes) else message
     return bytes(parts[0]).replace(b" ", b" " + path, 1), *parts[1:]
-
-
-def _give_up(transfer: Transfer, connecting: "asyncio.Task[None] | None") -> None:
-    if connecting is not None and connecting.cancel():
-        _not_connected(transfer, TimeoutError())
 
 
 def _not_connected(transfer: Transfer, error: Exception) -> None:

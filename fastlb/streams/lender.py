@@ -89,9 +89,9 @@ class Lender:
                     takers.remove(taker)
 
     def _lendable(self) -> set[Stream]:
-        if self.lent >= len(self._streams):
-            return set()
-        return {stream for stream in self._streams if ends_of(stream) is not None}
+        # A difference of sets reads none of the streams that are lent, which are most of them.
+        unlent = set(self._streams).difference(*(process.streams for process in self.processes))
+        return {stream for stream in unlent if ends_of(stream) is not None}
 
     def _even_out(self) -> None:
         """A new process would otherwise wait for new streams, while the old ones stay overloaded."""

@@ -23,14 +23,15 @@ class Stream(Protocol):
 def ends_of(stream: Stream) -> tuple[WorkerConnection, ClientConnection] | None:
     """The two ends of a stream that can be lent now."""
     ends = stream.piped()
-    return ends if ends is not None and _can_pass(ends[1].transport) and _can_pass(ends[0].transport) else None
+    if ends is None or not (_can_pass(ends[1].transport) and _can_pass(ends[0].transport)):
+        return None
+    # The source of a gRPC worker's events is in this process, behind a Unix socket.
+    return ends if isinstance(ends[0].transport.get_extra_info("peername"), tuple) else None
 
 
 def _can_pass(transport: asyncio.Transport) -> bool:
-    """The state of TLS is in this process. So is the source of a gRPC worker's events, behind a Unix socket."""
-    if transport.is_closing() or transport.get_write_buffer_size() or transport.get_extra_info("sslcontext"):
-        return False
-    return isinstance(transport.get_extra_info("peername"), tuple)
+    """The state of TLS is in this process."""
+    return not (transport.is_closing() or transport.get_write_buffer_size() or transport.get_extra_info("sslcontext"))
 
 
 class Loan:
@@ -43,8 +44,7 @@ class Loan:
     def __init__(
         self, stream: Stream, worker: WorkerConnection, client: ClientConnection, recall: Callable[[], None]
     ) -> None:
-        self.worker = worker
-        self._stream, self._client = stream, client
+        self.stream, self.worker, self._client = stream, worker, client
         worker.lend(recall)
         client.lend()
 
@@ -59,7 +59,7 @@ class Loan:
 
     def lose(self, may_be_torn: bool) -> None:
         """The process died, perhaps with tokens in hand. No error event can follow half of an event."""
-        self._stream.stream_lost()
+        self.stream.stream_lost()
         if may_be_torn:
             self._client.cut()
         self._client.take_back(b"")

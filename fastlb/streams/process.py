@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import struct
 import subprocess
 import sys
 from collections import deque
@@ -20,6 +21,7 @@ from .wire import MARK, ORDER, RECALL, take_report
 # -S skips site-packages, of which the process needs nothing, and -P keeps the program's folder off its path.
 _COMMAND = (sys.executable, "-S", "-P", str(Path(__file__).with_name("__main__.py")))
 _READ_SIZE = 120_000
+_DESCRIPTORS = struct.Struct("ii")
 
 
 class StreamProcess:
@@ -32,6 +34,7 @@ class StreamProcess:
     def __init__(self, on_change: Callable[[], None]) -> None:
         """Raises OSError if the process cannot be started."""
         self.loans: dict[int, Loan] = {}
+        self.streams: set[Stream] = set()  # These are the streams of those loans.
         self.is_ready = self.is_dead = False
         self.cpu_secs = 0.0
         self._on_change = on_change
@@ -65,12 +68,14 @@ class StreamProcess:
     def borrow(self, stream: Stream, worker: WorkerConnection, client: ClientConnection) -> bool:
         """Returns False if the process cannot take an order now."""
         self._last_number = number = self._last_number + 1
-        descriptors = [end.transport.get_extra_info("socket").fileno() for end in (worker, client)]
+        source, sink = worker.transport.get_extra_info("socket"), client.transport.get_extra_info("socket")
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTORS.pack(source.fileno(), sink.fileno())
         try:
-            socket.send_fds(self._orders, [ORDER.pack(number, id(worker.pool))], descriptors)
+            self._orders.sendmsg([ORDER.pack(number, id(worker.pool))], [rights])
         except OSError:
             return False
         self.loans[number] = Loan(stream, worker, client, partial(self._recall, number))
+        self.streams.add(stream)
         return True
 
     def recall(self, count: int) -> None:
@@ -102,8 +107,10 @@ class StreamProcess:
             for number in heard:
                 self.loans[number].worker.pool.hear()
             for returned in returns:
+                loan = self.loans.pop(returned[0])
+                self.streams.remove(loan.stream)
                 # Each loan ends in a callback of its own, so that an exception in one cannot strand the others.
-                self._loop.call_soon(self.loans.pop(returned[0]).end, returned)
+                self._loop.call_soon(loan.end, returned)
         self._on_change()
 
     def _bury(self) -> None:
@@ -112,7 +119,7 @@ class StreamProcess:
         self._loop.remove_reader(self._reports.fileno())
         self._loop.remove_writer(self._orders.fileno())
         self._descriptors.close()
-        loans, self.loans = self.loans, {}
+        loans, self.loans, self.streams = self.loans, {}, set()
         for number, loan in loans.items():
             self._loop.call_soon(loan.lose, number == marked)
 
