@@ -15,7 +15,7 @@ MOST_CHUNKS: Final = 16  # Behind a deeper queue, a prompt could be evicted befo
 _DOUBT: Final = 0.2  # This share of the unanswered work counts as backlog, whatever the clock says.
 
 # These two stand in while no speed is known.
-_BLIND_SECS: Final = 1.0
+BLIND_SECS = 1.0
 _SLOWEST_SPEED: Final = 500.0
 
 
@@ -92,6 +92,10 @@ class Pace:
         if self.speed:
             self._clock = min(self._clock, now + self.unanswered / self.speed)
 
+    def borrow(self, speed: float, now: float) -> None:
+        """Take another worker's speed until this one's is measured. With none it would draw most of a burst."""
+        self.speed, self._clock = speed, now + self.unanswered / speed
+
     def _take_sample(self, now: float) -> None:
         """A worker that waited for requests or for decode seems slow, and one sample can be lucky."""
         if not self.speed:
@@ -105,7 +109,7 @@ class Pace:
         return self._sent - self._confirmed
 
     def _slack(self, chunk: int) -> float:
-        return _SLACK_CHUNKS * chunk + 2 * self._round_trip * self.speed
+        return _SLACK_CHUNKS * chunk + (2 * self._round_trip * self.speed if self._samples else 0.0)
 
     def _behind(self, chunk: int) -> float:
         """The work that cannot have been done, or another request would have been answered."""
@@ -123,10 +127,10 @@ class Pace:
         if self.unanswered <= min(_SMALL_WORK * self.flying, _SMALL_CHUNKS * chunk) + 2 * self._pipe + allowance:
             return -inf
         if not self.speed:
-            return -inf if self.unanswered <= MOST_CHUNKS * chunk else self._last_send + _BLIND_SECS
+            return -inf if self.unanswered <= MOST_CHUNKS * chunk else self._last_send + BLIND_SECS
         lag = max(self._behind(chunk) - allowance, 0.0)  # A worker that has slowed down is fed more slowly.
         return self._clock + (lag - allowance - _LEAD_CHUNKS * chunk) / self.speed
 
     def overdue_at(self, now: float) -> float:
         """By this time, the request that was sent last has been answered unless it is stalled."""
-        return now + _BLIND_SECS + 4 * self.unanswered / (self.speed or _SLOWEST_SPEED)
+        return now + BLIND_SECS + 4 * self.unanswered / (self.speed or _SLOWEST_SPEED)

@@ -44,6 +44,7 @@ class Scheduler(Placer):
         self._overdue_at: dict[Job, float] = {}  # This has the sent jobs of `_parked`.
         self._held_work = 0
         self._progress = 0.0  # The average worker has done this much work.
+        self._speed = 0.0  # This is the speed of the last worker that changed and has one.
         self._serial = 0
 
     def offer(self, targets: Sequence[Target], may_hold: bool = True) -> None:
@@ -189,6 +190,10 @@ class Scheduler(Placer):
         return account.opens <= now or self._sends_all
 
     def _changed(self, account: Account, now: float) -> None:
+        if account.pace.speed:
+            self._speed = account.pace.speed
+        elif self._speed:
+            account.pace.borrow(self._speed, now)
         if self._holds:
             chunk = account.target.traits.chunk
             allowance = min(_ALLOWANCE * self._held_work / (len(self._everyone) or 1), MOST_CHUNKS * chunk)
