@@ -1,4 +1,4 @@
-"""What a routing policy costs, in microseconds per request: `choose` alone, and with its two hooks."""
+"""What a routing policy costs, in microseconds per request: `choose` alone, with its two hooks, and with a queue."""
 
 import argparse
 import random
@@ -8,12 +8,14 @@ from itertools import count
 from statistics import median
 from time import perf_counter_ns
 
-from fastlb.policies import POLICY_NAMES, PolicyOptions, Prompt, Role, Target, make_policy
+from fastlb.policies import POLICY_NAMES, PolicyOptions, Prompt, Role, Target, Traits, make_policy
+from fastlb.policies.scheduler import Scheduler
 
 SIZES = {"1 KB": 1024, "256 KB": 256 * 1024}
 FLEETS = (2, 8, 64, 256)
 IN_FLIGHT_PER_WORKER = 2
 SESSIONS = 16
+QUEUES = (100, 2000, 20_000)
 
 Traffic = Callable[[bytes], Iterator[bytes]]
 
@@ -46,7 +48,7 @@ CASES: dict[str, tuple[Role, Traffic]] = {
 def measure(name: str, role: Role, contents: Iterator[bytes], workers: int, requests: int) -> tuple[float, float]:
     """Return the mean microseconds in `choose`, and in all three calls, on a fleet that is kept busy."""
     policy = make_policy(name, role, PolicyOptions())
-    targets = tuple(Target(f"worker-{number}") for number in range(workers))
+    targets = tuple(Target(f"worker-{number}", traits=Traits(caches=role != "decode")) for number in range(workers))
     in_flight: deque[tuple[Target, Prompt]] = deque()
     choosing = releasing = 0
     for number in range(-workers * IN_FLIGHT_PER_WORKER, requests):
@@ -69,6 +71,30 @@ def measure(name: str, role: Role, contents: Iterator[bytes], workers: int, requ
     return choosing / requests / 1000, (choosing + releasing) / requests / 1000
 
 
+def measure_queue(contents: Iterator[bytes], workers: int, held: int, requests: int) -> float:
+    """Return the scheduler's mean microseconds from a request's arrival to its reply, while `held` others wait."""
+    now = 0.0
+    scheduler = Scheduler(PolicyOptions(), lambda: now)
+    targets = tuple(Target(f"worker-{number}", traits=Traits(chunk=64)) for number in range(workers))
+    scheduler.offer(targets)
+    in_flight: deque[Prompt] = deque()
+    spent = replies = 0
+    while replies < held + requests:
+        arriving = [Prompt(memoryview(next(contents))) for _ in range(held - len(scheduler.held))]
+        start = perf_counter_ns()
+        in_flight.extend(prompt for prompt in arriving if scheduler.submit(targets, prompt))
+        now += 0.01 / workers
+        answered = in_flight.popleft()
+        answered.note_reply(256, 0)
+        scheduler.prefilled(answered)
+        while prompt := scheduler.due():
+            if scheduler.submit(targets, prompt):
+                in_flight.append(prompt)
+        replies += 1
+        spent += perf_counter_ns() - start if replies > held else 0
+    return spent / requests / 1000
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m perf.choose", description=__doc__)
     parser.add_argument("--policy", choices=POLICY_NAMES, default="cache_aware")
@@ -89,6 +115,10 @@ def main(argv: list[str] | None = None) -> None:
             cells = (map(median, zip(*fleet, strict=True)) for fleet in zip(*rounds, strict=True))
             row = "".join(f"{f'{alone:.1f} ({whole:.1f})':>14}" for alone, whole in cells)
             print(f"{label:<8}{case:<28}{row}", flush=True)
+    if options.policy == "cache_aware":
+        for held in [each for each in QUEUES if each <= options.requests]:
+            times = (measure_queue(unrelated(text[:1024]), workers, held, options.requests) for workers in FLEETS)
+            print(f"{'1 KB':<8}{f'prefill, {held:,} held':<28}" + "".join(f"{each:>14.1f}" for each in times))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Aborts that were sent straight to the engines, and so cannot reach what the router holds."""
 
+import asyncio
+
 from ..fleet.worker import Worker
 from .lease import Lease
 from .ticket import Ticket
@@ -32,7 +34,8 @@ class DirectAborts:
         if self._unheard:
             self._unheard -= {claim.worker for claim in lease.claims}
             if not self._unheard:
-                self._abort_held()
+                # An abort can end the caller's own request, which is in the middle of an event.
+                asyncio.get_running_loop().call_soon(self._abort_held, self._held)
 
     def sweep(self, now: float) -> None:
         if self._ends_at and now > self._ends_at:
@@ -53,8 +56,8 @@ class DirectAborts:
         self._turns.scheduler.send_all()
         self._turns.stop(False)
 
-    def _abort_held(self) -> None:
-        for ticket in self._held:
+    def _abort_held(self, held: list[Ticket]) -> None:
+        for ticket in held:
             if ticket in self._turns.prompts:
                 ticket.abort(True)
         self._turns.stop(False)

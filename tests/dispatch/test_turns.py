@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.standin import FailInside, Hold
-from tests.support import CHAT, error_message, essence, is_whole, sampling, stays_pending, until
+from tests.support import CHAT, error_message, essence, sampling, stays_pending, until
 
 SMALL_STEPS = {"extra_info": {"chunked_prefill_size": 16}}  # One of these tests' prompts fills a worker.
 
@@ -21,21 +21,18 @@ def held(deployment):
     return len(deployment.router._dispatcher.turns.prompts)
 
 
-def start(deployment, **fields):
-    return asyncio.create_task(deployment.generate(**fields))
-
-
 @pytest.fixture
 def busy(deploy, monkeypatch):
     """Each prefill worker is stuck on a request, and more wait. This gives a deployment, its faults and the tasks."""
     monkeypatch.setattr("fastlb.dispatch.direct_aborts.HEARING_SECS", 0.5)
+    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0, raising=False)
 
     async def fill(prefill=1, decode=1, waiting=3, fields=lambda at: {}, engine=SMALL_STEPS, **options):
         deployment = await deploy(prefill, decode, engine=engine, **options)
         holds = [each.inject(Hold(), times=None) for each in deployment.prefills]
         tasks = []
         for at in range(prefill + waiting):
-            tasks.append(start(deployment, **{"text": prompt(at)} | fields(at)))
+            tasks.append(deployment.generate(**{"text": prompt(at)} | fields(at)))
             await until(lambda: held(deployment) + sum(len(each.jobs) for each in deployment.prefills) >= len(tasks))
         return deployment, holds, tasks
 
@@ -47,6 +44,10 @@ def release(holds):
         hold.release()
 
 
+def is_finished(reply):
+    return reply.json["meta_info"]["finish_reason"]["type"] == "length"
+
+
 def is_aborted(reply):
     return reply.json["meta_info"]["finish_reason"]["type"] == "abort"
 
@@ -55,7 +56,7 @@ async def test_decode_reserves_nothing_for_a_held_request_and_the_shortest_goes_
     pair, holds, tasks = await busy(fields=lambda at: {"text": prompt(at, [2000, 9000, 3000, 6000][at])})
     assert len(pair.decode.generations) == 1
     release(holds)
-    assert all(map(is_whole, await asyncio.gather(*tasks)))
+    assert all(map(is_finished, await asyncio.gather(*tasks)))
     assert [len(call.json["text"]) for call in pair.prefill.generations] == [2000, 3000, 6000, 9000]
 
 
@@ -80,7 +81,7 @@ async def test_priority_counts_where_the_engines_use_it(busy, enabled, order):
 async def test_what_turns_the_queue_off(deploy, options):
     pair = await deploy(**{"engine": SMALL_STEPS} | options)
     hold = pair.prefill.inject(Hold(), times=None)
-    tasks = [start(pair, text=prompt(at)) for at in range(6)]
+    tasks = [pair.generate(text=prompt(at)) for at in range(6)]
     await until(lambda: len(pair.prefill.jobs) == 6, patience=3)
     hold.release()
     await asyncio.gather(*tasks)
@@ -95,9 +96,9 @@ async def test_a_group_is_one_miss_and_seven_hits(deploy):
 @pytest.mark.parametrize("ending", ["failure", "abort", "client leaves"])
 async def test_siblings_go_when_their_first_copy_ends_badly(pair, ending):
     hold = pair.prefill.inject(Hold())
-    first = start(pair, text=prompt(0), rid="first")
+    first = pair.generate(text=prompt(0), rid="first")
     await hold.hit.wait()
-    siblings = [start(pair, text=prompt(0)) for _ in range(3)]
+    siblings = [pair.generate(text=prompt(0)) for _ in range(3)]
     await until(lambda: held(pair) == 3)
     if ending == "failure":
         next(iter(pair.prefill.jobs)).call.connection.reset()
@@ -106,14 +107,14 @@ async def test_siblings_go_when_their_first_copy_ends_badly(pair, ending):
     else:
         first.cancel()
     async with asyncio.timeout(3):
-        assert all(map(is_whole, await asyncio.gather(*siblings)))
+        assert all(map(is_finished, await asyncio.gather(*siblings)))
     await asyncio.wait([first])
 
 
 async def test_no_sibling_waits_where_the_cache_is_off(deploy):
     pair = await deploy(engine={"extra_info": {"disable_radix_cache": True}})
     hold = pair.prefill.inject(Hold(), times=None)
-    group = start(pair, text=prompt(0), **sampling(n=8))
+    group = pair.generate(text=prompt(0), **sampling(n=8))
     await until(lambda: len(pair.prefill.jobs) == 8, patience=3)
     hold.release()
     await group
@@ -126,7 +127,7 @@ async def test_a_held_request_can_be_aborted_or_left(busy):
     assert is_aborted(await aborted)
     await until(lambda: held(pair) == 1)
     release(holds)
-    assert is_whole(await running) and is_whole(await kept)
+    assert is_finished(await running) and is_finished(await kept)
     assert [call.json["rid"] for call in pair.prefill.generations] == ["r0", "r3"]
 
 
@@ -140,9 +141,9 @@ async def test_held_requests_outlive_their_worker(busy, cluster):
     pair, holds, (running, *waiting) = await busy()
     await pair.add(other := await cluster.start("prefill", **SMALL_STEPS))
     await pair.remove(pair.prefill)
-    assert all(map(is_whole, await asyncio.gather(*waiting))) and len(other.generations) == 3
+    assert all(map(is_finished, await asyncio.gather(*waiting))) and len(other.generations) == 3
     release(holds)
-    assert is_whole(await running)
+    assert is_finished(await running)
 
 
 async def test_held_requests_fail_when_no_worker_is_left(busy):
@@ -161,7 +162,7 @@ async def test_held_bodies_count_as_buffered(busy):
 async def test_queue_size_does_not_bound_the_queue(busy):
     _, holds, tasks = await busy(waiting=40, queue_size=2, max_concurrent_requests=1000)
     release(holds)
-    assert all(map(is_whole, await asyncio.gather(*tasks)))
+    assert all(map(is_finished, await asyncio.gather(*tasks)))
 
 
 async def test_a_pause_that_aborts_ends_held_requests_too(busy):
@@ -178,7 +179,7 @@ async def test_nothing_held_is_sent_during_a_pause(busy):
     assert len(pair.prefill.generations) == 1
     release(holds)
     await pair.post("/continue_generation", {})
-    assert all(map(is_whole, await asyncio.gather(*tasks)))
+    assert all(map(is_finished, await asyncio.gather(*tasks)))
 
 
 @pytest.mark.parametrize("first", ["prefills", "decodes"])
@@ -191,7 +192,7 @@ async def test_one_abort_all_at_every_engine_ends_what_is_held(busy, first):
     assert all(map(is_aborted, await asyncio.gather(*tasks)))
     for engine in fleet.prefills:
         engine.heal()
-    assert is_whole(await fleet.generate())
+    assert is_finished(await fleet.generate())
 
 
 async def test_an_abort_all_at_one_engine_loses_nothing_that_is_held(busy):
@@ -264,8 +265,9 @@ async def test_one_instruction_with_new_media_spreads_and_the_same_media_stay(de
 )
 async def test_whatever_changes_the_tokens_changes_the_key(deploy, path, body, field):
     fleet = await deploy(0, 0, 4)
-    homes = [await fleet.served_by(body | {field: [prompt(seed, 300)]}, path) for seed in (1, 2, 3, 4, 2)]
-    assert len(set(homes)) == 4 and homes[4] is homes[1]
+    for seed in (1, 2, 3, 4, 2, 2):
+        await fleet.post(path, body | {field: [prompt(seed, 300)]})
+    assert sorted(len(engine.calls_to(path)) for engine in fleet.plains) == [1, 1, 1, 3]
 
 
 @pytest.mark.parametrize("caches", [False, True])
@@ -278,7 +280,7 @@ async def test_a_conversation_stays_on_a_decode_worker_that_has_a_cache(deploy, 
 async def test_a_decode_cache_gives_way_to_load(deploy):
     fleet = await deploy(1, 2, engine={"extra_info": {"disaggregation_decode_enable_radix_cache": True}})
     holds = [each.inject(Hold(after=1), times=None) for each in fleet.decodes]
-    tasks = [start(fleet, text=prompt(0, 2000 + 10 * at)) for at in range(20)]
+    tasks = [fleet.generate(text=prompt(0, 2000 + 10 * at)) for at in range(20)]
     await until(lambda: sum(len(each.jobs) for each in fleet.decodes) == 20)
     assert min(len(each.jobs) for each in fleet.decodes) >= 7
     release(holds)

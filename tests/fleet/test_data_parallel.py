@@ -25,17 +25,35 @@ def ranks(engine):
     return [call.json.get("routed_dp_rank") for call in engine.generations]
 
 
-async def test_by_default_the_workers_choose_their_ranks(ranked):
-    pair = await ranked()
+@pytest.mark.parametrize("options", [{"dp_aware": False}, {"version": "0.5.9"}], ids=str)
+async def test_when_the_workers_choose_their_ranks(deploy, options):
+    engine = {"dp_size": 2, "version": options.get("version", "1.0.1")}
+    pair = await deploy(engine=engine, dp_aware=options.get("dp_aware"))
     assert is_whole(await pair.generate())
     assert ranks(pair.prefill) == ranks(pair.decode) == [None]
 
 
-async def test_dp_aware_makes_each_rank_a_target(ranked):
-    pair = await ranked(dp_aware=True, policy="round_robin")
+async def test_by_default_each_rank_is_a_target_and_the_list_has_plain_urls(ranked):
+    pair = await ranked(policy="round_robin")
     replies = [await pair.generate() for _ in range(6)]
     assert Counter(ranks(pair.prefill)) == {0: 2, 1: 2, 2: 2}
     assert Counter(reply.json["meta_info"]["dp_rank"] for reply in replies) == {0: 3, 1: 3}
+    assert list(await pair.workers()) == [engine.url for engine in pair.engines]
+
+
+async def test_by_default_a_batch_is_spread_over_the_ranks(ranked):
+    pair = await ranked()
+    reply = await pair.generate(text=["a", "b", "c", "d"])
+    assert {answer["meta_info"]["dp_rank"] for answer in reply.json} == {0, 1}
+
+
+@pytest.mark.parametrize("dp_aware", [None, False])
+async def test_a_plain_worker_gets_the_rank_that_the_client_names(deploy, dp_aware):
+    router = await deploy(0, 0, 1, engine={"dp_size": 3}, dp_aware=dp_aware)
+    replies = [await router.generate(routed_dp_rank=rank, data_parallel_rank=rank) for rank in (2, 2, 0)]
+    assert [reply.json["meta_info"]["dp_rank"] for reply in replies] == [2, 2, 0]
+    assert router.plain.generations[0].json["data_parallel_rank"] == 2
+    assert (await router.generate(routed_dp_rank=3)).status == 400
 
 
 async def test_dp_aware_on_plain_workers(deploy):
@@ -86,7 +104,7 @@ async def test_answers_equal_a_plain_servers(ranked, reference, mode, path, body
 
 
 async def test_prompt_stays_on_the_rank_where_it_is_warm(ranked):
-    pair = await ranked(dp_aware=True)
+    pair = await ranked()
     for i in range(4):
         await pair.generate(text="a long shared start " * 100 + str(i))
     assert len(set(ranks(pair.prefill))) == 1

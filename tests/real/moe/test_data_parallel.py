@@ -12,21 +12,21 @@ def meta_info(http, **fields):
     return reply.json()["meta_info"]
 
 
-@pytest.mark.parametrize("option", ["none", "dp_aware", "test_external_dp_routing"])
-def test_answers_on_every_rank(fleet, plain, option):
+@pytest.mark.parametrize("options", [{}, {"dp_aware": False}, {"test_external_dp_routing": True}], ids=str)
+def test_answers_on_every_rank(fleet, plain, options):
     batch = generate(text=[TEXT, OTHER, TEXT], **LOGPROBS)
     requests = [generate(text=TEXT), batch, generate(text=TEXT, **params(n=3)), chat(), messages()]
     requests.append(completions(prompt=[TEXT, OTHER], echo=True, logprobs=1))
-    with router(fleet, policy="round_robin", **({} if option == "none" else {option: True})) as http:
+    with router(fleet, policy="round_robin", **options) as http:
         for path, body in requests:
             for each in (body, body, streamed(body), streamed(body)):
                 same_answer(plain, http, path, each)
         assert {meta_info(http, text=TEXT)["dp_rank"] for _ in range(4)} == {0, 1}
 
 
-def test_dp_aware_returns_a_prompt_to_the_prefill_rank_that_has_it(fleet):
+def test_the_default_returns_a_prompt_to_the_prefill_rank_that_has_it(fleet):
     prompts = [list(range(start, start + 200)) for start in range(1000, 8000, 1000)]
-    with router(fleet, dp_aware=True) as http:
+    with router(fleet) as http:
         assert http.post("/flush_cache").status_code == 200
         assert [meta_info(http, input_ids=prompt)["cached_tokens"] for prompt in prompts] == [0] * 7
         assert [meta_info(http, input_ids=[*prompt, 5])["cached_tokens"] for prompt in prompts] == [200] * 7

@@ -1,0 +1,61 @@
+"""Two routers that hear each other's news, carried by hand."""
+
+import asyncio
+
+import pytest
+
+from tests.standin import Hold
+from tests.support import until
+
+from .test_turns import held, is_finished, prompt
+
+
+@pytest.fixture
+def replicas(deploy):
+    async def both(*counts):
+        first = await deploy(*counts)
+        second = await deploy(first.prefills, first.decodes, first.plains)
+        for each in (first, second):
+            each.news = each.router._dispatcher.news
+            each.news.start(lambda: None)
+        return first, second
+
+    return both
+
+
+@pytest.mark.parametrize("counts", [(4, 1, 0), (0, 0, 4)], ids=["pairs", "plain"])
+async def test_a_conversation_keeps_its_worker_from_one_router_to_the_other(replicas, counts):
+    routers = await replicas(*counts)
+    homes = []
+    for turn in range(1, 5):
+        for seed in range(6):
+            speaker, listener = routers if (turn + seed) % 2 else routers[::-1]
+            homes.append(await speaker.served_by({"text": prompt(seed, 1500 * turn)}))
+            await speaker.settled()
+            news = speaker.news.take()
+            assert prompt(seed, 12).encode() not in news
+            listener.news.hear("other", news)
+    assert homes == homes[:6] * 4 and len(set(homes)) == 4
+
+
+@pytest.mark.parametrize("ending", ["reply", "death", "lost batch"])
+async def test_a_sibling_waits_for_the_other_routers_copy_until(replicas, ending):
+    first, second = await replicas(1, 1)
+    hold = first.prefill.inject(Hold())
+    copy = first.generate(text=prompt(0))
+    await hold.hit.wait()
+    second.news.hear("first", first.news.take())
+    sibling = second.generate(text=prompt(0))
+    await until(lambda: held(second))
+    hold.release()
+    await copy
+    await first.settled()
+    if ending == "death":
+        second.news.forget("first")
+    else:
+        if ending == "lost batch":
+            first.news.take()
+            await first.generate()
+        second.news.hear("first", first.news.take())
+    async with asyncio.timeout(2):
+        assert is_finished(await sibling)
