@@ -18,6 +18,7 @@ from .http import tls
 from .http.server import Server
 from .relay.entry import BeginTrace, HandlerFactory
 from .relay.relay import Relay
+from .state import State
 from .streams.lender import Lender
 from .telemetry.access import access_log_in
 from .telemetry.counters import Counters
@@ -115,7 +116,10 @@ class Router:
         self._dispatcher = dispatcher = Dispatcher(fleet, counters)
         stack.push_async_callback(dispatcher.labels.close)
         self._relay = relay = Relay(args, dispatcher)
-        control = Control(fleet, dispatcher, relay)
+        self._state = state = State(fleet, dispatcher)
+        stack.push_async_callback(state.close)
+        await state.open()
+        control = Control(fleet, dispatcher, relay, state)
         routes = HandlerFactory(
             args, counters, self._access_log, relay.serve, control.serve, fleet.probe_with_client_key, begin_trace
         )
@@ -140,7 +144,9 @@ class Router:
         if args.service_discovery:
             self._discover()
         context = tls.towards_clients(args.server_cert_path, args.server_key_path)
-        monitors = [fleet.enrol(worker) for worker in {worker.url: worker for worker in listed}.values()]
+        for worker in {worker.url: worker for worker in listed}.values():
+            fleet.enrol(worker)
+        state.start()
         # Whether a worker has missed updates shows only beside its peers.
         fleet.gate.close(self, "the workers are being read")
         with _taking_ports():
@@ -151,8 +157,7 @@ class Router:
             await self._listen()
         with suppress(TimeoutError), fleet.gate.step(draining=True):
             async with asyncio.timeout(_FIRST_LOOK_SECS):
-                for monitor in monitors:
-                    await monitor.looked.wait()
+                await fleet.first_reading()
         fleet.gate.open(self)
         self._was_ready = asyncio.create_task(dispatcher.changes.until(lambda: fleet.lineup.ready))
         self._tasks.append(self._was_ready)
@@ -193,7 +198,7 @@ class Router:
             "fastlb_stream_processes": ("Stream processes that are ready", lambda: len(self._lender.ready)),
             "fastlb_streams_lent": ("Streams that those processes forward", lambda: self._lender.lent),
         }
-        metrics = Metrics(counters, fleet, dispatcher, gauges)
+        metrics = Metrics(counters, fleet, dispatcher, {**gauges, **self._state.gauges})
         self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
         host = self.args.prometheus_host or "127.0.0.1"
         self.metrics_url = await self._servers[-1].bind(host, port, shared=self.args.reuse_port)
