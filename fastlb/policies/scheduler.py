@@ -58,7 +58,7 @@ class Scheduler(Placer):
 
     def send_all(self) -> None:
         """Make every job due until none is held."""
-        self._sends_all = bool(self.held)
+        self._sends_all = True
         for sibling in list(self._parked):
             self._unpark(sibling)
 
@@ -67,7 +67,11 @@ class Scheduler(Placer):
     def submit(self, targets: Sequence[Target], prompt: Prompt) -> Target | None:
         now = self._clock()
         self._offer(targets, now)
-        job = self._jobs.get(prompt) if self.held else None
+        job = None
+        if self.held:
+            job = self._jobs.get(prompt)
+        else:
+            self._sends_all = False
         if job is not None and job.state == PINNED and not job.account.place:  # It may no longer use its worker.
             self.withdraw(prompt)
             job = None
@@ -201,8 +205,6 @@ class Scheduler(Placer):
         else:
             account.opens = -inf
         self.ranking.move(account, now)
-        if not self.held:
-            self._sends_all = False
         if self._pinned:
             self._note_opening(account)
 
