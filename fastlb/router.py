@@ -162,9 +162,11 @@ class Router:
         self._was_ready = asyncio.create_task(dispatcher.changes.until(lambda: fleet.lineup.ready))
         self._tasks.append(self._was_ready)
         if args.reuse_port:  # From the moment it listens, this router gets its share of the other's traffic.
-            if (self._has_listed_workers or args.service_discovery) and not fleet.lineup.ready:
+            if (fleet.workers or args.service_discovery) and not fleet.lineup.ready:
                 log.info("Waiting for workers before listening, because of --reuse-port")
-                await self._become_ready()
+                # Workers that come only from the stored state may all be gone, and then someone must add others.
+                is_given = self._has_listed_workers or args.service_discovery
+                await (self._become_ready() if is_given else fleet.first_reading())
             await self._listen()
 
     async def _listen(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 
 import pytest
 
@@ -130,18 +130,37 @@ async def test_connections_that_wait_to_be_accepted_are_not_reset(shared):
         client.close()
 
 
-async def test_a_connection_that_begins_while_a_shared_port_closes_reaches_the_successor():
-    old, new, port = Server(None, 30, 0), Server(None, 30, 0), free_port()
-    for server in (old, new):
+async def test_new_connections_avoid_whichever_router_is_leaving_a_shared_port(monkeypatch):
+    monkeypatch.setattr("fastlb.http.port._HANDSHAKE_SECS", 60)
+    port = free_port()
+
+    async def join():
+        server = Server(None, 30, 0)
         await server.bind("127.0.0.1", port, shared=True)
         await server.listen()
-    stopping = asyncio.create_task(old.stop())
-    await asyncio.sleep(0)
-    clients = [socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) for _ in range(32)]
-    for client in clients:
-        client.connect_ex(("127.0.0.1", port))
-    await stopping
-    await until(lambda: len(new.connections) == len(clients))
-    await new.close()
-    for client in clients:
-        client.close()
+        return server
+
+    async def spread(*servers):
+        with ExitStack() as clients:
+            ours = {
+                clients.enter_context(socket.create_connection(("127.0.0.1", port))).getsockname() for _ in range(40)
+            }
+
+            def counts():
+                peers = [{each.transport.get_extra_info("peername") for each in one.connections} for one in servers]
+                return [len(ours & each) for each in peers]
+
+            await until(lambda: sum(counts()) == len(ours))
+            return counts()
+
+    old = await join()
+    for is_upgrade in (True, False, True):
+        new = await join()
+        assert all(await spread(old, new))
+        leaving, old = (old, new) if is_upgrade else (new, old)
+        stopping = asyncio.create_task(leaving.stop())
+        await asyncio.sleep(0)
+        assert await spread(leaving, old) == [0, 40]
+        stopping.cancel()
+        await leaving.close()
+    await old.close()

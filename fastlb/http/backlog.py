@@ -40,13 +40,18 @@ class Backlog:
             self.accept(_PER_TURN_WITH_TLS if self._tls else _PER_TURN)
         return self._protocol()
 
-    def accept(self, most: int) -> None:
+    def accept(self, most: int) -> list[object]:
+        """Accept up to `most` connections from each listener, and return the addresses of their clients."""
+        addresses: list[object] = []
         for listener in self._listeners:
             with suppress(OSError):  # No connection waits, or no descriptor is free.
                 for _ in range(most):
-                    task = asyncio.create_task(self._adopt(listener.accept()[0]))
+                    accepted, address = listener.accept()
+                    addresses.append(address)
+                    task = asyncio.create_task(self._adopt(accepted))
                     self._adopting.add(task)
                     task.add_done_callback(self._adopting.discard)
+        return addresses
 
     async def _adopt(self, accepted: socket.socket) -> None:
         with suppress(OSError):  # The handshake failed, and the loop has closed the socket.

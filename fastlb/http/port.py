@@ -6,7 +6,7 @@ import socket
 import ssl
 import struct
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from .address import bracketed
@@ -14,21 +14,17 @@ from .backlog import Backlog
 
 _BACKLOG = 65535  # The kernel lowers this number to net.core.somaxconn.
 _HANDSHAKE_SECS = 0.05  # A TCP handshake that has begun gets this long to end before a shared port closes.
-_SO_ATTACH_FILTER = 26  # This is Linux's number, which Python does not name.
-# This classic BPF program drops the first packet of a TCP handshake, and keeps all others.
-_DROP_SYN = (
-    (0x30, 0, 0, 13),  # Load the byte of flags from the TCP header.
-    (0x45, 0, 1, 0x02),  # Skip the next instruction unless SYN is set.
-    (0x06, 0, 0, 0),  # Drop the packet.
-    (0x06, 0, 0, 0xFFFFFFFF),  # Keep the packet.
-)
+_SO_ATTACH_REUSEPORT_CBPF = 51  # This is Linux's number, which Python does not name.
+_BPF_RETURN = 0x06
+_NO_PLACE = 0xFFFFFFFF
 
 
 class Port:
     """The sockets on which a server listens: bound by `bind`, and listening from `start` until `stop`.
 
     The kernel spreads the connections to a `shared` port over all routers that listen on it. When one of them closes
-    its socket, the kernel resets the connections that wait there. So `stop` first makes sure that none waits.
+    its socket, the kernel resets the connections that wait there. So `stop` first steers new connections to
+    another router, and accepts all that wait.
     """
 
     url: str
@@ -61,17 +57,28 @@ class Port:
         """Raises OSError."""
         for each in self._sockets:  # uvloop would log a failure to listen, and not raise it.
             each.listen(_BACKLOG)
+            if self._shared:  # The steering of a router that has stopped outlives it.
+                _steer(each, _NO_PLACE)
         await self._server.start_serving()
 
     async def stop(self) -> None:
         """Stop listening, but serve each connection that the kernel has already made."""
-        if self._shared:  # A client whose SYN is dropped repeats it after a second, and then reaches another router.
+        if self._shared:
             for each in self._sockets:
-                _drop_new_connections(each)
+                _steer(each, 1 if self._is_first(each) else 0)
             await asyncio.sleep(_HANDSHAKE_SECS)
         self._backlog.accept(_BACKLOG)
         self._close_sockets()
         await self._backlog.adopted()
+
+    def _is_first(self, listener: socket.socket) -> bool:
+        """The kernel does not say which place a listener has in the port's list, so a connection has to show it."""
+        _steer(listener, 0)
+        with suppress(OSError), socket.socket(listener.family) as probe:
+            probe.settimeout(_HANDSHAKE_SECS)
+            probe.connect(listener.getsockname())
+            return probe.getsockname() in self._backlog.accept(_BACKLOG)
+        return True  # It is usually the oldest router that stops.
 
     async def close(self) -> None:
         self._close_sockets()
@@ -96,8 +103,10 @@ def _bound_for_both_families(port: int, shared: bool) -> socket.socket:
     return bound
 
 
-def _drop_new_connections(listener: socket.socket) -> None:
-    program = array.array("B", b"".join(struct.pack("HBBI", *instruction) for instruction in _DROP_SYN))
-    listener.setsockopt(
-        socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(_DROP_SYN), program.buffer_info()[0])
-    )
+def _steer(listener: socket.socket, place: int) -> None:
+    """Send all new connections to the listener at this place in the port's list. If there is none, they are spread."""
+    program = array.array("B", struct.pack("HBBI", _BPF_RETURN, 0, 0, place))
+    with suppress(OSError):  # A sandbox may forbid this, which must not cost the running requests their grace period.
+        listener.setsockopt(
+            socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, struct.pack("HP", 1, program.buffer_info()[0])
+        )
