@@ -9,7 +9,9 @@ class Rig:
     def __init__(self, policy, workers=4, cache_tokens=0, caches=True):
         self.policy = policy
         traits = Traits(caches=caches)
-        self.targets = tuple(Target(f"w{number}", cache_tokens=cache_tokens, traits=traits) for number in range(workers))
+        self.targets = tuple(
+            Target(f"w{number}", cache_tokens=cache_tokens, traits=traits) for number in range(workers)
+        )
 
     def start(self, content=b"", among=None, **fields):
         prompt = Prompt(memoryview(content), **fields)

@@ -1,46 +1,143 @@
 """Routing quality on the replay's simulated workers, in virtual time."""
 
 import random
+from functools import partial
+from math import inf
 
 import pytest
 
-from fastlb.policies import PolicyOptions, make_policy
+from fastlb.policies import PolicyOptions, Prompt, Target, Traits, make_policy
+from fastlb.policies.scheduler import Scheduler
 from perf.replay.clients import Clients
 from perf.replay.model import DecodeWorker, Engine, Job, PrefillWorker
 from perf.replay.result import Result
 from perf.replay.timeline import Timeline
 from perf.replay.trace import Request, prompt_text
-from perf.replay.workloads import Workload, agent_sessions, at_load
+from perf.replay.workloads import Workload, agent_sessions, at_load, rl_burst
 
-from .rig import Rig
-
-WORKERS, ENGINE = 8, Engine()
+WORKERS, ENGINE = 4, Engine()
 
 
-def simulate(policy, workload, sticky_key=lambda request: None, engine=ENGINE):
-    rig = Rig(make_policy(policy, "prefill", PolicyOptions(assignment_mode="min_load")), WORKERS, engine.cache_tokens)
-    timeline, jobs = Timeline(), {}
-    prefills = {target: PrefillWorker(engine, timeline) for target in rig.targets}
-    decodes = {target: DecodeWorker(engine, timeline) for target in rig.targets}
+class Router:
+    """Sends each request at once, to the pair that `policy` chooses."""
 
-    def send(number):
-        request = clients.requests[number]
-        target, prompt = rig.start(prompt_text(request), routing_key=sticky_key(request))
-        answers = lambda: rig.end(target, prompt), lambda: clients.answered(number), lambda: None
-        jobs[number] = Job(request, prefills[target], decodes[target], *answers)
-        jobs[number].start()
+    def __init__(self, policy="cache_aware", engine=ENGINE):
+        self.timeline, self.jobs, self.numbers = Timeline(), {}, {}
+        options = PolicyOptions(assignment_mode="min_load")
+        self.scheduler = Scheduler(options, lambda: self.timeline.now)
+        self.policy = None if policy == "cache_aware" else make_policy(policy, "prefill", options)
+        traits = Traits(chunk=engine.chunk_tokens)
+        self.targets = [Target(f"w{at}", cache_tokens=engine.cache_tokens, traits=traits) for at in range(WORKERS)]
+        self.pairs = {
+            target: (PrefillWorker(engine, self.timeline), DecodeWorker(engine, self.timeline))
+            for target in self.targets
+        }
 
-    clients = Clients(workload, timeline, send)
-    clients.start()
-    timeline.run()
-    return Result.of(clients, jobs)
+    def play(self, workload):
+        self.clients = Clients(workload, self.timeline, self.arrive)
+        self.clients.start()
+        self.timeline.run()
+        assert len(self.clients.answered_at) == len(self.clients.requests)
+        return Result.of(self.clients, self.jobs)
+
+    def arrive(self, number):
+        request = self.clients.requests[number]
+        prompt = Prompt(memoryview(prompt_text(request)), routing_key=b"%d" % request.blocks[0])
+        self.numbers[prompt] = number
+        self.route(prompt)
+
+    def route(self, prompt):
+        self.send(prompt, (self.policy or self.scheduler).choose(self.targets, prompt))
+
+    def send(self, prompt, target):
+        number = self.numbers.pop(prompt)
+        prompt.release_content()
+        target.load += 1
+        answers = partial(self.prefilled, number, prompt, target), partial(self.clients.answered, number), lambda: None
+        self.jobs[number] = Job(self.clients.requests[number], *self.pairs[target], *answers)
+        self.jobs[number].start()
+
+    def prefilled(self, number, prompt, target):
+        target.load -= 1
+        if not self.policy:
+            prompt.note_reply(self.jobs[number].request.tokens, self.jobs[number].cached)
+            self.scheduler.prefilled(prompt)
+
+
+class QueueingRouter(Router):
+    """Holds requests for as long as the scheduler says, as the dispatcher does."""
+
+    def __init__(self, engine=ENGINE):
+        super().__init__(engine=engine)
+        self.scheduler.offer(self.targets)
+        self.timer_at = inf
+
+    def route(self, prompt):
+        self.submit(prompt)
+        self.serve()
+
+    def submit(self, prompt):
+        if target := self.scheduler.submit(self.targets, prompt):
+            self.send(prompt, target)
+
+    def prefilled(self, number, prompt, target):
+        super().prefilled(number, prompt, target)
+        self.serve()
+
+    def serve(self):
+        while prompt := self.scheduler.due():
+            self.submit(prompt)
+        if self.scheduler.wake_at < inf and not self.timeline.now < self.timer_at <= self.scheduler.wake_at:
+            self.timer_at = self.scheduler.wake_at
+            self.timeline.at(self.timer_at, self.serve)
+
+
+def unrelated(count, mean_tokens, spread=0.5):
+    """Prompts that share nothing come at random, one a second."""
+    rng, at, requests = random.Random(0), 0, []
+    for number in range(count):
+        tokens = 1 + min(int(mean_tokens * rng.lognormvariate(-(spread**2) / 2, spread)), 120_000)
+        requests.append(Request(at, tokens, tuple(range(number * 256, number * 256 - (-tokens // 512)))))
+        at += rng.expovariate(1)
+    return Workload([], requests)
+
+
+def compare(workload, engine=ENGINE):
+    return QueueingRouter(engine).play(workload), Router(engine=engine).play(workload)
 
 
 def test_agent_sessions_hit_the_cache_and_wait_little():
-    workload = at_load(agent_sessions(users=40, turns=20), 0.6, WORKERS, ENGINE)
-    ours, blind = simulate("cache_aware", workload), simulate("power_of_two", workload)
+    workload = at_load(agent_sessions(users=20, turns=20), 0.6, WORKERS, ENGINE)
+    ours, blind = QueueingRouter().play(workload), Router("power_of_two").play(workload)
     assert ours.hit_rate > 0.9
     assert ours.mean < blind.mean / 5
+
+
+@pytest.mark.parametrize(("load", "most"), [(0.3, 1.03), (0.9, 0.8)])
+def test_the_queue_shortens_the_wait_of_a_busy_fleet_and_costs_an_idle_one_nothing(load, most):
+    queued, direct = compare(at_load(unrelated(1000, 10_000, spread=1.2), load, WORKERS, ENGINE))
+    assert queued.mean < most * direct.mean
+    assert queued.worst < 2 * direct.worst
+
+
+def test_the_samples_of_a_burst_are_computed_once():
+    queued, direct = compare(rl_burst(prompts=256, samples=8, mean_tokens=2000))
+    assert queued.hit_rate == pytest.approx(7 / 8, abs=0.01)
+    assert queued.finish < 0.3 * direct.finish
+
+
+@pytest.mark.parametrize(
+    ("prompts", "tokens", "engine"),
+    [
+        (4000, 100, ENGINE),
+        (1000, 4000, ENGINE),
+        (1000, 4000, Engine(tokens_per_second=80_000, handshake_seconds=0.5)),
+    ],
+    ids=["tiny prompts", "long prompts", "a round trip of several steps"],
+)
+def test_the_queue_keeps_the_workers_busy(prompts, tokens, engine):
+    queued, direct = compare(rl_burst(prompts, 1, tokens), engine)
+    assert queued.finish < 1.03 * direct.finish
 
 
 @pytest.mark.parametrize("gap", [0.05, 0.5])
@@ -52,5 +149,4 @@ def test_bursts_on_documents_do_about_as_well_as_pinning_each_document(gap):
             at = document * 4 + question * gap
             requests.append(Request(at, len(blocks) * 512 + 100, (*blocks, blocks[-1] + 1 + question)))
     workload = at_load(Workload([], sorted(requests)), 0.6, WORKERS, ENGINE)
-    pinned = simulate("manual", workload, lambda request: b"%d" % request.blocks[0])
-    assert simulate("cache_aware", workload).mean < 1.7 * pinned.mean
+    assert QueueingRouter().play(workload).mean < 1.25 * Router("manual").play(workload).mean
