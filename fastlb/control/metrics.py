@@ -16,7 +16,7 @@ from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import TEXT
 from ..policies import ROLE_NAMES, Role
-from ..telemetry.counters import WAITS, Counters, Histogram, RouteCounters
+from ..telemetry.counters import WAITS, Cause, Counters, Histogram, Phase, RouteCounters
 from ..telemetry.stderr import LINES
 
 EXPOSITION = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
@@ -30,6 +30,12 @@ _ENDPOINTS = {
     **{f"/v1/{name}": name for name in ("completions", "responses", "messages", "embeddings", "classify", "rerank")},
 }
 _ERROR_TYPES = {400: "validation_error", 408: "timeout", 504: "timeout"}
+# A stream that was kept alive in the queue has had its 200.
+_NOT_ADMITTED: list[tuple[int, Cause, Phase]] = [
+    (429, "rejected", "queue"),
+    (429, "timeout", "queue"),
+    (200, "timeout", "queue"),
+]
 _ROUTER_LABELS = "router_type backend_type connection_mode model endpoint"
 Gauges = Mapping[str, tuple[str, Callable[[], float]]]
 Rows = Iterable[tuple[Sequence[object], float]]
@@ -166,7 +172,7 @@ class Metrics(Collector):
         waits = [((wait,), histogram) for wait, histogram in counters.queue_wait.items()]
         yield _histogram("fastlb_queue_wait_seconds", "Length of the waits in that queue", "wait", waits)
         unlimited = sum(route.whole + route.streamed for route in counters.routes.values())
-        rejected = counters.endings[429, "rejected", "queue"] + counters.endings[429, "timeout", "queue"]
+        rejected = sum(counters.endings[ending] for ending in _NOT_ADMITTED)
         results = [(("allowed",), admission.admitted if admission else unlimited), (("rejected",), rejected)]
         yield _counter("smg_http_rate_limit", "Decisions of admission", "result", results)
 

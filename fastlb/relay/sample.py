@@ -67,9 +67,7 @@ class Sample(Ticket):
         self._attempt: Attempt | None = None
         self._tries = 0
         self._failed_role: Role | None = None  # The latest attempt failed on a worker of this role.
-        self._waiting_since = (
-            0.0  # This is set while the ticket is in the dispatcher's queue, for the reason in `phase`.
-        )
+        self._waiting_since = 0.0  # This is set while the ticket is in the queue, for the reason in `phase`.
         self._waited = 0.0
         self._is_aborting = False
         self._late_abort_waits = False

@@ -81,7 +81,8 @@ def logging_to(level: str | None, folder: str | None, form: str = "text") -> Ite
     before, last_resort = logger.level, logging.lastResort
     if not _is_heard(logger):
         handlers.append(StderrHandler())
-        logging.lastResort = handlers[-1]  # The warnings of libraries, such as asyncio's, then take the same form.
+        if form == "json":  # The warnings of libraries, such as asyncio's, must take that form too.
+            logging.lastResort = handlers[-1]
     logger.setLevel((level or "info").upper())
     for handler in handlers:
         handler.setFormatter(_JsonFormatter() if form == "json" else _TextFormatter())

@@ -109,6 +109,16 @@ async def test_request_in_the_queue_is_kept_alive(deploy):
     assert is_whole(await without_comments(reply)) and is_whole(await running)
 
 
+async def test_wait_that_runs_out_after_a_comment_ends_with_an_event(deploy):
+    pair = await deploy(sse_keepalive_secs=SECS, max_concurrent_requests=1, queue_timeout_secs=0.5, prometheus_port=0)
+    hold = pair.decode.inject(Hold(after=3))
+    pair.generate()
+    await hold.hit.wait()
+    reply = await without_comments(await pair.post("/v1/chat/completions", CHAT | {"stream": True}))
+    assert (reply.status, reply.events[0]["error"]["code"], reply.complete) == (200, 429, False)
+    assert await pair.metric("smg_http_rate_limit_total", result="rejected") == 1
+
+
 class Halves(Stall):
     """Stop in the middle of the second event."""
 

@@ -217,7 +217,11 @@ async def test_hit_rate_is_what_prefill_reports(pair, path, stream):
     assert 0.9 * tokens < await pair.metric("fastlb_cached_tokens_total") <= tokens
 
 
-async def test_each_role_has_a_backlog(pair, monkeypatch):
-    monkeypatch.setattr("fastlb.dispatch.backlog.Backlog.secs", lambda *_: {"prefill": 1.5})
+async def test_backlog_grows_where_requests_wait(brisk, pair):
     backlogs = {each.labels["role"]: each.value for each in await pair.samples() if "backlog" in each.name}
-    assert backlogs == {"prefill": 1.5, "decode": 0, "regular": 0}
+    assert backlogs == {"prefill": 0, "decode": 0, "regular": 0}
+    hold = pair.prefill.inject(Hold())
+    answer = pair.generate()
+    await until(lambda: pair.metric("fastlb_backlog_seconds", role="decode"))
+    hold.release()
+    await answer
