@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any, Final
 
 _SLOW_SECS: Final = 0.001
+_SLOW_TURNS: Final = 3  # A batch of connections makes a turn or two slow, which must not call for the next batch.
 _PER_TURN, _PER_TURN_WITH_TLS = 128, 16  # A handshake costs about as much as eight plain connections.
 
 
@@ -16,7 +17,7 @@ class Backlog:
     """Takes waiting connections off the listening sockets when the loop is slow to.
 
     uvloop accepts one connection in each turn, and with many streams a turn takes milliseconds. Its way is the cheaper
-    one, though, so this class steps in only when the last connection was accepted more than a moment ago.
+    one, though, so this class steps in only when several connections in a row were accepted after a slow turn.
     """
 
     def __init__(self, protocol: Callable[[], asyncio.Protocol], tls: dict[str, Any]) -> None:
@@ -24,6 +25,7 @@ class Backlog:
         self._protocol, self._tls = protocol, tls
         self._listeners: list[socket.socket] = []
         self._last = 0.0
+        self._slow = 0  # This many accepts in a row came late, since the backlog was last empty.
         self._adopting: set[asyncio.Task[None]] = set()
         self._waiting = select.poll()
 
@@ -36,8 +38,11 @@ class Backlog:
     def loop_accepted(self) -> asyncio.Protocol:
         """Make the protocol for a connection that the loop has accepted."""
         last, self._last = self._last, monotonic()
-        if self._last - last >= _SLOW_SECS and self._waiting.poll(0):
-            self.accept(_PER_TURN_WITH_TLS if self._tls else _PER_TURN)
+        self._slow = self._slow + 1 if self._last - last >= _SLOW_SECS else 0
+        if self._slow >= _SLOW_TURNS:
+            most = _PER_TURN_WITH_TLS if self._tls else _PER_TURN
+            if not self._waiting.poll(0) or len(self.accept(most)) < most:
+                self._slow = 0
         return self._protocol()
 
     def accept(self, most: int) -> list[object]:

@@ -14,7 +14,7 @@ from .body import Upload, as_utf8
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
 from .errors import FramingError, HttpError, ProtocolError
 from .limits import Limits
-from .request import NO_HEAD, Head, HeadReader
+from .request import NO_HEAD, Head, HeadReader, recognise
 from .response import MAX_HEAD
 
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
@@ -111,6 +111,8 @@ class ClientConnection(asyncio.Protocol):
                 at, length = (0, 0) if self.head.template is None else self.head.template.match(data)
                 if at:
                     self._begin_body(data, at, length)
+                elif (head := recognise(data)) is not None:
+                    self._begin(head, data, head.size)
                 else:
                     self._read_head(data)
             elif state == _BODY:
@@ -136,9 +138,12 @@ class ClientConnection(asyncio.Protocol):
             self._deadline = self._limits.now + self._limits.timeout
         end = self._reader.feed(data)
         if end is not None:
-            self.head, self._reader = self._reader.head, None
-            self._handler = self._handler_for(self.head, self)
-            self._begin_body(data, end, self.head.length)
+            self._begin(self._reader.head, data, end)
+
+    def _begin(self, head: Head, data: bytes, at: int) -> None:
+        self.head, self._reader = head, None
+        self._handler = self._handler_for(head, self)
+        self._begin_body(data, at, head.length)
 
     def _begin_body(self, data: bytes, at: int, length: int) -> None:
         head, limits, handler = self.head, self._limits, self._handler

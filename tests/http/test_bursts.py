@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+import time
 
 import pytest
 import trustme
@@ -11,13 +12,18 @@ from fastlb.http.server import Server
 from tests.support import GENERATE, is_whole, request_bytes, until
 
 
+async def slow_turns(count):
+    for _ in range(count):
+        time.sleep(0.002)  # noqa: ASYNC251
+        await asyncio.sleep(0)
+
+
 async def test_burst_of_connections_is_accepted_in_a_few_turns():
     server = Server(None, 5, 0)
     port = int((await server.bind("127.0.0.1", 0)).rpartition(":")[2])
     await server.listen()
     clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(100)]
-    for _ in range(10):
-        await asyncio.sleep(0)
+    await slow_turns(10)
     assert len(server.connections) == len(clients)
     await server.close()
     for client in clients:
@@ -34,7 +40,8 @@ async def test_connections_from_a_burst_get_tls_too():
     server = Server(None, 30, 0)
     port = int((await server.bind("127.0.0.1", 0, ours)).rpartition(":")[2])
     await server.listen()
-    silent, *clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(5)][::-1]
+    silent, *clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(6)][::-1]
+    await slow_turns(4)
     opened = [await asyncio.open_connection(sock=each, ssl=theirs, server_hostname="127.0.0.1") for each in clients]
     await until(lambda: len(server.connections) == len(clients))
     await server.close()  # It does not wait for the handshake of the silent client.
