@@ -6,7 +6,7 @@ import json
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,9 +16,11 @@ from engine_launch.engines import worker_address
 from engine_launch.process import log
 from engine_launch.worker import Worker
 from fastlb import RouterArgs
+from fastlb.control.membership import REMOVED
 from fastlb.http.address import Address
 from fastlb.policies import ROLES_BY_WORD
 
+REJOIN_SECS = 2.0
 # Of the router's options, only these mean something to a machine that joins.
 JOIN_OPTIONS = {
     "api_key",
@@ -41,6 +43,7 @@ class RemoteRouter:
         except (ValueError, OSError) as error:
             raise LaunchError(f"--join {url}: {error}") from None
         self._client = Client(self.url, options.admin_api_key or options.api_key, self.tls)
+        self._leaving = asyncio.Event()
 
     async def check(self, args: LaunchArgs) -> str:
         """Check that joining can work, before any engine loads. Returns the address for the workers."""
@@ -57,19 +60,41 @@ class RemoteRouter:
 
     @asynccontextmanager
     async def members(self, workers: list[Worker]) -> AsyncIterator[None]:
-        added = []
+        added: dict[str, Worker] = {}
+        rejoining = asyncio.create_task(self._rejoin(added))
         try:
             for worker in workers:
-                body: dict[str, Any] = {"url": worker.url, "worker_type": ROLES_BY_WORD[worker.role]}
-                if worker.role == "prefill":
-                    body["bootstrap_port"] = worker.bootstrap_port
-                added.append((await self._call("POST", "/workers", body))["worker_id"])
+                added[await self._add(worker)] = worker
             yield
         finally:
+            self._leaving.set()
+            await asyncio.wait([rejoining])  # An addition that is under way must not outlast the removal.
             removals = (self._call("DELETE", f"/workers/{worker_id}") for worker_id in added)
             for outcome in await asyncio.gather(*removals, return_exceptions=True):
                 if isinstance(outcome, Exception):
                     log.warning("%s", outcome)
+
+    async def _add(self, worker: Worker) -> str:
+        body: dict[str, Any] = {"url": worker.url, "worker_type": ROLES_BY_WORD[worker.role]}
+        if worker.role == "prefill":
+            body["bootstrap_port"] = worker.bootstrap_port
+        return str((await self._call("POST", "/workers", body))["worker_id"])
+
+    async def _rejoin(self, added: dict[str, Worker]) -> None:
+        """A router with no --state forgets its workers when it restarts. One that an admin has removed stays out."""
+        while not self._leaving.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._leaving.wait(), REJOIN_SECS)
+            for worker_id, worker in list(added.items()):
+                if self._leaving.is_set():
+                    return
+                status, text = await self._client.call("GET", f"/workers/{worker_id}")
+                if status == 404 and REMOVED not in text:
+                    log.info("the router has forgotten %s, so it joins again", worker.url)
+                    try:
+                        await self._add(worker)
+                    except LaunchError as error:
+                        log.warning("%s", error)
 
     async def _call(self, method: str, path: str, body: Any = None) -> Any:
         status, text = await self._client.call(method, path, body)

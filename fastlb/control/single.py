@@ -48,7 +48,8 @@ class Single:
         outcomes = await fan_out_together(workers, request.ask, lambda each, _: None if each.error else _LIST_SECS)
         replies = list({each.reply.body: each.reply for each in outcomes if each.reply.status == 200}.values())
         if not replies:
-            return await self.any_worker(request)
+            refusal = next((each.reply for each in outcomes if each.reply.status < 500), None)
+            return refusal or await self.any_worker(request)
         if request.params or len(replies) == 1:
             return replies[0]
         cards: dict[object, object] = {}

@@ -130,18 +130,20 @@ class Records:
         return [name for name, entry in self._entries[kind].items() if entry.record is None]
 
     def put(self, name: str, record: Record) -> None:
-        self._write((type(record), name), record)
+        if self.get(type(record), name) != record:
+            self.write((type(record), name), record)
 
     def delete(self, name: str, *kinds: type[Record]) -> None:
         for kind in kinds:
-            self._write((kind, name), None)
+            if self.get(kind, name) is not None:
+                self.write((kind, name), None)
 
-    def _write(self, key: Key, record: Record | None) -> None:
+    def write(self, key: Key, record: Record | None) -> None:
+        """Make a new entry, even if it says what the last one did."""
         earlier = self.entry(key) or Entry(0, None)  # It may come from a machine whose clock is ahead.
-        if self.get(*key) != record:
-            self.merge(key, Entry(max(time_ns() // 1000, earlier.stamp + 1), record))
-            if self._written is not None:
-                self._written(key)
+        self.merge(key, Entry(max(time_ns() // 1000, earlier.stamp + 1), record))
+        if self._written is not None:
+            self._written(key)
 
     def merge(self, key: Key, entry: Entry) -> bool:
         """Returns whether the key's record has changed."""

@@ -30,7 +30,7 @@ async def test_every_worker_is_called_at_once(fleet, method, path):
     assert (await answer).status == 200
 
 
-@pytest.mark.parametrize("path", ["/health_generate", "/flush_cache", "/server_info"])
+@pytest.mark.parametrize("path", ["/health_generate", "/flush_cache"])
 async def test_each_failing_worker_is_named_with_its_reason(fleet, path):
     fleet.prefill.inject(Refuse(500, "scheduler is gone"), path, times=None)
     fleet.decode.inject(Refuse(500, "out of memory"), path, times=None)
@@ -47,6 +47,31 @@ async def test_dead_worker_is_reported(fleet, path):
     reply = await fleet.get(path)
     assert reply.status >= 500 and fleet.decode.url in reply.text
     assert fleet.decodes[1].url not in reply.text
+
+
+@pytest.mark.parametrize(("path", "listed"), [("/server_info", "internal_states"), ("/v1/loads", "loads")])
+async def test_report_covers_the_workers_that_answer_and_names_the_others(fleet, path, listed):
+    whole = (await fleet.get(path)).json
+    assert "failed_workers" not in whole
+    fleet.prefill.inject(Refuse(500, "scheduler is gone"), path, times=None)
+    await fleet.decode.kill()
+    reply = await fleet.get(path)
+    assert reply.status == 200 and 0 < len(reply.json[listed]) < len(whole[listed])
+    assert {each["url"] for each in reply.json["failed_workers"]} == {fleet.prefill.url, fleet.decode.url}
+
+
+async def test_report_fails_if_no_worker_answers(pair):
+    for engine in pair.engines:
+        await engine.kill()
+    reply = await pair.get("/server_info")
+    assert reply.status == 502 and all(engine.url in reply.text for engine in pair.engines)
+
+
+async def test_models_are_the_union_of_the_workers_lists(deploy, cluster):
+    fleet = await deploy(0, 0, [await cluster.start(lora_paths=names) for names in [(), ("a", "b"), ("b", "c"), ()]])
+    await fleet.plains[-1].kill()
+    for _ in range(3):
+        assert [card["id"] for card in (await fleet.get("/v1/models")).json["data"]] == ["standin/model", "a", "b", "c"]
 
 
 async def test_health_generate_without_workers_fails(deploy):

@@ -1,9 +1,9 @@
-"""The workers have keys and the router has none, so it depends on its clients' keys."""
+"""The workers have keys that are not the router's: their clients have them, or they were added with them."""
 
 import pytest
 
 from tests.standin import Hold
-from tests.support import GENERATE, STREAMED, bearer, is_whole
+from tests.support import GENERATE, STREAMED, bearer, error_message, is_whole
 
 API_KEY = "api-s3cret"
 
@@ -55,3 +55,33 @@ async def test_restarted_worker_gets_its_adapters_back_with_the_clients_key(depl
     await pair.post("/load_lora_adapter", {"lora_name": "poet", "lora_path": "/poet"}, bearer(API_KEY))
     await pair.decode.restart()
     assert (await pair.generate(bearer(API_KEY), lora_path="poet")).status == 200
+
+
+@pytest.mark.parametrize("routers_key", [None, "routers"])
+async def test_worker_gets_the_key_that_it_was_added_with_and_nobody_else_does(deploy, cluster, caplog, routers_key):
+    caplog.set_level("DEBUG", "fastlb")
+    pair = await deploy(1, 0, api_key=routers_key, engine={"api_key": routers_key})
+    decode = await cluster.start("decode", api_key=API_KEY, extra_info={"note": API_KEY})
+    replies = [await pair.add(decode, api_key=API_KEY + "\n"), await pair.add(decode)]
+    client, path = bearer(routers_key or "anything"), replies[0].json["location"]
+    assert is_whole(await pair.generate(client))
+    for each in ("/workers", path, "/server_info", path + "/server_info", "/flush_cache", "/v1/models"):
+        replies.append(await pair.get(each, client))
+    assert all(reply.status < 300 and API_KEY not in reply.text for reply in replies)
+    assert API_KEY not in caplog.text + str([call.headers for call in pair.prefill.calls])
+
+
+async def test_wrong_key_is_refused_and_leaves_a_member_its_own(deploy, cluster):
+    router, engine = await deploy(0, 0), await cluster.start(api_key=API_KEY)
+    for members in (0, 1):
+        reply = await router.post("/workers", {"url": engine.url, "api_key": "wrong"})
+        assert "refuses the api_key" in error_message(reply)
+        assert len(await router.workers()) == members
+        await router.add(engine, **{} if members else {"api_key": API_KEY})
+    assert is_whole(await router.generate())
+
+
+async def test_key_cannot_add_a_header(deploy, cluster):
+    router, engine = await deploy(0, 0), await cluster.start()
+    reply = await router.post("/workers", {"url": engine.url, "api_key": "a\r\nx-more: b"})
+    assert "line break" in error_message(reply) and not engine.calls

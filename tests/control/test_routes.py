@@ -177,7 +177,7 @@ async def test_workers_own_path_reaches_routes_that_the_router_does_not_know(pai
 async def test_escapes_in_a_path_stay_text(pair):
     for path in (await through(pair, pair.decode, "/a%20b%0dx:%20y"), "/v1/models/a%20b%0dx:%20y"):
         assert (await pair.get(path)).status == 404
-    assert sum(got.path.endswith("/a b\rx: y") for each in pair.engines for got in each.calls) == 2
+    assert sum(got.path.endswith("/a b\rx: y") for each in pair.engines for got in each.calls) == 3
 
 
 async def test_workers_own_path_streams(deploy):

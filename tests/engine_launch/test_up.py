@@ -3,14 +3,15 @@ import json
 import signal
 import socket
 import sys
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import httpx
 import pytest
 
 import fastlb
 from engine_launch import LaunchArgs, LaunchError, up
-from tests.support import until
+from tests.support import Client, bearer, until
+from tests.support.process import free_port
 
 GENERATE = {"text": "Hello", "sampling_params": {"max_new_tokens": 2}}
 
@@ -82,6 +83,26 @@ async def test_joining_adds_workers_and_leaving_removes_them(machine):
             assert (await http.post("/flush_cache")).status_code == 200
         assert (await http.get("/workers")).json()["workers"] == []
     assert not machine.running
+
+
+async def test_workers_join_again_when_the_router_forgets_them_but_not_when_it_removes_them(machine, monkeypatch):
+    monkeypatch.setattr("engine_launch.join.REJOIN_SECS", 0.01)
+    options = fastlb.RouterArgs(port=free_port(), admin_api_key="k")
+    async with AsyncExitStack() as joined, Client(f"http://127.0.0.1:{options.port}", bearer("k")) as http:
+
+        async def both_ids():
+            workers = (await http.get("/workers")).json["workers"]
+            return [each["id"] for each in workers] if len(workers) == 2 else None
+
+        async with fastlb.Router(options):
+            await joined.enter_async_context(up(LaunchArgs(plain=2, join=http.url), options))
+        async with fastlb.Router(options):
+            removed, kept = await until(both_ids)
+            assert (await http.post("/generate", GENERATE)).status == 200
+            await http.delete(f"/workers/{removed}")
+            await asyncio.sleep(0.2)
+            assert [each["id"] for each in (await http.get("/workers")).json["workers"]] == [kept]
+            await joined.aclose()
 
 
 async def test_decode_workers_join_another_launch(machine):

@@ -84,6 +84,11 @@ class Deployment(Client):
         assert reply.status == 202, reply
         return reply
 
+    async def cordon(self, engine, call="cordon"):
+        reply = await self.post(f"/workers/{(await self.worker(engine))['id']}/{call}", headers=self.admin)
+        assert reply.status == 200, reply
+        return reply
+
     async def health_becomes(self, engine, healthy):
         async def matches():
             return (await self.worker(engine))["is_healthy"] is healthy
