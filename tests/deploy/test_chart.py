@@ -3,7 +3,8 @@
 import argparse
 import re
 import ssl
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import pytest
 import trustme
@@ -12,6 +13,7 @@ import yaml
 from fastlb import RouterArgs
 from tests.support import GENERATE, bearer, until
 from tests.support.process import Command
+from tests.support.redis import RedisServer
 
 from .chart import CHART, EXAMPLE, LOOPBACK, HelmError, as_started, helm, pod_spec, render, the
 
@@ -145,3 +147,22 @@ async def test_a_router_with_listed_workers_keys_and_tls_passes_its_probes(clust
         for name in ("startupProbe", "livenessProbe", "readinessProbe"):
             probe = container[name]["httpGet"]
             assert (probe["scheme"], (await router.get(probe["path"])).status) == ("HTTPS", 200)
+
+
+async def test_replicas_share_their_workers_through_a_store_whose_password_stays_hidden(cluster, tmp_path):
+    engine, password = await cluster.start(), "a/b@c#d%41+="
+    async with AsyncExitStack() as stack:
+        store = stack.enter_context(RedisServer(tmp_path, "--requirepass", password))
+        state = {"url": store.url, "passwordSecret": "redis"}
+        pod = pod_spec(render(replicas=2, state=state, discovery={"enabled": False}))
+        flags, env = as_started(pod, secrets={"redis": {"redis-password": password}})
+        first, second = [await stack.enter_async_context(started(flags, env)) for _ in range(2)]
+        await first.listening()
+
+        async def adds_the_worker():  # A router listens before it has reached its store.
+            return (await first.post("/workers", {"url": engine.url})).status == 202
+
+        await until(adds_the_worker)
+        await second.ready()
+        assert (await second.post("/generate", GENERATE)).status == 200
+        assert password not in Path(f"/proc/{second.process.pid}/cmdline").read_text() + second.output

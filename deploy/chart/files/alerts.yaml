@@ -12,7 +12,7 @@ groups:
 
       - alert: FastlbRequestsFail
         expr: |
-          sum by (namespace, job) (rate(smg_router_request_errors_total{job="fastlb"}[5m]))
+          sum by (namespace, job) (rate(smg_router_request_errors_total{job="fastlb", error_type!="validation_error"}[5m]))
             / sum by (namespace, job) (rate(smg_router_requests_total{job="fastlb"}[5m])) > 0.05
         for: 5m
         labels: {severity: critical}
@@ -29,12 +29,12 @@ groups:
           description: GET /workers says why.
 
       - alert: FastlbRequestsWait
-        expr: sum by (namespace, job, wait) (fastlb_waiting{job="fastlb"}) > 0
+        expr: sum by (namespace, job, wait) (fastlb_waiting{job="fastlb", wait=~"queue|hold"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "Requests keep waiting in the router, with wait={{ $labels.wait }}."
-          description: With queue or turn, the fleet or its limits are too small. With hold, a pause or an update has not ended.
+          description: With queue, the fleet or its limits are too small. With hold, a pause or an update has not ended.
 
       - alert: FastlbStoreAway
         expr: fastlb_state_store_up{job="fastlb"} == 0

@@ -1,0 +1,125 @@
+"""The dashboard and the alerts, on a real Prometheus that scrapes a router under load."""
+
+import asyncio
+import json
+import re
+from contextlib import asynccontextmanager
+
+import pytest
+import yaml
+
+from tests.standin import Refuse
+from tests.support import GENERATE, STREAMED
+from tests.support.redis import RedisServer
+
+from .chart import CHART, render, the
+from .prometheus import LABELS, Prometheus, eventually
+
+pytestmark = pytest.mark.timeout(200)
+
+DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
+ALERTS = CHART / "files/alerts.yaml"
+RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
+SELECTOR = r"\w+{[^}]*}"
+VARIABLES = {"$namespace": ".*", "$job": LABELS["job"], "$__rate_interval": "5s"}
+TARGETS = [(panel["title"], target) for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+
+
+def filled_in(query):
+    return re.sub(r"\$\w+", lambda found: VARIABLES[found[0]], query)
+
+
+@asynccontextmanager
+async def load(router):
+    """Ten requests a second, whether or not earlier ones are answered."""
+
+    async def send():
+        for _ in range(1000):
+            router.post("/generate", GENERATE)
+            router.post("/generate", STREAMED)
+            await asyncio.sleep(0.2)
+
+    task = asyncio.create_task(send())
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+async def alerts_become(prometheus, *names):
+    """Both rule files must raise exactly these alerts. Returns their summaries."""
+    alerts = []
+
+    async def match():
+        alerts[:] = await prometheus.alerts()
+        raised = [alert["labels"]["alertname"] for alert in alerts]
+        return set(raised) == set(names) and all(raised.count(name) >= 2 for name in names)
+
+    try:
+        await eventually(match)
+    except AssertionError:
+        pytest.fail(f"expected {names}, but Prometheus has {alerts}")
+    return {alert["annotations"]["summary"] for alert in alerts}
+
+
+@pytest.fixture
+def store(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+async def test_each_trouble_raises_its_alert_and_every_query_has_data(store, deploy, tmp_path):
+    router = await deploy(1, 3, prometheus_port=0, state=store.url, engine={"token_delay": 0.005})
+    of_release = tmp_path / "alerts.yaml"
+    of_release.write_text(yaml.safe_dump(the("PrometheusRule", render(alerts={"enabled": True}))["spec"]))
+    async with Prometheus.run(tmp_path, router.router.metrics_url, [ALERTS, of_release]) as prometheus, load(router):
+        # Neither a retry that succeeds nor a cordon is trouble.
+        router.decode.inject(Refuse(500))
+        await router.cordon(router.decodes[2])
+        await eventually(lambda: prometheus.series("rate(smg_router_request_duration_seconds_count[5s]) > 0"))
+        await alerts_become(prometheus)
+
+        assert (await router.post("/pause_generation", {})).status == 200
+        [summary] = await alerts_become(prometheus, "FastlbRequestsWait")
+        assert "wait=hold" in summary
+        assert (await router.post("/continue_generation", {})).status == 200
+
+        await router.decodes[0].kill()
+        assert await alerts_become(prometheus, "FastlbWorkerOut") == {f"{router.decodes[0].url} gets no requests."}
+
+        await router.decodes[1].kill()
+        store.kill()
+        await alerts_become(prometheus, "FastlbWorkerOut", "FastlbCannotServe", "FastlbRequestsFail", "FastlbStoreAway")
+
+        await check_queries(prometheus)
+        await check_legends_and_variables(prometheus)
+        [(_, hit_rates)] = await prometheus.series(filled_in(dict(TARGETS)["Cache hit rate"]["expr"]))
+        assert 0.5 < max(hit_rates) <= 1  # Every request has the same prompt.
+
+
+async def check_queries(prometheus):
+    queries = [filled_in(target["expr"]) for _, target in TARGETS] + [rule["expr"] for rule in RULES]
+    # Each selector is also run alone, since an `or` would hide one that matches nothing.
+    selectors = {selector for query in queries for selector in re.findall(SELECTOR, query)}
+    assert [query for query in [*queries, *selectors] if not await prometheus.series(query)] == []
+
+
+async def check_legends_and_variables(prometheus):
+    for title, target in TARGETS:
+        for labels, _ in await prometheus.series(filled_in(target["expr"])):
+            assert set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= labels.keys(), title
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled_in(variable["query"])).groups()
+        assert await prometheus.get(f"label/{label}/values", **{"match[]": selector}) == [LABELS[variable["name"]]]
+
+
+def test_a_releases_alerts_watch_only_its_own_routers():
+    [group] = the("PrometheusRule", render("blue", alerts={"enabled": True}))["spec"]["groups"]
+    selectors = [found for rule in group["rules"] for found in re.findall(SELECTOR, rule["expr"])]
+    assert selectors and all('{namespace="serving", job="blue-fastlb"' in each for each in selectors)
+
+
+def test_grafana_gets_the_dashboard_whole():
+    config = the("ConfigMap", render(dashboard={"enabled": True}))
+    assert config["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert json.loads(config["data"]["fastlb.json"]) == DASHBOARD
