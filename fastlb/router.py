@@ -14,6 +14,7 @@ from .control.endpoints import Control
 from .control.metrics import Metrics
 from .dispatch.dispatcher import Dispatcher
 from .fleet.registry import Fleet
+from .fleet.state import NEEDS_ADMIN
 from .http import tls
 from .http.server import Server
 from .relay.entry import BeginTrace, HandlerFactory
@@ -89,10 +90,16 @@ class Router:
     def _has_listed_workers(self) -> bool:
         return bool(self.args.worker_urls or self.args.prefill_urls or self.args.decode_urls)
 
+    def _has_started(self) -> bool:
+        """Whether the router is ready, or has read workers that only a call to it can put in service."""
+        lineup = self._fleet.lineup
+        standings = lineup.standings.values()
+        return lineup.ready or (self._fleet.is_read and any(NEEDS_ADMIN & each.reasons.keys() for each in standings))
+
     async def _become_ready(self) -> None:
         left = self._started + self.args.worker_startup_timeout_secs - monotonic()
-        await asyncio.wait([self._was_ready], timeout=max(left, 0.001))
-        if not self._was_ready.done():
+        await asyncio.wait([self._starting], timeout=max(left, 0.001))
+        if not self._starting.done():
             lineup = self._fleet.lineup
             reasons = [f"{worker.url}: {each.why}" for worker, each in lineup.standings.items() if each.why]
             summary = "; ".join(reasons) or lineup.shortage(None)
@@ -159,10 +166,10 @@ class Router:
             async with asyncio.timeout(_FIRST_LOOK_SECS):
                 await fleet.first_reading()
         fleet.gate.open(self)
-        self._was_ready = asyncio.create_task(dispatcher.changes.until(lambda: fleet.lineup.ready))
-        self._tasks.append(self._was_ready)
+        self._starting = asyncio.create_task(dispatcher.changes.until(self._has_started))
+        self._tasks.append(self._starting)
         if args.reuse_port:  # From the moment it listens, this router gets its share of the other's traffic.
-            if (fleet.workers or args.service_discovery) and not fleet.lineup.ready:
+            if (fleet.workers or args.service_discovery) and not self._has_started():
                 log.info("Waiting for workers before listening, because of --reuse-port")
                 # Workers that come only from the stored state may all be gone, and then someone must add others.
                 is_given = self._has_listed_workers or args.service_discovery

@@ -235,8 +235,12 @@ class Fleet:
 
     # Asking the members
 
+    @property
+    def is_read(self) -> bool:
+        """Whether each member has been read once, or has failed to answer."""
+        return all(monitor.looked.is_set() for monitor in self._monitors.values())
+
     async def first_reading(self) -> None:
-        """Wait until each member has been read once, or has failed to answer."""
         for monitor in list(self._monitors.values()):
             await monitor.looked.wait()
 

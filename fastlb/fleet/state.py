@@ -44,6 +44,8 @@ LASTING = _between(Reason.CORDONED, Reason.POD_UNREADY)
 PASSING = _between(Reason.BEHIND, Reason.UNPAIRED)
 # The worker is ejected on suspicion. A request that finds no other worker still tries it.
 SUSPECTED = _between(Reason.UNRESPONSIVE, Reason.FAILING)
+# Only an admin's call through a router puts the worker back, so a router must not wait for it before it listens.
+NEEDS_ADMIN = frozenset((Reason.CORDONED, Reason.FENCED, Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL))
 
 
 def first_why(reasons: Reasons) -> str | None:

@@ -85,9 +85,12 @@ class FileStore:
     async def _call(self, work: Callable[[], T]) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        except (OSError, sqlite3.OperationalError) as error:
+        except OSError as error:
             raise StoreError(str(error)) from None
         except (sqlite3.Error, UnicodeError) as error:
+            # A full disk or a lock may pass. The plainest error code stands for a table or a column that is missing.
+            if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorname != "SQLITE_ERROR":
+                raise StoreError(str(error)) from None
             raise RefusedError(f"it is damaged, or is no state file: {error}") from None
 
     # The thread runs the rest.

@@ -156,7 +156,7 @@ class RedisStore:
                 await disconnect()
 
     async def close(self) -> None:
-        if self._inbox.is_connected or self._followed:
+        if self._epoch:
             with suppress(RedisError, OSError):
                 await self._command("ZREM", self._keys[2], self._replica)
                 await self._command("PUBLISH", self._channel, "")

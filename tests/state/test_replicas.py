@@ -95,6 +95,7 @@ async def test_update_works_again_as_soon_as_the_other_has_stopped(run):
         assert succeeded(await Trainer(first).from_disk())
 
 
+@pytest.mark.parametrize("store", ["redis"], indirect=True)  # With --reuse-port, it would not listen until then.
 async def test_router_that_starts_during_an_update_holds_its_requests_until_that_is_whole(run):
     async with run(1, 2) as first:
         trainer = Trainer(first)

@@ -1,0 +1,177 @@
+"""What is particular to Redis: it may be away, and it carries the replicas' news."""
+
+import asyncio
+import signal
+from pathlib import Path
+
+import pytest
+import trustme
+from redis.asyncio import Redis
+
+import fastlb
+from tests.dispatch.test_turns import held, is_finished, prompt
+from tests.standin import Hold
+from tests.support import error_message, is_whole, until
+from tests.support.process import Command
+from tests.support.redis import RedisServer
+
+from .support import becomes, field_becomes, meet, store_becomes, under_load, urls
+
+
+@pytest.fixture
+def store(redis):
+    return {"state": redis.url}
+
+
+async def test_store_that_is_killed_and_comes_back_empty_fails_no_request(run, redis, cluster, caplog):
+    caplog.set_level("INFO", "fastlb.state")
+    added, refused = await cluster.start("decode"), await cluster.start("decode")
+    async with run(1, 1, policy="cache_aware") as first, run(like=first, policy="cache_aware") as second:
+        await first.add(added)
+        await field_becomes(second, added, is_healthy=True)
+        async with under_load(first, second):
+            redis.kill()
+            for router in (first, second):
+                await store_becomes(router, False)
+            reply = await first.post("/workers", {"url": refused.url, "worker_type": "decode"})
+            assert reply.status == 503 and "Nothing was changed" in error_message(reply)
+            redis.start()
+            for router in (first, second):
+                await store_becomes(router, True)
+        assert "is away" in caplog.text and "is back" in caplog.text
+        await second.cordon(added)
+        await field_becomes(first, added, cordoned=True)
+    async with run(like=first) as third:
+        assert await urls(third) == {first.prefill.url, first.decode.url, added.url}
+
+
+async def test_store_that_hangs_holds_no_request(run, redis, monkeypatch):
+    monkeypatch.setattr("fastlb.state.redis_store.TIMEOUT_SECS", 0.3)
+    async with run(1, 1, policy="cache_aware") as first, run(like=first, policy="cache_aware") as second:
+        await meet(first, second)
+        redis.process.send_signal(signal.SIGSTOP)
+        async with under_load(first, second):
+            await store_becomes(first, False)
+        redis.process.send_signal(signal.SIGCONT)
+        await store_becomes(first, True)
+
+
+async def test_old_copy_of_the_store_brings_no_removed_worker_back(run, redis, cluster):
+    gone = await cluster.start()
+    async with run(plain=1) as first:
+        await first.add(gone)
+        async with Redis.from_url(redis.url) as client:
+            await client.save()
+        await first.remove(gone)
+        redis.kill()
+        await store_becomes(first, False)
+        redis.start()
+        await store_becomes(first, True)
+        async with run(like=first) as second:
+            assert await urls(first) == await urls(second) == {first.plain.url}
+
+
+async def test_router_starts_while_the_store_is_away_and_catches_up(run, redis, cluster):
+    added = await cluster.start()
+    async with run(plain=1) as first:
+        await first.add(added)
+        redis.kill()
+        async with run(like=first) as second:
+            assert is_whole(await second.generate())
+            redis.start()
+            await field_becomes(second, added, is_healthy=True)
+
+
+async def test_fleets_in_one_store_know_nothing_of_each_other(run, redis, cluster):
+    late = await cluster.start()
+    async with run(plain=1) as first, run(state_name="other") as named, run(state=f"{redis.url}/1") as numbered:
+        await first.add(late)
+        for router in (first, named, numbered):
+            await meet(router)
+        assert not await urls(named) and not await urls(numbered)
+
+
+async def test_conversations_keep_their_workers_and_only_hashes_travel(run, redis):
+    options = {"policy": "cache_aware"}
+    async with Redis.from_url(redis.url) as client, client.pubsub() as tap:
+        await tap.psubscribe("*")
+        async with run(4, 1, **options) as first, run(like=first, **options) as second:
+            await meet(first, second)
+            homes, heard = [], []
+            for turn in range(1, 4):
+                for seed in range(4):
+                    speaker, listener = (first, second) if (turn + seed) % 2 else (second, first)
+                    index = listener.router._dispatcher.choice.choosers["prefill"].placer._index
+                    size = index.size
+                    homes.append(await speaker.served_by({"text": prompt(seed, 3000 * turn)}))
+                    await until(lambda index=index, size=size: index.size > size)
+            assert homes == homes[:4] * 3
+        while message := await tap.get_message(timeout=0.05):
+            heard.append(message["data"])
+    traffic = b"".join(each for each in heard if isinstance(each, bytes))
+    assert first.prefill.url.encode() in traffic and prompt(0, 12).encode() not in traffic
+
+
+async def test_replica_that_is_killed_stops_counting_as_load(run, redis, cluster, monkeypatch):
+    monkeypatch.setattr("fastlb.state.redis_store.LIVE_SECS", 1.5)
+    async with run(1, 1, policy="cache_aware") as survivor:
+        flags = ("--prefill", survivor.prefill.url, "--decode", survivor.decode.url, "--state", redis.url)
+        scheduler = survivor.router._dispatcher.turns.scheduler
+        async with Command.run(*flags) as doomed:
+            await doomed.ready()
+            await becomes(lambda: survivor.metric("fastlb_state_replicas"), 2)
+            survivor.prefill.inject(Hold())
+            lost = doomed.post("/generate", {"text": prompt(0)})
+            await until(lambda: any(account.work for account in scheduler.ranking.accounts.values()))
+            sibling = survivor.generate(text=prompt(0))
+            await until(lambda: held(survivor))
+            doomed.process.kill()
+            await asyncio.gather(lost, return_exceptions=True)
+        assert is_finished(await sibling)
+        await meet(survivor)
+
+
+@pytest.mark.parametrize("variable", ["FASTLB_STATE", "FASTLB_STATE_PASSWORD"])
+async def test_password_stays_out_of_the_log_and_the_command_line(tmp_path, monkeypatch, variable):
+    with RedisServer(tmp_path, "--requirepass", "p@ss/word") as redis:
+        is_url = variable == "FASTLB_STATE"
+        monkeypatch.setenv(variable, redis.url.replace("//", "//:p%40ss%2Fword@") if is_url else "p@ss/word\n")
+        async with Command.run("--log-level", "debug", *(() if is_url else ("--state", redis.url))) as command:
+            await command.listening()
+            redis.kill()
+            await until(lambda: "is away" in command.output)
+            shown = command.output + Path(f"/proc/{command.process.pid}/cmdline").read_text()
+    assert "is loaded" in shown and "p@ss" not in shown and "p%40ss" not in shown
+
+
+@pytest.mark.parametrize(("url", "cause"), [("//:hunter2@", "password"), ("//:hun/ter2@", "percent-encoded")])
+async def test_bad_password_stops_the_start_and_is_not_quoted(tmp_path, url, cause):
+    with RedisServer(tmp_path, "--requirepass", "right") as redis, pytest.raises(ValueError, match=cause) as caught:
+        async with fastlb.Router(fastlb.RouterArgs(port=0, state=redis.url.replace("//", url))):
+            pass
+    assert "ter2" not in str(caught.value)
+
+
+async def test_tls_is_verified(deploy, tmp_path):
+    authority, pem, ca = trustme.CA(), tmp_path / "server.pem", tmp_path / "ca.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(ca)
+    flags = ("--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no")
+    with RedisServer(tmp_path, *flags, tls=True) as redis:
+        url = f"rediss://127.0.0.1:{redis.port}"
+        for state, is_up in ((url, False), (f"{url}?ssl_ca_certs={ca}", True)):
+            router = await deploy(0, 0, 1, state=state, prometheus_port=0)
+            assert await router.metric("fastlb_state_store_up") == is_up
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [("epoch", "2 abc", "format 2, which a newer fastlb wrote"), ("Added http://w", "5 {", "damaged")],
+)
+async def test_content_that_cannot_be_used_is_refused_and_left_as_it_is(redis, field, value, cause):
+    async with Redis.from_url(redis.url) as client:
+        await client.hset("fastlb:default:records", field, value)
+        with pytest.raises(ValueError, match=cause):
+            async with fastlb.Router(fastlb.RouterArgs(port=0, state=redis.url)):
+                pass
+        assert await client.hget("fastlb:default:records", field) == value.encode()
