@@ -10,6 +10,8 @@ from setuptools.command.build_ext import build_ext
 compiled = runpy.run_path("fastlb/compiled.py")
 FOLDER = compiled["folder"]()
 PACKAGE = ".".join(FOLDER.parts)
+# With these, one compiled function calls or inlines another directly, and not by way of the dynamic linker's tables.
+FLAGS = ["-fvisibility=hidden", "-fno-plt"]
 
 
 class AllOrNothing(build_ext):
@@ -50,7 +52,7 @@ def extensions():
         [*options, *map(str, compiled["SOURCES"])], group_name=f"{PACKAGE}.hot", opt_level="2", debug_level="0"
     )
     for extension in found:
-        extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-Werror"]
+        extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-Werror"] + FLAGS
         if not extension.name.startswith(PACKAGE):
             extension.name = extension.name.replace("fastlb", PACKAGE, 1)
     return found

@@ -8,12 +8,11 @@ system time of the router's process, divided by requests or, for streams, by tok
 One answer per run is parsed and checked in full. Every other must be a complete 200 with the same number of bytes
 and events. A router that fails this has no figure. Memory is measured once, while each router is fresh.
 
-routers:
-  fastlb           round robin and --log-level error, as the peers get; metrics and retries are on
-  fastlb-defaults  the default policy and log level, logging to a file
+routers, all on cache_aware and logging to a file at level info, which are fastlb's defaults:
+  fastlb
   sglang-router, smg, mini-lb
-                   the peers, installed under .peers/ on first use
-  relay            the floor: a C program that copies bytes to one worker and reads no HTTP
+                   the peers, installed under .peers/ on first use; the last runs only if it is named
+  relay            the floor: a C program that copies bytes to one worker, and reads neither HTTP nor TLS
 
 In rl the peers pass n = 8 on to the workers. The stand-ins accept that; SGLang 1.0.1 refuses it under PD.
 Needs Linux, a C compiler and two idle cores. All traffic stays on loopback.
@@ -28,6 +27,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
+from typing import get_args
 
 from tqdm import tqdm
 
@@ -35,32 +35,38 @@ from perf import chart, report
 from perf.options import names_from, positive
 from perf.process import RouterError
 from perf.report import Results
-from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
+from perf.rig.fleet import FLOOR, ROUTERS, RUST_PEERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, Measurement, hold_streams
+from perf.rig.paths import EVERY_SCENARIO
 from perf.rig.processes import Disturbance, RigError, hardware
-from perf.rig.scenarios import SCENARIOS
+from perf.rig.scenarios import SCENARIOS, Fleet
 
 MEMORY = "memory"
 OPEN_STREAMS = 1000
+USUAL = [*SCENARIOS, "plain", "tls_clients", "tls_workers", "tools_image", "answer_1mb", MEMORY]
 
 
 def run(routers: Sequence[str], only: Sequence[str], rounds: int, seconds: float) -> Results:
     results = Results(f"{hardware()}. Median of {rounds} x {seconds:g} s.")
-    scenarios = [name for name in SCENARIOS if name in only]
     disturbance = Disturbance()
-    with ExitStack() as stack:
-        workers = stack.enter_context(start_workers())
-        running = [stack.enter_context(start_router(name, workers)) for name in routers]
-        for router in running if MEMORY in only else ():
-            try:
-                results.memory[router.name] = hold_streams(router, OPEN_STREAMS)
-            except BadAnswers as error:
-                results.memory[router.name] = str(error)
-        results.runs = _take_turns(running, scenarios, rounds, seconds)
-        if "token_latency" in scenarios:
-            direct = Router("direct", workers.process, workers.decode_ports[0], workers)
-            runs = [Load(direct, SCENARIOS["token_latency"]).measure(seconds) for _ in range(rounds)]
-            results.direct_delay_us = _median(runs).delay_p50_us
+    for fleet in get_args(Fleet):
+        scenarios = [name for name, each in EVERY_SCENARIO.items() if name in only and each.fleet == fleet]
+        holds_streams = fleet == "pairs" and MEMORY in only
+        if not (scenarios or holds_streams):
+            continue
+        with ExitStack() as stack:
+            workers = stack.enter_context(start_workers(fleet=fleet))
+            running = [stack.enter_context(start_router(name, workers)) for name in routers]
+            for router in running if holds_streams else ():
+                try:
+                    results.memory[router.name] = hold_streams(router, OPEN_STREAMS)
+                except BadAnswers as error:
+                    results.memory[router.name] = str(error)
+            results.runs |= _take_turns(running, scenarios, rounds, seconds)
+            if "token_latency" in scenarios:
+                direct = Router("direct", workers.process, workers.decode_ports[0], workers)
+                runs = [Load(direct, SCENARIOS["token_latency"]).measure(seconds) for _ in range(rounds)]
+                results.direct_delay_us = _median(runs).delay_p50_us
     results.method += disturbance.warning()
     return results
 
@@ -76,7 +82,7 @@ def _take_turns(
         progress.set_postfix_str(" ".join(key))
         try:
             if key not in failed:
-                taken.setdefault(key, []).append(Load(router, SCENARIOS[scenario]).measure(seconds))
+                taken.setdefault(key, []).append(Load(router, EVERY_SCENARIO[scenario]).measure(seconds))
         except BadAnswers as error:
             failed[key] = str(error)
     return {s: {r.name: failed.get((s, r.name)) or _median(taken[s, r.name]) for r in routers} for s in scenarios}
@@ -87,7 +93,7 @@ def _median(runs: list[Measurement]) -> Measurement:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    listing = [f"  {name:<16} {scenario.about}" for name, scenario in SCENARIOS.items()]
+    listing = [f"  {name:<16} {scenario.about}" for name, scenario in EVERY_SCENARIO.items()]
     listing.append(f"  {MEMORY:<16} {OPEN_STREAMS:,} streams open at once")
     parser = argparse.ArgumentParser(
         prog="python -m perf.bench",
@@ -95,9 +101,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         epilog="\n".join(["scenarios:", *listing]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    everything = [*SCENARIOS, MEMORY]
-    parser.add_argument("--only", type=names_from(everything), default=everything, help="scenarios, with commas")
-    parser.add_argument("--routers", type=names_from(ROUTERS), default=ROUTERS, help="routers, with commas")
+    everything = [*EVERY_SCENARIO, MEMORY]
+    parser.add_argument("--only", type=names_from(everything), default=USUAL, help="scenarios, with commas")
+    parser.add_argument("--all", dest="only", action="store_const", const=everything, help="run every scenario")
+    compared = ["fastlb", *RUST_PEERS, FLOOR]
+    parser.add_argument("--routers", type=names_from(ROUTERS), default=compared, help="routers, with commas")
     parser.add_argument("--rounds", type=positive(int), default=5, help="default: %(default)s")
     parser.add_argument("--seconds", type=positive(float), default=1, help="of each run (default: %(default)s)")
     parser.add_argument("--out", type=Path, default=report.FOLDER, help="folder for bench.md, .json and .png")

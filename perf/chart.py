@@ -7,18 +7,17 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from perf.report import Results, figure
-from perf.rig.scenarios import SCENARIOS
+from perf.report import TARGETS, Results, figure
+from perf.rig.paths import EVERY_SCENARIO
 
-COLOURS = {"fastlb": "#0b6bcb", "fastlb-defaults": "#7ab3ee", "relay": "#d5d8dc"}
+COLOURS = {"fastlb": "#0b6bcb", "relay": "#d5d8dc"}
 PEER_COLOUR = "#80868d"
-LABELS = {"fastlb-defaults": "fastlb, defaults", "relay": "bare relay (floor)"}
-NOT_ABOUT_CPU = ("token_latency", "token_flood")
+LABELS = {"relay": "bare relay (floor)"}
 
 
 def draw(results: Results, path: Path) -> None:
-    scenarios = [name for name in results.runs if name not in NOT_ABOUT_CPU] or list(results.runs)
-    columns = min(3, len(scenarios)) or 1
+    scenarios = [name for name in results.runs if name in TARGETS] or list(results.runs)
+    columns = min(4, len(scenarios)) or 1
     rows = math.ceil(len(scenarios) / columns)
     picture = Figure(figsize=(max(7.0, 4.2 * columns), 2.3 * rows + 0.8), layout="constrained")
     picture.suptitle("Router CPU in microseconds, on one core (less is better)", fontweight="bold")
@@ -42,8 +41,8 @@ def _panel(axes: Axes, results: Results, scenario: str) -> None:
         comparison = f"{advantage:.1f} times less" if advantage >= 1 else f"{1 / advantage:.1f} times more"
         labels[routers.index("fastlb")] += f"  ({comparison} than Rust)"
     axes.bar_label(bars, labels, padding=3, fontsize=9)
-    about = textwrap.fill(SCENARIOS[scenario].about, 44)
-    axes.set_title(f"{scenario}, per {SCENARIOS[scenario].unit}\n{about}", loc="left", fontsize=9)
+    about = textwrap.fill(EVERY_SCENARIO[scenario].about, 44)
+    axes.set_title(f"{scenario}, per {EVERY_SCENARIO[scenario].unit}\n{about}", loc="left", fontsize=9)
     axes.set_xlim(0, longest)
     axes.invert_yaxis()
     axes.set_xticks([])

@@ -7,7 +7,6 @@ ceiling, raise --streams on a machine with many cores until the tokens come late
 
 import argparse
 import math
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -20,10 +19,10 @@ from perf import peers
 from perf.options import positive
 from perf.process import Process, RouterError, router_process
 from perf.report import figure, table
-from perf.rig.fleet import Workers
-from perf.rig.measure import HURRIED_STEP_US, outcome
-from perf.rig.processes import CORES, Disturbance, RigError, compiled, cpu_seconds, hardware, pinned
-from perf.rig.scenarios import Scenario, chat
+from perf.rig.fleet import Workers, start_workers
+from perf.rig.measure import HURRIED_STEP_US, outcome, start_client
+from perf.rig.processes import CORES, Disturbance, RigError, cpu_seconds, hardware
+from perf.rig.scenarios import chat
 from perf.streaming import RequestFailed, call
 
 STEP_US = 20_000
@@ -45,7 +44,9 @@ def measure(processes: str, cores: int, streams: int, tokens: int) -> Cost:
     scenario = chat("", math.ceil(streams / programs), tokens=tokens, streamed=True)
     spare = cycle(CORES[cores:] or CORES)
     with ExitStack() as stack:
-        fleet = [stack.enter_context(_workers(next(spare))) for _ in range(programs)]
+        fleet = [stack.enter_context(start_workers(1, core=next(spare))) for _ in range(programs)]
+        for workers in fleet:
+            workers.set_step(HURRIED_STEP_US)
         router, port = stack.enter_context(_router(processes, cores, fleet))
         answer = call(port, scenario.path, scenario.body)
         if not scenario.is_whole(answer):
@@ -53,7 +54,8 @@ def measure(processes: str, cores: int, streams: int, tokens: int) -> Cost:
         for workers in fleet:
             workers.set_step(STEP_US)
         first, others, began = cpu_seconds(router), _children_seconds(router), time.monotonic()
-        clients = [stack.enter_context(_client(next(spare), port, scenario, len(answer))) for _ in range(programs)]
+        # With no time to ask again, each connection asks once.
+        clients = [stack.enter_context(start_client(port, scenario, len(answer), 0, core=next(spare))) for _ in fleet]
         runs = [outcome(client) for client in clients]
         seconds = time.monotonic() - began
         first, others = cpu_seconds(router) - first, _children_seconds(router) - others
@@ -63,21 +65,10 @@ def measure(processes: str, cores: int, streams: int, tokens: int) -> Cost:
 
 
 @contextmanager
-def _workers(core: int) -> Iterator[Workers]:
-    with pinned(core, [compiled("workers"), 1], stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        prefill, decode = map(int, process.stdout.readline().split())
-        workers = Workers(process, [prefill], [decode])
-        workers.set_step(HURRIED_STEP_US)
-        yield workers
-
-
-@contextmanager
 def _router(processes: str, cores: int, fleet: list[Workers]) -> Iterator[tuple[Process, int]]:
     port, metrics_port = peers.free_ports(2)
     command = ["taskset", "-c", ",".join(map(str, CORES[:cores])), sys.executable, "-m", "fastlb"]
-    command += ["--stream-processes", processes, "--pd-disaggregation", "--policy", "round_robin"]
-    command += ["--log-level", "error", *peers.listen_flags(port, metrics_port)]
+    command += ["--stream-processes", processes, "--pd-disaggregation", *peers.listen_flags(port, metrics_port)]
     for workers in fleet:
         command += ["--prefill", f"http://127.0.0.1:{workers.prefill_ports[0]}", "8998"]
         command += ["--decode", f"http://127.0.0.1:{workers.decode_ports[0]}"]
@@ -91,17 +82,6 @@ def _router(processes: str, cores: int, fleet: list[Workers]) -> Iterator[tuple[
     with router_process("fastlb", command) as router:
         router.wait_until(serves)
         yield router.process, port
-
-
-@contextmanager
-def _client(core: int, port: int, scenario: Scenario, answer_bytes: int) -> Iterator[Process]:
-    """Each connection asks once."""
-    command = [compiled("client"), port, scenario.path, scenario.connections, 0, sys.maxsize, 0, answer_bytes]
-    with pinned(core, [*command, scenario.events], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
-        assert client.stdin
-        with client.stdin:
-            client.stdin.write(scenario.body)
-        yield client
 
 
 def _children_seconds(parent: Process) -> float:

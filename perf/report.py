@@ -6,11 +6,14 @@ from pathlib import Path
 
 from perf.rig.fleet import RUST_PEERS
 from perf.rig.measure import Measurement, Memory
-from perf.rig.scenarios import SCENARIOS
+from perf.rig.paths import EVERY_SCENARIO
 
 FOLDER = Path(__file__).with_name("results")
-TARGETS = {"chat_small": 3.5, "chat_256k": 2.5, "ids_32k": 5, "logprob": 6, "tokens": 1.25, "latency": 2}
-DEFAULTS_MAY_ADD = 0.25
+# The cheaper Rust peer should take at least this many times fastlb's CPU. On any other path, it should take no less.
+TARGETS = {
+    **{"chat_small": 4, "chat_sdk": 3.5, "latency": 2.5, "new_connection": 2.2},
+    **{"chat_256k": 5, "ids_32k": 15, "logprob": 8, "tokens": 1.4},
+}
 BUSY = 0.9  # A core counts as saturated when it is at least this busy.
 
 
@@ -34,7 +37,7 @@ class Results:
 
     def fastlb_failed(self) -> bool:
         rows: list[Mapping[str, object]] = [*self.runs.values(), self.memory]
-        return any(name.startswith("fastlb") and isinstance(row[name], str) for row in rows for name in row)
+        return any(isinstance(row.get("fastlb"), str) for row in rows)
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -74,21 +77,15 @@ def _cpu(results: Results) -> list[str]:
     routers = list(next(iter(results.runs.values())))
     rows = []
     for scenario in results.runs:
-        cpu, advantage, target = results.cpu_us(scenario), results.advantage(scenario), TARGETS.get(scenario)
-        row = [scenario, SCENARIOS[scenario].unit, *(figure(cpu[r]) if r in cpu else "failed" for r in routers)]
+        cpu, advantage, target = results.cpu_us(scenario), results.advantage(scenario), TARGETS.get(scenario, 1)
+        row = [scenario, EVERY_SCENARIO[scenario].unit, *(figure(cpu[r]) if r in cpu else "failed" for r in routers)]
         row.append(f"{advantage:.2f}" if advantage else "")
-        row.append(f"{target:g} {verdict(advantage >= target)}" if advantage and target else "")
-        if {"fastlb", "fastlb-defaults"} <= cpu.keys():
-            extra = cpu["fastlb-defaults"] / cpu["fastlb"] - 1
-            row.append(f"{extra:+.0%} {verdict(extra < DEFAULTS_MAY_ADD)}")
-        else:
-            row.append("")
+        row.append(f"{target:g} {verdict(advantage >= target)}" if advantage else "")
         rows.append(row)
     return [
         "## CPU, in microseconds",
-        table(["scenario", "per", *routers, "ratio", "target", "defaults add"], rows),
-        "The ratio is the cheaper Rust peer's CPU over fastlb's. "
-        f"The default policy and log level should add under {DEFAULTS_MAY_ADD:.0%}.",
+        table(["scenario", "per", *routers, "ratio", "target"], rows),
+        "The ratio is the cheaper Rust peer's CPU over fastlb's.",
     ]
 
 

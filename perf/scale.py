@@ -1,12 +1,13 @@
 """Shows how fastlb's memory and cost grow, and writes the tables.
 
 The rig and the checks of each answer are those of perf.bench: the router has one core, the stand-in workers and the
-client have the others. Each test starts a fresh router, by default with its default policy and log level.
+client have the others. Each test starts a fresh router with default settings.
 
 tests:
   streams  peak resident memory with 5,000 streams open at once
   soak     resident memory after each tenth of a million 1 KB chats, no two alike
-  workers  CPU per 1 KB chat with 2 to 256 workers, half of them prefill; they take turns, median of 3
+  workers  CPU per 1 KB chat with 2 to 1,024 workers, half of them prefill, median of 3; the idle cost of watching
+           them, and the time from the start to the first answer
   bodies   CPU per request for chats and token ids of 10 KB to 100 MB, one at a time
   stall    the longest delay of a stream's tokens (1,000 a second) while the largest allowed body passes;
            with two cores the rig itself adds to that delay, and --router relay shows how much
@@ -37,12 +38,12 @@ from perf.process import RouterError, wait_for
 from perf.report import FOLDER, figure, table, verdict
 from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, hold_streams, outcome
-from perf.rig.processes import Disturbance, RigError, hardware, resident_mib
+from perf.rig.processes import Disturbance, RigError, cpu_seconds, hardware, resident_mib
 from perf.rig.scenarios import SCENARIOS, Scenario, of_size
 
 TARGET_STREAMS, TARGET_MIB = 5000, 150
 BURST_STREAMS = 1000
-FLEET_SIZES = (2, 4, 16, 64, 256)
+FLEET_SIZES = (2, 16, 64, 256, 1024)
 BODY_SIZES = (10**4, 10**5, 10**6, 10**7, 10**8)
 SHAPES = ("chat", "ids")
 
@@ -72,13 +73,17 @@ def soak(options: argparse.Namespace) -> str:
 
 
 def workers(options: argparse.Namespace) -> str:
-    with ExitStack() as stack:
-        routers = [stack.enter_context(fresh(options.router, size // 2)) for size in FLEET_SIZES]
-        loads = [Load(router, SCENARIOS["chat_small"]) for router in routers]
-        rounds = [[load.measure(options.seconds, warm_up_seconds=0.5).cpu_us for load in loads] for _ in range(3)]
-    costs = [statistics.median(runs) for runs in zip(*rounds, strict=True)]
-    rows = [[str(size), figure(cost), f"{cost / costs[0]:.2f}"] for size, cost in zip(FLEET_SIZES, costs, strict=True)]
-    return table(["workers", "CPU µs per request", "against 2 workers"], rows)
+    rows = []
+    for size in FLEET_SIZES:
+        began = time.monotonic()
+        with fresh(options.router, size // 2) as router:
+            start_secs, load = time.monotonic() - began, Load(router, SCENARIOS["chat_small"])
+            before = cpu_seconds(router.process)
+            time.sleep(idle_secs := 5 * options.seconds)
+            idle = (cpu_seconds(router.process) - before) / idle_secs
+            runs = [load.measure(options.seconds, warm_up_seconds=options.seconds).cpu_us for _ in range(3)]
+        rows.append([f"{size:,}", figure(statistics.median(runs)), f"{idle:.1%}", f"{start_secs:.2f}"])
+    return table(["workers", "CPU µs per request", "idle share of a core", "seconds until all serve"], rows)
 
 
 def bodies(options: argparse.Namespace) -> str:
@@ -151,7 +156,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add, default = parser.add_argument, "(default: %(default)s)"
     add("--only", type=names_from(list(TESTS)), default=list(TESTS), help="tests, with commas")
-    add("--router", choices=ROUTERS, default="fastlb-defaults", help=f"see perf.bench {default}")
+    add("--router", choices=ROUTERS, default="fastlb", help=f"see perf.bench {default}")
     add("--streams", type=positive(int), default=TARGET_STREAMS, help=f"to open {default}")
     add("--requests", type=positive(int), default=1_000_000, help=f"of the soak {default}")
     add("--largest", type=positive(int), default=RouterArgs().max_payload_size, help=f"body, in bytes {default}")

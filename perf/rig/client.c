@@ -1,13 +1,13 @@
-/* client PORT PATH CONNECTIONS SECONDS MAX_REQUESTS RECONNECT ANSWER_BYTES ANSWER_EVENTS < BODY
+/* client PORT CONNECTIONS SECONDS MAX_REQUESTS RECONNECT ANSWER_BYTES ANSWER_EVENTS < REQUEST
  *
  * A closed loop: each connection asks once, and again after each answer until SECONDS have passed, MAX_REQUESTS have
- * gone out or SIGTERM arrives. With RECONNECT 1 each request has a new connection. "@@@@@@@@" in the body becomes a
- * counter, so that no two prompts are equal. An answer counts as an error unless it is a complete 200 of exactly
+ * gone out or SIGTERM arrives. With RECONNECT 1 each request has a new connection. Each "@@@@@@@@" in the request becomes
+ * a counter, so that no two are equal. An answer counts as an error unless it is a complete 200 of exactly
  * ANSWER_BYTES and ANSWER_EVENTS. Prints one line of JSON.
  */
 #include "net.h"
 
-enum { MAX_SAMPLES = 4000000, PATIENCE_SECONDS = 60 };
+enum { MAX_SAMPLES = 4000000, PATIENCE_SECONDS = 60, MAX_COUNTERS = 4 };
 enum reading { HEAD, FIXED, CHUNK_SIZE, CHUNK_DATA };
 typedef struct { enum reading reading; long left, bytes, events; int status, last_chunk; char previous; double began; } Conn;
 typedef struct { float values[MAX_SAMPLES]; long count; } Samples;
@@ -15,7 +15,7 @@ typedef struct { float values[MAX_SAMPLES]; long count; } Samples;
 static Conn conns[MAX_FD];
 static Samples latencies, first_bytes, event_delays;
 static Buf request;
-static char *counter_at;
+static char *counters[MAX_COUNTERS];
 static long asked, requests, events, errors, in_flight;
 static volatile sig_atomic_t stopping;
 
@@ -30,11 +30,9 @@ static void print_quantiles(const char *name, Samples *s) {
 }
 
 static void ask(int fd) {
-    if (counter_at) {
-        char digits[24];
-        sprintf(digits, "%08ld", 10000000 + (getpid() * 7919L + asked * 104729) % 90000000);
-        memcpy(counter_at, digits, 8);
-    }
+    char digits[24];
+    sprintf(digits, "%08ld", 10000000 + (getpid() * 7919L + asked * 104729) % 90000000);
+    for (int i = 0; i < MAX_COUNTERS && counters[i]; i++) memcpy(counters[i], digits, 8);
     asked++;
     in_flight++;
     conns[fd] = (Conn){.began = now()};
@@ -84,26 +82,22 @@ static int read_response(Conn *c, Buf *in) {
     return done;
 }
 
-static void read_request(int port, const char *path) {
-    Buf body = {0};
+static void read_request(void) {
     char block[1 << 16];
-    for (size_t n; (n = fread(block, 1, sizeof block, stdin));) put(&body, block, n);
-    PUTF(&request, "POST %s HTTP/1.1\r\nHost: 127.0.0.1:%d\r\nUser-Agent: rig\r\nAccept: */*\r\n"
-                   "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n", path, port, body.len);
-    put(&request, body.data, body.len);
-    free(body.data);
-    counter_at = strstr(request.data, "@@@@@@@@");
+    for (size_t n; (n = fread(block, 1, sizeof block, stdin));) put(&request, block, n);
+    char *at = request.data;
+    for (int i = 0; i < MAX_COUNTERS && (at = strstr(at, "@@@@@@@@")); i++, at += 8) counters[i] = at;
 }
 static void stop(int signal) { stopping = signal; }
 
 int main(int argc, char **argv) {
-    if (argc != 9) return fputs("usage: see the top of client.c\n", stderr), 2;
-    int port = atoi(argv[1]), connections = atoi(argv[3]), reconnect = atoi(argv[6]);
-    long max_requests = atol(argv[5]), answer_bytes = atol(argv[7]), answer_events = atol(argv[8]);
+    if (argc != 8) return fputs("usage: see the top of client.c\n", stderr), 2;
+    int port = atoi(argv[1]), connections = atoi(argv[2]), reconnect = atoi(argv[5]);
+    long max_requests = atol(argv[4]), answer_bytes = atol(argv[6]), answer_events = atol(argv[7]);
     start();
     signal(SIGTERM, stop);
-    read_request(port, argv[2]);
-    double cpu = seconds_on(CLOCK_PROCESS_CPUTIME_ID), began = now(), deadline = began + atof(argv[4]);
+    read_request();
+    double cpu = seconds_on(CLOCK_PROCESS_CPUTIME_ID), began = now(), deadline = began + atof(argv[3]);
     while (connections-- && asked < max_requests) ask(connect_to(port));
     for (struct epoll_event ready[MAX_READY]; in_flight;) {
         int n = epoll_wait(poller, ready, MAX_READY, PATIENCE_SECONDS * 1000);

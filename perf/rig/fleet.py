@@ -2,18 +2,22 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from perf import peers
 from perf.process import Process, router_process
+from perf.rig import tunnel
 from perf.rig.processes import ROUTER_CORE, WORKERS_CORE, compiled, on_core, pinned
+from perf.rig.scenarios import Fleet
 from perf.streaming import RequestFailed, call
 
 RUST_PEERS = ("sglang-router", "smg")
 FLOOR = "relay"
-ROUTERS = ("fastlb", "fastlb-defaults", *peers.PEERS, FLOOR)
+ROUTERS = ("fastlb", *peers.PEERS, FLOOR)
 
 
 @dataclass
@@ -23,6 +27,11 @@ class Workers:
     process: Process
     prefill_ports: list[int]
     decode_ports: list[int]
+    fleet: Fleet = "pairs"
+
+    def set_answer(self, answer: bytes) -> None:
+        """Every worker gives this to every request. With b"", each makes up what the request asks for."""
+        call(self.decode_ports[0], "/answer", answer)
 
     def set_step(self, microseconds: int) -> None:
         """Sets the time between a stream's tokens. Zero holds every stream after its first."""
@@ -43,32 +52,55 @@ class Router:
 
 
 @contextmanager
-def start_workers(pairs: int = 2) -> Iterator[Workers]:
-    with pinned(WORKERS_CORE, [compiled("workers"), pairs], stdout=subprocess.PIPE) as process:
+def _listening(command: Sequence[object], core: int = WORKERS_CORE) -> Iterator[tuple[Process, list[int]]]:
+    """Run a program that prints its ports."""
+    with pinned(core, command, stdout=subprocess.PIPE) as process:
         assert process.stdout
-        ports = [int(port) for port in process.stdout.readline().split()]
-        yield Workers(process, ports[:pairs], ports[pairs:])
+        yield process, [int(port) for port in process.stdout.readline().split()]
 
 
 @contextmanager
-def start_router(name: str, workers: Workers) -> Iterator[Router]:
-    """Start one of ROUTERS, and wait until it serves. Raises RouterError."""
+def start_workers(pairs: int = 2, fleet: Fleet = "pairs", core: int = WORKERS_CORE) -> Iterator[Workers]:
+    with _listening([compiled("workers"), pairs, *["plain"] * (fleet == "plain")], core) as (process, ports):
+        yield Workers(process, ports[:pairs], ports[pairs:], fleet)
+
+
+@contextmanager
+def start_router(name: str, workers: Workers, *flags: str) -> Iterator[Router]:
+    """Start one of ROUTERS, and wait until it serves. The floor speaks no TLS. Raises RouterError."""
     port, metrics_port = peers.free_ports(2)
-    with router_process(name, on_core(ROUTER_CORE, _command(name, workers, port, metrics_port))) as router:
+    command = peers.command(name) if name in peers.PEERS else [sys.executable, "-m", "fastlb"]
+    command += ["--policy", "cache_aware", "--log-level", "info", "--worker-startup-check-interval", "1"]
+    command += [*peers.listen_flags(port, metrics_port), *flags]
+    scheme, ports = "http", workers.prefill_ports + workers.decode_ports
+    with ExitStack() as stack:
+        if name != FLOOR and workers.fleet.startswith("tls"):
+            tunnel.write_certificates(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            program = [sys.executable, "-m", tunnel.__name__]
+            if workers.fleet == "tls_clients":
+                command += [
+                    "--tls-cert-path",
+                    f"{folder / tunnel.CERTIFICATE}",
+                    "--tls-key-path",
+                    f"{folder / tunnel.KEY}",
+                ]
+                _, (port,) = stack.enter_context(_listening([*program, "wrap", folder, port]))
+            else:
+                command += ["--ca-cert-paths", f"{folder / tunnel.AUTHORITY}"]
+                scheme, (_, ports) = "https", stack.enter_context(_listening([*program, "unwrap", folder, *ports]))
+        command += _listing([f"{scheme}://127.0.0.1:{each}" for each in ports], workers.fleet)
+        if name == FLOOR:
+            command = [compiled("relay"), str(port), str(workers.decode_ports[0])]
+        router = stack.enter_context(router_process(name, on_core(ROUTER_CORE, command)))
         router.wait_until(lambda: _serves(port, workers))
         yield Router(name, router.process, port, workers)
 
 
-def _command(name: str, workers: Workers, port: int, metrics_port: int) -> list[str]:
-    if name == FLOOR:
-        return [compiled("relay"), str(port), str(workers.decode_ports[0])]
-    command = peers.command(name) if name in peers.PEERS else [sys.executable, "-m", "fastlb"]
-    command += ["--pd-disaggregation", "--worker-startup-check-interval", "1", *peers.listen_flags(port, metrics_port)]
-    if name != "fastlb-defaults":
-        command += ["--policy", "round_robin", "--log-level", "error"]
-    for prefill, decode in zip(workers.prefill_ports, workers.decode_ports, strict=True):
-        command += ["--prefill", f"http://127.0.0.1:{prefill}", "8998", "--decode", f"http://127.0.0.1:{decode}"]
-    return command
+def _listing(urls: list[str], fleet: Fleet) -> list[str]:
+    if fleet == "plain":
+        return ["--worker-urls", *urls]
+    pairs = zip(urls[: len(urls) // 2], urls[len(urls) // 2 :], strict=True)
+    return ["--pd-disaggregation", *(word for p, d in pairs for word in ("--prefill", p, "8998", "--decode", d))]
 
 
 def _serves(port: int, workers: Workers) -> bool:

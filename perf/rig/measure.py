@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from perf.process import Process, wait_for
@@ -49,27 +49,21 @@ class Load:
     def __init__(self, router: Router, scenario: Scenario) -> None:
         self.router, self.scenario = router, scenario
         router.workers.set_step(HURRIED_STEP_US)
+        router.workers.set_answer(scenario.answer)
         try:
             answer = call(router.port, scenario.path, scenario.body)
         except RequestFailed as error:
             raise BadAnswers(f"status {error.status}" if error.status else f"broken answer ({error})") from error
-        if not replace(scenario, prompt_logprobs=False).is_whole(answer):
-            raise BadAnswers("incomplete answer")
-        if scenario.prompt_logprobs and router.name != FLOOR and not scenario.is_whole(answer):
-            raise BadAnswers("the prompt's logprobs are missing")
+        unmerged = replace(scenario, prompt_logprobs=False, copies=1)
+        if not scenario.is_whole(answer):
+            if not unmerged.is_whole(answer):
+                raise BadAnswers("incomplete answer")
+            if router.name != FLOOR:
+                raise BadAnswers("prefill's part is missing")
         self._answer_bytes = len(answer)
 
-    @contextmanager
-    def client(self, seconds: float, requests: int = sys.maxsize) -> Iterator[Process]:
-        """Start the client program. Pass it to `outcome` to wait for its result."""
-        scenario = self.scenario
-        command = [compiled("client"), self.router.port, scenario.path, scenario.connections, seconds, requests]
-        command += [int(scenario.reconnect), self._answer_bytes, scenario.events]
-        with pinned(CLIENT_CORE, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
-            assert client.stdin
-            with client.stdin:
-                client.stdin.write(scenario.body)
-            yield client
+    def client(self, seconds: float, requests: int = sys.maxsize) -> AbstractContextManager[Process]:
+        return start_client(self.router.port, self.scenario, self._answer_bytes, seconds, requests)
 
     def measure(self, seconds: float, requests: int = sys.maxsize, warm_up_seconds: float = 0.15) -> Measurement:
         router, workers = self.router, self.router.workers
@@ -83,7 +77,7 @@ class Load:
             run = outcome(client)
         router_cpu = cpu_seconds(router.process) - router_before
         load_cpu = [cpu_seconds(workers.process) - workers_before, run["cpu_seconds"]]
-        operations = run["requests"] * (self.scenario.tokens if self.scenario.streamed else 1)
+        operations = run["requests"] * (self.scenario.events - 1 if self.scenario.streamed else 1)
         return Measurement(
             cpu_us=router_cpu * 1e6 / operations,
             per_second=operations / run["seconds"],
@@ -91,6 +85,26 @@ class Load:
             load_busy=(sum(load_cpu) if CLIENT_CORE == WORKERS_CORE else max(load_cpu)) / run["seconds"],
             **{key: run[key] for key in ("latency_p50_us", "latency_p99_us", "delay_p50_us", "delay_p99_us")},
         )
+
+
+@contextmanager
+def start_client(
+    port: int,
+    scenario: Scenario,
+    answer_bytes: int,
+    seconds: float,
+    requests: int = sys.maxsize,
+    core: int = CLIENT_CORE,
+) -> Iterator[Process]:
+    """Start the client program. Pass it to `outcome` to wait for its result."""
+    command = [compiled("client"), port, scenario.connections, seconds, requests, int(scenario.reconnect)]
+    with pinned(
+        core, [*command, answer_bytes, scenario.events], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as client:
+        assert client.stdin
+        with client.stdin:
+            client.stdin.write(scenario.request)
+        yield client
 
 
 def outcome(client: Process) -> dict[str, float]:

@@ -3,11 +3,25 @@
 import json
 import random
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 CHAT = "/v1/chat/completions"
 WORDS = ["the", "of", "router", "cache", "token", '"quoted"', "line\n", "naïve", "stream", "worker"]
 PROMPT_LOGPROBS = 2048  # The stand-in prefill worker always returns this many.
+# The openai package sends these from a traced service. The client numbers the trace and the id anew for each request.
+SDK_HEADERS = (
+    "Accept-Encoding: gzip, deflate",
+    "Connection: keep-alive",
+    "Authorization: Bearer sk-0123456789abcdef",
+    *(f"X-Stainless-{each}" for each in ("Lang: python", "Package-Version: 2.8.1", "OS: Linux", "Arch: x64")),
+    *(f"X-Stainless-{each}" for each in ("Runtime: CPython", "Runtime-Version: 3.12.3", "Async: async:asyncio")),
+    "x-stainless-retry-count: 0",
+    "x-stainless-read-timeout: 600",
+    "x-request-id: req-@@@@@@@@",
+    "traceparent: 00-4bf92f3577b34da6a3ce929d@@@@@@@@-00f067aa0ba902b7-01",
+)
+
+Fleet = Literal["pairs", "plain", "tls_clients", "tls_workers"]  # The last two are pairs too.
 
 
 @dataclass(frozen=True)
@@ -25,10 +39,25 @@ class Scenario:
     prompt_logprobs: bool = False
     reconnect: bool = False
     step_us: int = 10_000  # A stream's tokens are this many microseconds apart.
+    headers: tuple[str, ...] = ()
+    chunk: int = 0  # If this is set, the body is sent in chunks of this size.
+    fleet: Fleet = "pairs"
+    answer: bytes = b""  # If this is set, every worker gives it, and the client's answer joins `copies` of it.
+    copies: int = 1
+
+    @property
+    def request(self) -> bytes:
+        body, framing = self.body, f"Content-Length: {len(self.body)}"
+        if self.chunk:
+            pieces = [body[at : at + self.chunk] for at in range(0, len(body), self.chunk)]
+            body = b"".join([b"%x\r\n%b\r\n" % (len(piece), piece) for piece in [*pieces, b""]])
+            framing = "Transfer-Encoding: chunked"
+        lines = [f"POST {self.path} HTTP/1.1", "Host: 127.0.0.1", "User-Agent: rig", "Accept: */*", *self.headers]
+        return "\r\n".join([*lines, "Content-Type: application/json", framing, "", ""]).encode() + body
 
     @property
     def events(self) -> int:
-        return self.tokens + 1 if self.streamed else 0
+        return self.tokens * self.samples + 1 if self.streamed else 0
 
     @property
     def unit(self) -> str:
@@ -37,13 +66,17 @@ class Scenario:
     def is_whole(self, answer: bytes) -> bool:
         """Whether `answer` holds all that one plain server would have sent."""
         try:
+            if self.answer and self.copies == 1:
+                return bool(json.loads(answer) == json.loads(self.answer))
+            if self.answer:
+                return bool(json.loads(answer)) and round(len(answer) / len(self.answer)) == self.copies
             if not self.streamed:
                 reply = json.loads(answer)
                 items = reply if self.samples > 1 else [reply]
                 return len(items) == self.samples and all(self._holds(item, self.tokens) for item in items)
             *events, done = filter(None, answer.split(b"\n"))
             items = [json.loads(event.removeprefix(b"data: ")) for event in events]
-            complete = len(items) == self.tokens and done == b"data: [DONE]"
+            complete = len(items) == self.events - 1 and done == b"data: [DONE]"
             return complete and all(self._holds(item, tokens) for tokens, item in enumerate(items, 1))
         except (ValueError, LookupError, TypeError):
             return False
@@ -66,7 +99,9 @@ def chat(about: str, connections: int, size: int = 1000, turns: int = 1, **shape
     texts[-1] = "@@@@@@@@ " + texts[-1]
     messages = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
     fields = {"max_tokens": shape.get("tokens", 1), "stream": shape.get("streamed", False), "messages": messages}
-    return Scenario(about, CHAT, _encode(fields), connections, **shape)
+    if "samples" in shape:
+        fields["n"] = shape["samples"]
+    return Scenario(about, CHAT, encode(fields), connections, **shape)
 
 
 def ids(about: str, connections: int, count: int, **shape: Any) -> Scenario:
@@ -80,7 +115,7 @@ def ids(about: str, connections: int, count: int, **shape: Any) -> Scenario:
     if shape.get("prompt_logprobs"):
         fields["logprob_start_len"] = 0
     fields["input_ids"] = random.Random(1).choices(range(150_000), k=count)
-    return Scenario(about, "/generate", _encode(fields), connections, **shape)
+    return Scenario(about, "/generate", encode(fields), connections, **shape)
 
 
 def of_size(shape: str, size: int) -> Scenario:
@@ -92,7 +127,7 @@ def of_size(shape: str, size: int) -> Scenario:
     return replace(short, body=b"".join([head, (items + b",") * repeats, items, b" " * padding, tail]))
 
 
-def _encode(fields: dict[str, Any]) -> bytes:
+def encode(fields: dict[str, Any]) -> bytes:
     return json.dumps({"model": "rig", **fields}, ensure_ascii=False).encode()
 
 
@@ -101,6 +136,7 @@ _MERGED = {"output_logprobs": True, "prompt_logprobs": True}
 SCENARIOS = {
     "latency": chat("1 KB chat, one connection", 1),
     "chat_small": chat("1 KB chat, 64 connections", 64),
+    "chat_sdk": chat("1 KB chat with an SDK's varying headers", 64, headers=SDK_HEADERS),
     "new_connection": chat("1 KB chat, a new connection for each", 64, reconnect=True),
     "chat_256k": chat("256 KB chat of 41 turns, 8 connections", 8, 256_000, 41),
     "ids_32k": ids("32,768 input_ids, 8 connections", 8, 32_768),

@@ -1,9 +1,10 @@
-/* workers PAIRS
+/* workers PAIRS [plain]
  *
  * Stand-in SGLang workers that cost almost nothing. Prints the ports of PAIRS prefill workers, then of PAIRS decode
- * workers. A stream's first event goes out at once; then every running stream gets one event per step, as in an
- * engine's batch. Besides SGLang's routes, any port answers GET /step/MICROSECONDS (0 holds all streams) and
- * GET /streams (how many are running).
+ * workers; with "plain", all say that they are plain workers. A stream's first event goes out at once; then every
+ * running stream gets one event per step, as in an engine's batch. Besides SGLang's routes, any port answers
+ * GET /step/MICROSECONDS (0 holds all streams), GET /streams (how many are running), and /answer, whose body, unless it
+ * is empty, becomes the answer to every later POST.
  */
 #include "net.h"
 #include <sys/timerfd.h>
@@ -12,8 +13,8 @@ enum { PROMPT_LOGPROBS = 2048, LARGE_BODY = 128 << 10, BODY_END = 4096 };
 typedef struct { int listener, prefill, generate_route, logprobs, prompt_logprobs, tokens_left, tokens_sent, slot; } Conn;
 
 static Conn conns[MAX_FD];
-static int streams[MAX_FD], stream_count, timer;
-static Buf prompt_logprobs;
+static int streams[MAX_FD], stream_count, timer, plain;
+static Buf prompt_logprobs, fixed_answer;
 
 static const char *last(const char *text, size_t n, const char *key) {
     const char *found = NULL;
@@ -39,13 +40,16 @@ static void chat_answer(Buf *b, int streamed, int finished) {
     PUTF(b, "{\"id\":\"0123456789abcdef0123456789abcdef\",\"created\":1%015ld,\"object\":\"chat.completion%s\","
             "\"model\":\"rig\",\"choices\":[{\"index\":0,\"%s\":{\"role\":null,\"content\":\" word\","
             "\"reasoning_content\":null,\"tool_calls\":null},\"logprobs\":null,\"finish_reason\":%s,"
-            "\"matched_stop\":null}],\"usage\":null}",
-         (long)(now() * 1e6), streamed ? ".chunk" : "", streamed ? "delta" : "message", finished ? "\"length\"" : "null");
+            "\"matched_stop\":null}],\"usage\":%s}",
+         (long)(now() * 1e6), streamed ? ".chunk" : "", streamed ? "delta" : "message", finished ? "\"length\"" : "null",
+         streamed ? "null" : "{\"prompt_tokens\":250,\"total_tokens\":251,\"completion_tokens\":1},"
+                             "\"metadata\":{\"weight_version\":\"default\"}");
 }
 static void generate_answer(Buf *b, const Conn *c, int tokens, int finished) {
     PUTS(b, "{\"text\":\" word\",\"output_ids\":[7");
     for (int i = 1; i < tokens; i++) PUTS(b, ",7");
-    PUTF(b, "],\"meta_info\":{\"id\":\"0123456789abcdef\",\"finish_reason\":%s,\"prompt_tokens\":%d,",
+    PUTF(b, "],\"meta_info\":{\"id\":\"0123456789abcdef\",\"finish_reason\":%s,\"prompt_tokens\":%d,"
+            "\"weight_version\":\"default\",",
          finished ? "{\"type\":\"length\",\"length\":1}" : "null", PROMPT_LOGPROBS);
     if (c->logprobs) {
         PUTS(b, "\"input_token_logprobs\":[");
@@ -128,8 +132,9 @@ static void describe(int fd, const char *path) {
     } else if (under(path, "/server_info") || under(path, "/model_info") || under(path, "/get_server_info") ||
                under(path, "/get_model_info")) {
         sprintf(s, "{\"model_path\":\"rig\",\"served_model_name\":\"rig\",\"is_generation\":true,\"dp_size\":1,"
-                   "\"tp_size\":1,\"version\":\"1.0.1\",\"disaggregation_mode\":\"%s\",\"internal_states\":[{}]}",
-                conns[fd].prefill ? "prefill" : "decode");
+                   "\"tp_size\":1,\"version\":\"1.0.1\",\"weight_version\":\"default\","
+                   "\"disaggregation_mode\":\"%s\",\"internal_states\":[{}]}",
+                plain ? "null" : conns[fd].prefill ? "prefill" : "decode");
     } else if (!under(path, "/health") && !under(path, "/ready")) {
         return reply(fd, 404, "{}");
     }
@@ -156,18 +161,27 @@ static void serve(int fd) {
     if (in->len < head + n) return;
     const char *path = strchr(in->data, ' ') + 1;
     conns[fd].generate_route = under(path, "/generate");
-    under(in->data, "POST ") ? generate(fd, in->data + head, n) : describe(fd, path);
+    if (under(path, "/answer")) {
+        fixed_answer.len = 0;
+        put(&fixed_answer, in->data + head, n);
+        reply(fd, 200, "");
+    } else if (under(in->data, "POST ")) {
+        fixed_answer.len ? reply(fd, 200, fixed_answer.data) : generate(fd, in->data + head, n);
+    } else {
+        describe(fd, path);
+    }
     consume(in, head + n);
 }
 
 int main(int argc, char **argv) {
-    if (argc != 2) return fputs("usage: see the top of workers.c\n", stderr), 2;
+    if (argc < 2) return fputs("usage: see the top of workers.c\n", stderr), 2;
+    plain = argc > 2;
     start();
     for (int i = 0; i < PROMPT_LOGPROBS; i++)
         PUTF(&prompt_logprobs, "%s[%.16g,%d,null]", i ? "," : "", (double)(float)(-0.1 - i % 97 / 7.0), 1000 + i);
     for (int i = 0, pairs = atoi(argv[1]); i < 2 * pairs; i++) {
         int port = 0;
-        conns[listen_on(&port)] = (Conn){.listener = 1, .prefill = i < pairs};
+        conns[listen_on(&port)] = (Conn){.listener = 1, .prefill = i < pairs && !plain};
         printf("%d ", port);
     }
     puts("");

@@ -14,7 +14,7 @@ from tests.support import GENERATE, is_whole, request_bytes, until
 
 async def slow_turns(count):
     for _ in range(count):
-        time.sleep(0.002)  # noqa: ASYNC251
+        time.sleep(0.002)
         await asyncio.sleep(0)
 
 

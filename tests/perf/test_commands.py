@@ -5,17 +5,17 @@ import json
 import pytest
 
 from perf import bench, scale
-from perf.rig.scenarios import SCENARIOS
+from perf.rig.paths import EVERY_SCENARIO
 
 pytestmark = pytest.mark.timeout(240)
 
 
 def test_fastlb_gives_whole_answers_in_every_scenario(tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "OPEN_STREAMS", 50)
-    bench.main(["--routers", "fastlb-defaults", "--rounds", "1", "--seconds", "0.01", "--out", str(tmp_path)])
+    bench.main(["--routers", "fastlb", "--all", "--rounds", "1", "--seconds", "0.01", "--out", str(tmp_path)])
     assert "Every answer was whole." in (tmp_path / "bench.md").read_text()
     runs = json.loads((tmp_path / "bench.json").read_text())["runs"]
-    assert all(runs[name]["fastlb-defaults"]["cpu_us"] > 0 for name in SCENARIOS)
+    assert all(runs[name]["fastlb"]["cpu_us"] > 0 for name in EVERY_SCENARIO)
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -15,17 +15,11 @@ def rows(runs):
 
 @pytest.mark.parametrize(
     ("smg", "expected"),
-    [(took(100), ["2.00", "3.5 MISSED"]), (took(400), ["4.00", "3.5 met"]), ("status 500", ["4.00", "3.5 met"])],
+    [(took(100), ["2.00", "4 MISSED"]), (took(400), ["4.00", "4 met"]), ("status 500", ["4.00", "4 met"])],
 )
 def test_the_ratio_is_against_the_cheaper_rust_peer_whose_answers_were_whole(smg, expected):
     cpu, _ = rows({"fastlb": took(50), "sglang-router": took(200), "smg": smg, "mini-lb": took(60), "relay": took(9)})
-    assert cpu[-3:-1] == expected
-
-
-@pytest.mark.parametrize(("defaults", "expected"), [(60, "+20% met"), (65, "+30% MISSED")])
-def test_what_the_defaults_add(defaults, expected):
-    cpu, _ = rows({"fastlb": took(50), "fastlb-defaults": took(defaults)})
-    assert cpu[-3:] == ["", "", expected]
+    assert cpu[-2:] == expected
 
 
 def test_a_router_that_was_not_saturated_is_starred():
@@ -33,7 +27,7 @@ def test_a_router_that_was_not_saturated_is_starred():
     assert ["*" in cell for cell in rates] == [True, True, False]
 
 
-@pytest.mark.parametrize(("router", "fatal"), [("smg", False), ("fastlb", True), ("fastlb-defaults", True)])
+@pytest.mark.parametrize(("router", "fatal"), [("smg", False), ("fastlb", True)])
 def test_failures_are_listed_and_only_fastlbs_are_fatal(router, fatal):
     results = Results("", {"tokens": {router: "incomplete answer"}})
     assert f"- {router}, tokens: incomplete answer" in markdown(results)

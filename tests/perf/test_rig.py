@@ -26,7 +26,7 @@ def test_the_client_sends_as_many_requests_as_asked(relay, name):
 
 
 def test_a_router_that_merges_no_logprobs_is_caught(relay):
-    with pytest.raises(BadAnswers, match="logprobs are missing"):
+    with pytest.raises(BadAnswers, match="prefill's part is missing"):
         Load(Router("lazy", relay.process, relay.port, relay.workers), SCENARIOS["logprob"])
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.waiting import wait_until
 
 from ..answers import same_answer
-from ..harness import pd_router
+from ..harness import pair_router, pd_router
 from .test_answers import chat, completions, generate, params, streamed
 
 METRICS_PORT = 29111  # These tests have a network of their own.
@@ -39,7 +39,7 @@ def counted(http):
 
 def test_the_router_counts_what_prefill_counts(fleet, plain):
     requests = [generate(input_ids=ids(6000)), completions(prompt=ids(7000)), chat()]
-    with pd_router(fleet, prometheus_port=METRICS_PORT) as http:
+    with pair_router(fleet, prometheus_port=METRICS_PORT) as http:
         for path, body in requests:
             first = same_answer(plain, http, path, body)
             tokens = (first.get("usage") or first["meta_info"])["prompt_tokens"]
