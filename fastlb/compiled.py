@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent
 MODULES = {
     "dispatch": "admission choice chooser dispatcher lease news queue rooms signal ticket turns",
     "fleet": "breaker lineup worker",
-    "http": "backlog body chunks client fetch limits request response server template upstream",
+    "http": "backlog body chunks client fetch limits outbox request response server template upstream",
     "policies": "account affinity cache_aware job least_context pace placer prefix_index prompt ranking scheduler"
     " simple target work",
     "protocol": "counts dialects events faults join merge needs request splice steps",

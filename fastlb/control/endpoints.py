@@ -82,7 +82,7 @@ class Control:
         self._weights = weights = Weights(fleet, aborts, groups, self._tasks)
         pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(fleet, dispatcher, state)
         info, members, broadcast = Info(fleet, relay), Membership(fleet), Broadcast(fleet, dispatcher.news)
-        single = Single(fleet, weights, pauses, dispatcher.news)
+        single = Single(fleet, weights, pauses, dispatcher)
         methods: list[Method] = [
             *(info.liveness, info.readiness, info.ready, info.health_generate, info.server_info),
             *(info.loads, info.total_load, info.engine_loads, info.engine_metrics),

@@ -6,7 +6,7 @@ from itertools import count
 
 import msgspec
 
-from ..dispatch.news import News
+from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.placement import needs_plain_worker
 from ..fleet.registry import Fleet
 from ..fleet.worker import Endpoint, Worker
@@ -29,8 +29,8 @@ class _Session(msgspec.Struct):
 
 
 class Single:
-    def __init__(self, fleet: Fleet, weights: Weights, suspensions: Suspensions, news: News) -> None:
-        self._fleet, self._weights, self._news = fleet, weights, news
+    def __init__(self, fleet: Fleet, weights: Weights, suspensions: Suspensions, dispatcher: Dispatcher) -> None:
+        self._fleet, self._weights, self._dispatcher = fleet, weights, dispatcher
         self._suspending = {
             "/pause_generation": suspensions.pause,
             "/continue_generation": suspensions.unpause,
@@ -78,6 +78,7 @@ class Single:
         return outcome.reply
 
     async def open_session(self, request: AdminRequest) -> Reply:
+        await self._read_with_key_of(request)
         endpoint = self._holder(request.read(_Session).session_id, "A session")
         reply = await _answer(endpoint.worker, request.forward(endpoint.worker))
         if reply.status == 200 and isinstance(name := reply.json(), str):
@@ -97,11 +98,17 @@ class Single:
         return reply
 
     async def stored_response(self, request: AdminRequest) -> Reply:
+        await self._read_with_key_of(request)
         name = request.params["id"]
         if self._fleet.pinned(name) is None and (search := self._fleet.seek(name, request.handler.authorization)):
             await asyncio.wait([search])
         worker = self._holder(name, "A stored response").worker
         return await _answer(worker, request.forward(worker))
+
+    async def _read_with_key_of(self, request: AdminRequest) -> None:
+        """Where only clients have the workers' key, no worker is on offer while it is read with this client's."""
+        key = request.handler.authorization
+        await self._dispatcher.changes.until(lambda: not self._fleet.probe_with_client_key(key))
 
     def _holder(self, name: str | None, what: str) -> Endpoint:
         """The endpoint that holds `name` or, for an unknown name, the next plain one."""
@@ -127,7 +134,7 @@ class Single:
             return Reply.of(redacted(self._fleet, worker, reply))
         if reply.status == 200 and path == "/flush_cache":
             worker.lose_cache()
-            self._news.cache_flushed(worker)
+            self._dispatcher.news.cache_flushed(worker)
         if found and found[0].handler in ("switch_role", "update_version", "load_adapter", "unload_adapter"):
             await self._fleet.look_at(worker)
         return reply

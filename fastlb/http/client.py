@@ -14,12 +14,12 @@ from .body import Upload, as_utf8
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
 from .errors import FramingError, HttpError, ProtocolError
 from .limits import Limits
+from .outbox import COPY_LIMIT, running_outbox
 from .request import NO_HEAD, Head, HeadReader, recognise
 from .response import MAX_HEAD
 
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES: Final = [f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode() for status in range(1000)]
-COPY_LIMIT: Final = 16 * 1024  # Below this size, joining is cheaper than a gathered write.
 _SMALL_BODY: Final = 4096  # A route that needs no body still accepts this many bytes.
 _SLOWEST_UPLOAD: Final = 1024  # A body must arrive with at least this many bytes a second.
 _IDLE_SECS: Final = 600  # Clients keep idle connections for less time than this, so they close first.
@@ -80,6 +80,7 @@ class ClientConnection(asyncio.Protocol):
         self._is_lent = False
         self._last_event = b""  # The event that `cut_after` was given waits here while the socket is lent.
         self._limits = limits
+        self._outbox = running_outbox()
         self._handler_for = handler_for
         self._owner = owner
         self._listener: Listener | None = None
@@ -161,7 +162,7 @@ class ClientConnection(asyncio.Protocol):
         self._chunks = ChunkDecoder() if head.chunked else None
         self._upload, self._most_lines = Upload(length, head.coding), _LINES_PER_TURN
         if head.expects_continue:
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self._read_body(data, at)
 
     def _read_body(self, data: bytes, at: int) -> None:
@@ -229,19 +230,24 @@ class ClientConnection(asyncio.Protocol):
     def attached(self) -> bool:
         return self._listener is not None
 
+    def write(self, framed: bytes) -> None:
+        self._outbox.write(self.transport, framed)
+
+    def flush(self) -> None:
+        """Give the transport all that has been written."""
+        self._outbox.flush()
+
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
         if not self._keep_alive or self._limits.draining or self.head.http10:
             headers += self._connection_header()
         length = len(body)
         if self.head.method == "HEAD":
             body = b""
-        transport = self.transport
-        if transport.is_closing():
-            pass
-        elif length < COPY_LIMIT:
-            transport.write(b"%b%bcontent-length: %d\r\n\r\n%b" % (_STATUS_LINES[status], headers, length, body))
+        if length < COPY_LIMIT:
+            self.write(b"%b%bcontent-length: %d\r\n\r\n%b" % (_STATUS_LINES[status], headers, length, body))
         else:
-            transport.writelines((b"%b%bcontent-length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, length), body))
+            head = b"%b%bcontent-length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, length)
+            self._outbox.write_pieces(self.transport, (head, body))
         self._finish()
 
     def stream_head(self, headers: bytes) -> bytes:
@@ -253,15 +259,13 @@ class ClientConnection(asyncio.Protocol):
         return b"%b%b%b\r\n" % (_STATUS_LINES[200], headers, self._connection_header())
 
     def stream(self, head: bytes, payload: bytes, last: bool) -> None:
-        if self.transport.is_closing():
-            pass
-        elif self.head.http10:
-            self.transport.write(head + payload)
+        if self.head.http10:
+            self.write(head + payload)
         elif len(payload) < COPY_LIMIT:
-            self.transport.write(head + (chunk(payload) + LAST_CHUNK if last else chunk(payload)))
+            self.write(head + (chunk(payload) + LAST_CHUNK if last else chunk(payload)))
         else:
             ending = b"\r\n" + LAST_CHUNK if last else b"\r\n"
-            self.transport.writelines((b"%b%x\r\n" % (head, len(payload)), payload, ending))
+            self._outbox.write_pieces(self.transport, (b"%b%x\r\n" % (head, len(payload)), payload, ending))
         if last:
             self._finish()
 
@@ -276,6 +280,7 @@ class ClientConnection(asyncio.Protocol):
 
     def close(self) -> None:
         self._state, self._deadline = _CLOSING, self._limits.now + self._limits.timeout
+        self.flush()
         self.transport.close()
         self._report_progress()
 
@@ -313,6 +318,7 @@ class ClientConnection(asyncio.Protocol):
     def _linger(self) -> None:
         """Read on for a while: closing on unread bytes sends a reset, which can destroy the answer."""
         self._state, self._deadline = _CLOSING, self._limits.now + _LINGER_SECS
+        self.flush()
         if not self.transport.is_closing():
             self.transport.resume_reading()
             if self.transport.can_write_eof():
@@ -341,8 +347,8 @@ class ClientConnection(asyncio.Protocol):
 
     def take_back(self, unsent: bytes) -> None:
         self._is_lent = False
-        if unsent and not self.transport.is_closing():
-            self.transport.write(unsent)
+        if unsent:
+            self.write(unsent)
         if self._last_event:
             self.cut_after(self._last_event)
 
@@ -359,6 +365,7 @@ class ClientConnection(asyncio.Protocol):
     @property
     def busy(self) -> bool:
         """Whether a request is being received or answered, or the end of an answer is still unsent."""
+        self.flush()
         return self._state in _SERVING or self.transport.get_write_buffer_size() > 0
 
     async def progress(self) -> None:
@@ -401,6 +408,7 @@ class ClientConnection(asyncio.Protocol):
         return bool(poll.poll(0))
 
     def eof_received(self) -> None:
+        self.flush()
         self._tell_listener()  # This cannot be left to connection_lost, which waits for unsent bytes.
 
     def connection_lost(self, error: Exception | None) -> None:

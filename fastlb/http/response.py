@@ -82,7 +82,7 @@ class Response:
             at = end + 4
         left = self._left
         if left >= 0:
-            payload = data[at : at + left]
+            payload = data[at : at + left] if at or len(data) > left else data  # Compiled, a whole slice is a copy.
             self._left = left = left - len(payload)
             self.done = not left
             at += len(payload)

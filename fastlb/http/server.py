@@ -119,5 +119,6 @@ class Server:
         if self._port is not None:
             await self._port.close()
         for connection in tuple(self.connections):
+            connection.flush()
             connection.transport.abort()
         await asyncio.sleep(0)  # Transports close their sockets on the loop's next turn.

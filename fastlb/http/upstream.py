@@ -10,9 +10,10 @@ from typing import Final, cast
 
 from .chunks import SIZE_LINES, are_whole_chunks
 from .errors import ConnectError, FramingError, StaleError
+from .outbox import Pieces, running_outbox
 from .response import Response
 
-Message = bytes | tuple[bytes | bytearray | memoryview, ...]
+Message = bytes | Pieces
 Connect = Callable[[Callable[[], asyncio.Protocol]], Awaitable[object]]
 
 CONNECT_SECS: Final = 5
@@ -90,6 +91,7 @@ class WorkerConnection(asyncio.Protocol):
         self.transfer: Transfer | None = None
         self.since = 0.0  # The connection last became idle, was reused or was abandoned at this time.
         self._pool = pool
+        self._outbox = running_outbox()
         self._pipe: Callable[[bytes], None] | None = None
         # The pipe's last two reads are kept, because a stream's error event is followed by one more.
         self._last_piped = self._earlier_piped = b""
@@ -107,9 +109,9 @@ class WorkerConnection(asyncio.Protocol):
         transfer.travel_on(self)
         message = _under(self._pool.path, transfer.message) if self._pool.path else transfer.message
         if isinstance(message, bytes):
-            self.transport.write(message)
+            self._outbox.write(self.transport, message)
         else:
-            self.transport.writelines(message)
+            self._outbox.write_pieces(self.transport, message)
 
     def pipe_to(self, write: Callable[[bytes], None] | None) -> None:
         self._pipe = write
@@ -148,10 +150,7 @@ class WorkerConnection(asyncio.Protocol):
             ):
                 self._pool.hear()
                 self._earlier_piped, self._last_piped = self._last_piped, data
-                try:  # noqa: SIM105
-                    pipe(data)
-                except RuntimeError:  # The client's transport has closed, and is about to say so.
-                    pass
+                pipe(data)
                 return
             self._pipe = None
         response, transfer = self._response, self.transfer

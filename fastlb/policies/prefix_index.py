@@ -110,7 +110,7 @@ class PrefixIndex:
         young, old = self._young, self._old
         path = Path()
         prefixes, known, new = path.prefixes, path.known, path.new
-        key = last_known = digest(scope)
+        key = last_known = digest(scope) if scope else 0
         matched = 0
         for start, stop, grain in _BLOCKS:
             if stop > length:

@@ -1,6 +1,5 @@
 """Workers in the order in which they should get work, at a cost that hardly grows with their number."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Final
 
@@ -15,17 +14,15 @@ class Ranking:
     """The ranking sorts the accounts of the targets on offer: open ones by work, and then the others by opening time.
 
     An account's place holds that key in the high bits and the turn of its last change in the low bits. So no two
-    places are equal, and ties rotate: among equals, the account that was left alone longest comes first. `_places[i]`
-    is always `order[i].place`, which lets a binary search find an account.
+    places are equal, and ties rotate: among equals, the account that was left alone longest comes first.
     """
 
-    __slots__ = ("_places", "_turn", "accounts", "order", "targets")
+    __slots__ = ("_turn", "accounts", "order", "targets")
 
     def __init__(self) -> None:
         self.targets: Sequence[Target] = ()
         self.accounts: dict[Target, Account] = {}
         self.order: list[Account] = []
-        self._places: list[int] = []
         self._turn = 0
 
     def offer(self, targets: Sequence[Target], now: float) -> None:
@@ -41,7 +38,6 @@ class Ranking:
             if not account.place:
                 account.place = self._place_of(account, now)
         self.order.sort(key=lambda account: account.place)
-        self._places = [account.place for account in self.order]
         self.targets = targets
 
     def account_of(self, target: Target) -> Account:
@@ -53,13 +49,19 @@ class Ranking:
     def move(self, account: Account, now: float) -> None:
         """Call this after each change to the account's work or opening time."""
         if account.place:
-            places, order = self._places, self.order
-            index = bisect_left(places, account.place)
-            del places[index], order[index]
-            account.place = place = self._place_of(account, now)
-            index = bisect_left(places, place)
-            places.insert(index, place)
-            order.insert(index, account)
+            self.order.pop(self._index_of(account.place))
+            account.place = self._place_of(account, now)
+            self.order.insert(self._index_of(account.place), account)
+
+    def _index_of(self, place: int) -> int:
+        order, low, high = self.order, 0, len(self.order)
+        while low < high:  # Compiled, this search costs a fraction of a call to `bisect`.
+            middle = (low + high) >> 1
+            if order[middle].place < place:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
     def _place_of(self, account: Account, now: float) -> int:
         self._turn += 1

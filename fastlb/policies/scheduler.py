@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from math import inf
+from statistics import fmean
 from typing import Final
 
 from .account import Account
@@ -43,6 +44,7 @@ class Scheduler(Placer):
         self._parked: dict[Job, list[Job]] = {}
         self._overdue_at: dict[Job, float] = {}  # This has the sent jobs of `_parked`.
         self._held_work = 0
+        self._least_held_work = 0  # No worker's opening time reckons with less held work than this.
         self._progress = 0.0  # The average worker has done this much work.
         self._speed = 0.0  # This is the speed of the last worker that changed and has one.
         self._serial = 0
@@ -52,9 +54,8 @@ class Scheduler(Placer):
         self._everyone = targets
         holds = may_hold and not any(target.traits.shortest_first or target.traits.pooled for target in targets)
         if holds != self._holds:
-            self._holds, now = holds, self._clock()
-            for account in self.ranking.accounts.values():
-                self._changed(account, now)
+            self._holds = holds
+            self._all_changed(self._clock())
 
     def send_all(self) -> None:
         """Make every job due until none is held."""
@@ -99,6 +100,9 @@ class Scheduler(Placer):
         job.work = job.work_with(0 if prompt.recomputes else self._affinity.best_match(path, now))
         self._hold(job, prompt)
         heappush(self._shared, self._entry(job))
+        growth = _ALLOWANCE * (self._held_work - self._least_held_work)
+        if growth > job.account.target.traits.chunk * len(self.ranking.order):  # A burst must not wait for replies.
+            self._all_changed(now)
 
     def _waits(self, job: Job, sibling: Job | None, now: float) -> bool:
         """Park or pin a job that has just been placed, if it should not go yet."""
@@ -163,7 +167,7 @@ class Scheduler(Placer):
         now, accounts = self._clock(), [self.ranking.account_of(target) for target in self._everyone]
         speeds = [account.pace.speed for account in accounts if account.pace.speed]
         left = sum([account.backlog(now) - account.work + account.pace.unanswered for account in accounts])
-        return (self._held_work + left) * len(speeds) / sum(speeds) / len(accounts) if speeds else None
+        return (self._held_work + left) / fmean(speeds) / len(accounts) if speeds else None
 
     # The heaps
 
@@ -174,6 +178,7 @@ class Scheduler(Placer):
     def _unhold(self, job: Job) -> None:
         del self.held[job]
         self._held_work -= job.work
+        self._least_held_work = min(self._least_held_work, self._held_work)
 
     def _entry(self, job: Job) -> Entry:
         self._serial += 1
@@ -192,6 +197,11 @@ class Scheduler(Placer):
 
     def _is_open(self, account: Account, now: float) -> bool:
         return account.opens <= now or self._sends_all
+
+    def _all_changed(self, now: float) -> None:
+        self._least_held_work = self._held_work
+        for account in self.ranking.accounts.values():
+            self._changed(account, now)
 
     def _changed(self, account: Account, now: float) -> None:
         if account.pace.speed:

@@ -27,21 +27,20 @@ def counts_in(answer: bytes) -> tuple[int, int]:
     """The prompt's tokens and its cached tokens, or (0, 0) if the answer does not say. Text has its quotes escaped."""
     if len(answer) > 2 * _ENDS:
         answer = answer[:_ENDS] + answer[-_ENDS:]
-    tokens = _number_after(answer, _PROMPT_KEY, 0)
+    tokens = _number_after(answer, _PROMPT_KEY, answer.rfind(_PROMPT_KEY))
     if tokens <= 0:
         return 0, 0
-    cached = _number_after(answer, _CACHED_KEY, 0)
-    if cached >= 0:
-        return tokens, cached
-    at = answer.find(_DETAILS_KEY)
-    if at >= 0:
-        return tokens, sum([max(_number_after(answer, key, at), 0) for key in _TIER_KEYS])
-    # OpenAI's routes leave out a count of zero. In /generate it is hidden between two long arrays.
-    return (0, 0) if answer.find(b'"output_ids"', 0, _ENDS) >= 0 and answer.find(b'"usage"') < 0 else (tokens, 0)
+    if b"cached_tokens" not in answer:
+        # OpenAI's routes leave out a count of zero. In /generate it is hidden between two long arrays.
+        return (tokens, 0) if b'usage"' in answer or b'"output_ids"' not in answer else (0, 0)
+    cached = _number_after(answer, _CACHED_KEY, answer.rfind(_CACHED_KEY))
+    if cached < 0 and (at := answer.find(_DETAILS_KEY)) >= 0:
+        cached = sum([max(_number_after(answer, key, answer.find(key, at)), 0) for key in _TIER_KEYS])
+    return tokens, max(cached, 0)
 
 
-def _number_after(text: bytes, key: bytes, start: int) -> int:
-    at = text.find(key, start)
+def _number_after(text: bytes, key: bytes, at: int) -> int:
+    """The number after the key that a search found `at` this place, or -1 if it found none."""
     if at < 0:
         return -1
     at += len(key)

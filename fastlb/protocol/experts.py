@@ -1,14 +1,10 @@
 """Joining the routed-expert rows of prefill and decode, which both spell them in base64."""
 
-import re
-from binascii import a2b_base64, b2a_base64
-
 from msgspec import Raw
+from pybase64 import b64decode, b64encode
 
 from .splice import NULL, decode, first_byte
 from .steps import PAUSE, Steps, Work, sliced
-
-_ESCAPE = re.compile(rb"\\")
 
 
 def joined_rows(prefill: Raw, later: Raw, repeats: bool) -> Steps:
@@ -20,16 +16,16 @@ def joined_rows(prefill: Raw, later: Raw, repeats: bool) -> Steps:
     later_text = yield from _text(later)
     if len(prompt_text) % 4:
         raise ValueError("the rows are not base64")
-    kept, rows = prompt_text[:-4], a2b_base64(prompt_text[-4:])
+    kept, rows = prompt_text[:-4], b64decode(prompt_text[-4:], validate=True)
     groups, extra = divmod(len(kept) // 4 * 3 + len(rows) if repeats else 0, 3)
     yield b'"'
     yield from sliced(kept)
     for text in sliced(later_text[groups * 4 :]):
-        rows += a2b_base64(text)[extra:]
+        rows += b64decode(text, validate=True)[extra:]
         whole, extra = len(rows) // 3 * 3, 0
-        yield b2a_base64(rows[:whole], newline=False)
+        yield b64encode(memoryview(rows)[:whole])
         rows = rows[whole:]
-    yield b2a_base64(rows, newline=False) + b'"'
+    yield b64encode(rows) + b'"'
 
 
 def _text(value: Raw) -> Work[memoryview]:
@@ -39,7 +35,7 @@ def _text(value: Raw) -> Work[memoryview]:
     if first_byte(value) != b'"':
         raise TypeError("the rows are not a string")
     for text in sliced(value):
-        if _ESCAPE.search(text):
+        if b"\\" in bytes(text):
             return memoryview(decode(value).encode())
         yield PAUSE
     return memoryview(value)[1:-1]

@@ -10,8 +10,11 @@ from .steps import LARGE
 
 ABORTED: Final = 0  # This stands for the status of a request that /abort_request or a pause ended.
 _LABEL_KEY: Final = b'"weight_version":"'
-_LARGE: Final = 4096
-_MAX_HOPS: Final = 16
+# Compiled, `in` goes from one first letter of its operand to the next, so these words start at a rare one.
+_ABORT: Final = b'bort"'
+_ERROR: Final = b'rror"'
+_LABEL: Final = b'weight_version":"'
+_END: Final = 1024  # An unstreamed answer has an error this near its start, and OpenAI's label this near its end.
 WINDOW: Final = 2**16  # An error event, a reason to finish and a label are each shorter than this.
 _REASON_KEY: Final = b'"finish_reason"'
 _ABORT_REASON: Final = re.compile(rb'"finish_reason":\s*("abort"|\{(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\})')
@@ -35,15 +38,11 @@ class Fault(NamedTuple):
 
 def fault_in(body: bytes, streamed: bool) -> Fault | None:
     """The failure that a worker's 200 holds, if any."""
-    if len(body) < _LARGE:
-        aborted = body.find(b'"abort"') >= 0  # With bytes, `in` first tries its operand as a number, which is slow.
-    elif len(body) <= LARGE:
-        aborted = _holds_abort(body)
-    elif streamed:  # An error event comes first or last.
-        return fault_in(body[:WINDOW], True) or abort_in(body) or fault_in(body[-WINDOW:], True)
-    else:
+    if len(body) > LARGE:  # In a stream, an error event comes first or last.
+        if streamed:
+            return fault_in(body[:WINDOW], True) or abort_in(body) or fault_in(body[-WINDOW:], True)
         return abort_in(body)
-    if not aborted and (body if streamed else body[:1024]).find(b'"error"') < 0:
+    if not (_ABORT in body or _ERROR in (body if streamed or len(body) <= _END else body[:_END])):
         return None
     for text in (data for _, data in events.split(body)) if streamed else (body,):
         try:
@@ -68,7 +67,7 @@ def abort_in(part: bytes) -> Fault | None:
 
 def label_in(answer: bytes) -> bytes | None:
     """The first `weight_version` in an answer, as JSON spells it. Generated text has its quotes escaped."""
-    at = answer.find(_LABEL_KEY) if len(answer) <= LARGE else _label_at(answer)
+    at = _label_at(answer)
     if at < 0:
         return None
     at += len(_LABEL_KEY)
@@ -76,12 +75,12 @@ def label_in(answer: bytes) -> bytes | None:
     return answer[at:end] if end >= 0 else None
 
 
-def _label_at(large: bytes) -> int:
-    """/generate has its label near the start, and OpenAI's routes have it near the end."""
-    for start in (0, len(large) - WINDOW):
-        if (at := large.find(_LABEL_KEY, start, start + WINDOW)) >= 0:
-            return at
-    return _find_key(large, _LABEL_KEY, 0)
+def _label_at(answer: bytes) -> int:
+    if answer.startswith(b'{"id"') and (at := answer.rfind(_LABEL_KEY, -_END)) >= 0:  # Such an answer has only one.
+        return at
+    if _LABEL not in answer:
+        return -1
+    return answer.find(_LABEL_KEY) if len(answer) <= LARGE else _find_key(answer, _LABEL_KEY, 0)
 
 
 def _find_key(answer: bytes, key: bytes, at: int) -> int:
@@ -97,17 +96,6 @@ def _find_key(answer: bytes, key: bytes, at: int) -> int:
 def spelled_label(version: str) -> bytes:
     """What `label_in` finds in the answer of a worker with this `weight_version`."""
     return orjson.dumps(version).split(b'"')[1]
-
-
-def _holds_abort(body: bytes) -> bool:
-    """A large answer is mostly numbers, which a search for one letter crosses 20 times faster than one for a word."""
-    at = 0
-    for _ in range(_MAX_HOPS):
-        if (at := body.find(b"b", at + 1)) < 0:
-            return False
-        if body.startswith(b'"abort"', at - 2):
-            return True
-    return b'"abort"' in body
 
 
 def _fault_of(document: Any) -> Fault | None:

@@ -30,7 +30,8 @@ def rids_of(given: Raw, size: int, batch: bool) -> tuple[str, ...]:
 
 
 def scope_of(fields: Fields) -> bytes:
-    adapter = bytes(fields.model).partition(b":")[2]  # The model may be named "base:adapter".
+    model = bytes(fields.model)
+    adapter = model.partition(b":")[2] if b":" in model else b""  # The model may be named "base:adapter".
     if not (adapter or fields.lora_path or fields.extra_key or fields.cache_salt):
         return b""
     parts = (fields.lora_path, fields.extra_key, fields.cache_salt)

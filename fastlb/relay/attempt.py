@@ -106,12 +106,9 @@ class Attempt:
         prefill, main = lease.prefill, lease.main
         if prefill is not None:
             edits += request.body.pair_edits
-        framed = request.framed(edits + lease.main_edits)
-        if prefill is not None:
-            own = framed if lease.prefill_edits is lease.main_edits else request.framed(edits + lease.prefill_edits)
-            self._prefill = Leg(self, prefill, request.message(prefill, own, tries), False)
+            self._prefill = Leg(self, prefill, request.message(prefill, edits + lease.prefill_edits, tries), False)
             prefill.send(self._prefill, fresh)
-        self._main = Leg(self, main, request.message(main, framed, tries), True)
+        self._main = Leg(self, main, request.message(main, edits + lease.main_edits, tries), True)
         main.send(self._main, fresh)
 
     def commit(self) -> None:

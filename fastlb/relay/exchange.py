@@ -137,7 +137,7 @@ class Exchange:
         if not self._is_flowing:
             self.request.timeline.began_stream()
         if self._joiner is None and not self._client.head.http10:
-            self._pipe = self._client.transport.write
+            self._pipe = self._client.write
         self._pin(sample, events)
 
     def _head_if_due(self, headers: bytes) -> bytes:

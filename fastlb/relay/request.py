@@ -1,7 +1,7 @@
 """What all samples and attempts of one request share."""
 
 from ..dispatch.lease import Claim
-from ..http.client import COPY_LIMIT
+from ..http.outbox import COPY_LIMIT
 from ..http.upstream import Message
 from ..protocol.dialects import Dialect
 from ..protocol.request import Body, RequestInfo
@@ -22,18 +22,13 @@ class Request:
         self.timeline = handler.begin(id, info.stream)
         self._handler = handler
 
-    def framed(self, edits: bytes) -> Message:
-        """All that follows the Host line. Legs with the same edits share it."""
+    def message(self, claim: Claim, edits: bytes, tries: int) -> Message:
+        """What the leg to this worker sends. If the request is traced, the leg's span begins here."""
+        head, host, key = self._handler.upstream_head, claim.host_line, claim.worker.key_line
+        key, trace = key or self._handler.authorization, self.timeline.trace
+        if trace is not None:
+            head += trace.begin_leg(claim, claim.role, claim.url, claim.endpoint.rank, tries)
         prefix, tail = self.body.prefix, self.body.tail(edits)
         length = len(prefix) + len(tail)
-        lines = b"x-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (self.id, length)
-        return b"".join((lines, prefix, tail)) if length < COPY_LIMIT else (lines, prefix, tail)
-
-    def message(self, claim: Claim, framed: Message, tries: int) -> Message:
-        """What the leg to this worker sends. If the request is traced, the leg's span begins here."""
-        head, lines, trace = self._handler.upstream_head, claim.host_line, self.timeline.trace
-        if key_line := claim.worker.key_line or self._handler.authorization:
-            lines += key_line
-        if trace is not None:
-            lines += trace.begin_leg(claim, claim.role, claim.url, claim.endpoint.rank, tries)
-        return head + lines + framed if isinstance(framed, bytes) else (head + lines, *framed)
+        head = b"%b%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (head, host, key, self.id, length)
+        return b"".join((head, prefix, tail)) if length < COPY_LIMIT else (head, prefix, tail)

@@ -77,7 +77,7 @@ class Lender:
     # Streams
 
     def offer(self, stream: Stream) -> None:
-        # The loop may send what was just written to the client only at the end of this turn.
+        # What was just written to the client may be sent only at the end of this turn.
         asyncio.get_running_loop().call_soon(self._lend, (stream,))
 
     def _lend(self, streams: Iterable[Stream]) -> None:

@@ -23,7 +23,10 @@ class Stream(Protocol):
 def ends_of(stream: Stream) -> tuple[WorkerConnection, ClientConnection] | None:
     """The two ends of a stream that can be lent now."""
     ends = stream.piped()
-    if ends is None or not (_can_pass(ends[1].transport) and _can_pass(ends[0].transport)):
+    if ends is None:
+        return None
+    ends[1].flush()
+    if not (_can_pass(ends[1].transport) and _can_pass(ends[0].transport)):
         return None
     # The source of a gRPC worker's events is in this process, behind a Unix socket.
     return ends if isinstance(ends[0].transport.get_extra_info("peername"), tuple) else None

@@ -29,9 +29,10 @@ class Workers:
     decode_ports: list[int]
     fleet: Fleet = "pairs"
 
-    def set_answer(self, answer: bytes) -> None:
-        """Every worker gives this to every request. With b"", each makes up what the request asks for."""
-        call(self.decode_ports[0], "/answer", answer)
+    def set_answers(self, prefill: bytes, main: bytes) -> None:
+        """Workers give these to every request. With b"", they make up what the request asks for."""
+        call(self.decode_ports[0], "/answer/prefill", prefill)
+        call(self.decode_ports[0], "/answer/main", main)
 
     def set_step(self, microseconds: int) -> None:
         """Sets the time between a stream's tokens. Zero holds every stream after its first."""

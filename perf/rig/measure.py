@@ -49,12 +49,12 @@ class Load:
     def __init__(self, router: Router, scenario: Scenario) -> None:
         self.router, self.scenario = router, scenario
         router.workers.set_step(HURRIED_STEP_US)
-        router.workers.set_answer(scenario.answer)
+        router.workers.set_answers(scenario.answer if scenario.joins else b"", scenario.answer)
         try:
             answer = call(router.port, scenario.path, scenario.body)
         except RequestFailed as error:
             raise BadAnswers(f"status {error.status}" if error.status else f"broken answer ({error})") from error
-        unmerged = replace(scenario, prompt_logprobs=False, copies=1)
+        unmerged = replace(scenario, prompt_logprobs=False, joins=False)
         if not scenario.is_whole(answer):
             if not unmerged.is_whole(answer):
                 raise BadAnswers("incomplete answer")

@@ -67,7 +67,7 @@ def _batch() -> Scenario:
 def _experts() -> Scenario:
     body = encode({"return_routed_experts": True, "sampling_params": {"max_new_tokens": 1}, "input_ids": [7] * 1024})
     answer = json.dumps(_generated(routed_experts=_base64(1_000_000))).encode()
-    return Scenario("joining 1 MB of routed experts from each leg", "/generate", body, 8, answer=answer, copies=2)
+    return Scenario("joining 1 MB of routed experts from each leg", "/generate", body, 8, answer=answer, joins=True)
 
 
 _PROMPT = "@@@@@@@@ " + _text(1000)

@@ -42,8 +42,8 @@ class Scenario:
     headers: tuple[str, ...] = ()
     chunk: int = 0  # If this is set, the body is sent in chunks of this size.
     fleet: Fleet = "pairs"
-    answer: bytes = b""  # If this is set, every worker gives it, and the client's answer joins `copies` of it.
-    copies: int = 1
+    answer: bytes = b""  # If this is set, the workers give it.
+    joins: bool = False  # Prefill gives that answer too, and the client's holds both.
 
     @property
     def request(self) -> bytes:
@@ -66,10 +66,10 @@ class Scenario:
     def is_whole(self, answer: bytes) -> bool:
         """Whether `answer` holds all that one plain server would have sent."""
         try:
-            if self.answer and self.copies == 1:
+            if self.answer and not self.joins:
                 return bool(json.loads(answer) == json.loads(self.answer))
             if self.answer:
-                return bool(json.loads(answer)) and round(len(answer) / len(self.answer)) == self.copies
+                return bool(json.loads(answer)) and round(len(answer) / len(self.answer)) == 2
             if not self.streamed:
                 reply = json.loads(answer)
                 items = reply if self.samples > 1 else [reply]

@@ -3,8 +3,8 @@
  * Stand-in SGLang workers that cost almost nothing. Prints the ports of PAIRS prefill workers, then of PAIRS decode
  * workers; with "plain", all say that they are plain workers. A stream's first event goes out at once; then every
  * running stream gets one event per step, as in an engine's batch. Besides SGLang's routes, any port answers
- * GET /step/MICROSECONDS (0 holds all streams), GET /streams (how many are running), and /answer, whose body, unless it
- * is empty, becomes the answer to every later POST.
+ * GET /step/MICROSECONDS (0 holds all streams), GET /streams (how many are running), and /answer/main and
+ * /answer/prefill, whose body, unless it is empty, becomes those workers' answer to every later POST.
  */
 #include "net.h"
 #include <sys/timerfd.h>
@@ -14,7 +14,7 @@ typedef struct { int listener, prefill, generate_route, logprobs, prompt_logprob
 
 static Conn conns[MAX_FD];
 static int streams[MAX_FD], stream_count, timer, plain;
-static Buf prompt_logprobs, fixed_answer;
+static Buf prompt_logprobs, fixed_answers[2];
 
 static const char *last(const char *text, size_t n, const char *key) {
     const char *found = NULL;
@@ -161,12 +161,13 @@ static void serve(int fd) {
     if (in->len < head + n) return;
     const char *path = strchr(in->data, ' ') + 1;
     conns[fd].generate_route = under(path, "/generate");
+    Buf *fixed = &fixed_answers[under(path, "/answer") ? under(path, "/answer/prefill") : conns[fd].prefill];
     if (under(path, "/answer")) {
-        fixed_answer.len = 0;
-        put(&fixed_answer, in->data + head, n);
+        fixed->len = 0;
+        put(fixed, in->data + head, n);
         reply(fd, 200, "");
     } else if (under(in->data, "POST ")) {
-        fixed_answer.len ? reply(fd, 200, fixed_answer.data) : generate(fd, in->data + head, n);
+        fixed->len ? reply(fd, 200, fixed->data) : generate(fd, in->data + head, n);
     } else {
         describe(fd, path);
     }

@@ -25,7 +25,7 @@ def held(deployment):
 def busy(deploy, monkeypatch):
     """Each prefill worker is stuck on a request, and more wait. This gives a deployment, its faults and the tasks."""
     monkeypatch.setattr("fastlb.dispatch.direct_aborts.HEARING_SECS", 0.5)
-    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0, raising=False)
+    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
 
     async def fill(prefill=1, decode=1, waiting=3, fields=lambda at: {}, engine=SMALL_STEPS, **options):
         deployment = await deploy(prefill, decode, engine=engine, **options)
@@ -175,6 +175,7 @@ async def test_a_pause_that_aborts_ends_held_requests_too(busy):
 async def test_nothing_held_is_sent_during_a_pause(busy):
     pair, holds, tasks = await busy()
     await pair.post("/pause_generation", {"mode": "in_place"})
+    pair.router._dispatcher.turns.scheduler.send_all()  # Otherwise no turn would come, since prefill is stuck.
     await until(lambda: not held(pair))
     assert len(pair.prefill.generations) == 1
     release(holds)

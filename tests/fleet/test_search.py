@@ -37,7 +37,8 @@ async def test_sessions_are_found_and_each_is_sought_once(routers):
 async def test_what_no_worker_holds_gets_a_workers_own_refusal(routers):
     router, _ = routers
     assert "does not exist" in error_message(await router.generate(session_params={"id": "none"}))
-    assert (await router.post("/v1/responses", {"input": "?", "previous_response_id": "resp_ \r\n/.."})).status == 404
+    reply = await router.post("/v1/responses", {"input": "?", "previous_response_id": "resp_ \r\n/.."})
+    assert "not found" in error_message(reply)
 
 
 async def test_a_silent_worker_does_not_delay_what_another_holds(routers, monkeypatch):

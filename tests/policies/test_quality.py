@@ -140,6 +140,13 @@ def test_the_queue_keeps_the_workers_busy(prompts, tokens, engine):
     assert queued.finish < 1.03 * direct.finish
 
 
+def test_a_burst_fills_workers_that_are_believed_to_be_slow():
+    engine = Engine(tokens_per_second=80_000, handshake_seconds=0.5)
+    light = [Request(0, 400, (-1 - number,)) for number in range(1000)]
+    queued, direct = compare(rl_burst(2000, 1, 4000)._replace(warm_up=light), engine)
+    assert queued.finish < 1.01 * direct.finish
+
+
 @pytest.mark.parametrize("gap", [0.05, 0.5])
 def test_bursts_on_documents_do_about_as_well_as_pinning_each_document(gap):
     rng, requests = random.Random(0), []

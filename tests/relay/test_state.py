@@ -202,6 +202,7 @@ async def test_every_request_ends_once_and_everything_taken_is_released_once(cap
             await asyncio.sleep(0)
         rig.relay.close()
         await rig.fleet.close()
+        await asyncio.sleep(0)  # The last answers leave the outbox.
 
         assert not uncaught and not [record for record in caplog.records if record.exc_info], seed
         assert rig.counters.completed + rig.counters.endings.total() == len(rig.clients), seed
