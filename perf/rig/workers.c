@@ -95,6 +95,9 @@ static void generate(int fd, const char *body, size_t n) {
     c->prompt_logprobs = c->logprobs && c->prefill && *field(body, n, "\"logprob_start_len\"") == '0';
     int tokens = c->prefill ? 1 : atoi(field(body, n, c->generate_route ? "\"max_new_tokens\"" : "\"max_tokens\""));
     if (tokens < 1) tokens = atoi(field(body, n, "\"max_completion_tokens\""));
+    /* A router that writes the body anew may put either field between a long prompt and long tools. */
+    const char *limit = tokens < 1 ? last(body, n, "\"max_tokens\":") ?: last(body, n, "\"max_completion_tokens\":") : NULL;
+    if (limit) tokens = atoi(strchr(limit, ':') + 1);
     if (tokens < 1) return reply(fd, 400, "{}");
     if (*field(body, n, "\"stream\"") == 't') {
         PUTS(&sockets[fd].out, "HTTP/1.1 200 OK\r\ndate: Thu, 01 Jan 2026 00:00:00 GMT\r\nserver: uvicorn\r\n"
