@@ -16,6 +16,8 @@ import uvloop
 
 AUTHORITY, CERTIFICATE, KEY = "authority.pem", "certificate.pem", "key.pem"
 
+_passing: set[asyncio.Future[tuple[None, None]]] = set()  # The loop itself keeps no task alive.
+
 
 def write_certificates(folder: Path) -> None:
     authority = trustme.CA()
@@ -41,13 +43,16 @@ async def _pass_on(
     except OSError:
         writer.close()
     else:
-        await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
+        _passing.add(both := asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer)))
+        await both
+        _passing.remove(both)
 
 
 async def _serve(direction: str, folder: Path, ports: list[int]) -> None:
     near, far = None, None
     if direction == "wrap":
         far = ssl.create_default_context(cafile=folder / AUTHORITY)
+        far.set_ecdh_curve("X25519")  # Most clients offer this first, but a machine's OpenSSL may be set otherwise.
     else:
         near = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         near.load_cert_chain(folder / CERTIFICATE, folder / KEY)
