@@ -6,7 +6,6 @@ from typing import Final
 # All limits are in the worker's own chunks or round trips, so none assumes how fast its GPU is.
 _SAMPLE_CHUNKS: Final = 8  # One sample of speed covers this much work.
 _SAMPLES: Final = 8
-_OPTIMISM: Final = 1.05  # A speed that is believed too low would leave gaps, and so confirm itself.
 _LEAD_CHUNKS: Final = 0.125  # A worker opens with this much work left, which covers the next request's handshake.
 _SLACK_CHUNKS: Final = 1.6  # Replies lag the work by about this much, besides two round trips.
 _SMALL_WORK: Final = 512  # Prompts up to this size are never held until they fill _SMALL_CHUNKS, so steps stay full.
@@ -102,7 +101,7 @@ class Pace:
             self._clock = inf  # The caller lowers this to the time that the unanswered work takes.
         self._samples = [*self._samples[1 - _SAMPLES :], self._sample_work / (now - self._sample_from)]
         self._sample_from, self._sample_work = now, 0
-        self.speed = _OPTIMISM * sorted(self._samples)[-2:][0]
+        self.speed = sorted(self._samples)[-2:][0]
 
     @property
     def _unconfirmed(self) -> int:
