@@ -71,6 +71,7 @@ class Monitor:
                 log.exception("Could not read %s", worker.url)
             if worker.is_up and self._sentinel is not None:
                 wait = _SHORTEST_SECS
+                await asyncio.sleep(0)  # All readings that end in one turn then cost one new lineup, and not one each.
                 pause = min(_EAGER_POLL_SECS if self._is_awaited() else POLL_SECS, args.health_check_interval_secs)
             else:
                 wait = min(wait * _WAIT_GROWTH, args.worker_startup_check_interval)

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from fastlb.fleet.lineup import line_up
 from tests.standin import Refuse
 from tests.support import STREAMED, error_message, is_whole, stays_pending, until
 
@@ -149,3 +150,11 @@ async def test_request_waits_for_a_worker_that_was_paused_alone(deploy):
     assert await stays_pending(answer)
     await router.post(f"{own_path}/continue_generation", {})
     assert is_whole(await answer)
+
+
+async def test_workers_that_come_up_together_do_not_cost_a_lineup_each(deploy, cluster, monkeypatch):
+    """A lineup takes time for each worker, so one for each would stall a large fleet's router for seconds."""
+    engines, built = [await cluster.start() for _ in range(48)], []
+    monkeypatch.setattr("fastlb.fleet.registry.line_up", lambda *args: built.append(1) or line_up(*args))
+    await deploy(0, 0, engines)
+    assert len(built) < 24
