@@ -15,7 +15,7 @@ from .prompt import Prompt
 from .target import Target
 
 # A job is overtaken only by those that arrive before each worker has done this many times its work.
-_PATIENCE: Final = 5
+_PATIENCE: Final = 4
 _ALLOWANCE: Final = 0.05  # Each worker may run ahead by this share of its held work, so a long queue buys throughput.
 _LAST: Final = 2**63  # The engine gives this urgency to a request with no priority.
 
