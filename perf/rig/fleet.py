@@ -66,13 +66,18 @@ def start_workers(pairs: int = 2, fleet: Fleet = "pairs", core: int = WORKERS_CO
         yield Workers(process, ports[:pairs], ports[pairs:], fleet)
 
 
+def router_command(name: str, port: int, metrics_port: int) -> list[str]:
+    """All routers get the settings that are fastlb's defaults."""
+    program = peers.command(name) if name in peers.PEERS else [sys.executable, "-m", "fastlb"]
+    settings = ["--policy", "cache_aware", "--log-level", "info", "--worker-startup-check-interval", "1"]
+    return [*program, *settings, *peers.listen_flags(port, metrics_port)]
+
+
 @contextmanager
 def start_router(name: str, workers: Workers, *flags: str) -> Iterator[Router]:
     """Start one of ROUTERS, and wait until it serves. The floor speaks no TLS. Raises RouterError."""
     port, metrics_port = peers.free_ports(2)
-    command = peers.command(name) if name in peers.PEERS else [sys.executable, "-m", "fastlb"]
-    command += ["--policy", "cache_aware", "--log-level", "info", "--worker-startup-check-interval", "1"]
-    command += [*peers.listen_flags(port, metrics_port), *flags]
+    command = [*router_command(name, port, metrics_port), *flags]
     scheme, ports = "http", workers.prefill_ports + workers.decode_ports
     with ExitStack() as stack:
         if name != FLOOR and workers.fleet.startswith("tls"):

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from perf import bench, scale
+from perf import bench, grpc_workers, scale
 from perf.rig.paths import EVERY_SCENARIO
+from tests.grpc import vocabulary
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -25,6 +26,13 @@ def test_every_scale_test_gives_a_table(tmp_path, monkeypatch):
     scale.main([*small.split(), "--out", str(tmp_path)])
     text = (tmp_path / "scale.md").read_text()
     assert all(f"## {name}\n\n|" in text for name in scale.TESTS)
+
+
+def test_grpc_workers_give_whole_answers(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(grpc_workers, "STEP_SECS", 0)
+    grpc_workers.main([str(vocabulary.byte_level(tmp_path)), *["--routers", "fastlb", "--rounds", "1", "--seconds", "0.01"]])
+    table = capsys.readouterr().out
+    assert all(f"| {scenario.about}" in table for scenario in grpc_workers.SCENARIOS)
 
 
 def test_an_unknown_scenario_is_refused_by_name(capsys):
