@@ -30,7 +30,8 @@ def test_every_scale_test_gives_a_table(tmp_path, monkeypatch):
 
 def test_grpc_workers_give_whole_answers(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(grpc_workers, "STEP_SECS", 0)
-    grpc_workers.main([str(vocabulary.byte_level(tmp_path)), *["--routers", "fastlb", "--rounds", "1", "--seconds", "0.01"]])
+    model = vocabulary.byte_level(tmp_path)
+    grpc_workers.main([str(model), "--routers=fastlb", "--rounds=1", "--seconds=0.01"])
     table = capsys.readouterr().out
     assert all(f"| {scenario.about}" in table for scenario in grpc_workers.SCENARIOS)
 
