@@ -17,7 +17,7 @@ from typing import Any
 import grpc
 import orjson
 import uvloop
-from smg_grpc_proto import sglang_scheduler_pb2 as pb
+from smg_grpc_proto import sglang_scheduler_pb2 as pb  # type: ignore[import-untyped]
 from smg_grpc_proto import sglang_scheduler_pb2_grpc as service
 
 from perf import peers
