@@ -151,7 +151,8 @@ class Cases:
             yield await _row(router, f"A body in {count:,} chunks")
 
     async def calls(self) -> AsyncIterator[Row]:
-        async with rig({}) as router:
+        # The requests to abort are never answered, so the prefill queue would keep most of them from the workers.
+        async with rig({}, flags=["--disable-prefill-queue"]) as router:
             before, count = router.workers.connections, self._count(1000)
             for _ in range(count):
                 await router.call("/v1/tokenize", b'{"prompt":"a"}')

@@ -99,14 +99,9 @@ class GenerateMerge(Merge):
             yield from encoded_event(before, merged, len(data) + self._added)
 
     def _merged(self, text: Piece | Raw, index: int | None) -> Work[object]:
-        item, is_large = members(text), len(text) > LARGE
+        item, meta = yield from _opened_past_rows(text)
         if "meta_info" not in item:  # The item is an error.
             return Raw(text)
-        if is_large:
-            yield PAUSE
-        meta = members(item["meta_info"])
-        if is_large:
-            yield PAUSE
         prefill = self._prefill[int(bytes(item.get("index", _ZERO))) if index is None else index]
         for key, value in prefill.items():
             if key.startswith("input_"):
@@ -129,6 +124,31 @@ class GenerateMerge(Merge):
 
 def _is_aborted_without_output(meta: Members) -> bool:
     return meta.get("completion_tokens", _ZERO) == _ZERO and b'"abort"' in bytes(meta.get("finish_reason", NULL))
+
+
+def _opened_past_rows(text: Piece | Raw) -> Work[tuple[Members, Members]]:
+    """Open an item of decode's, and cross its output logprobs without looking at each."""
+    if cut := cut_numbers(bytes(text), b'"output_token_logprobs"'):
+        with suppress(msgspec.DecodeError):
+            item, meta = yield from _opened(cut[0])
+            if meta.get("output_token_logprobs") == GAP:
+                meta["output_token_logprobs"] = cut[1]
+                return item, meta
+    return (yield from _opened(text))
+
+
+def _opened(text: Piece | Raw) -> Work[tuple[Members, Members]]:
+    """The members of an item, and those of its meta_info."""
+    is_large = len(text) > LARGE
+    if is_large:
+        yield PAUSE
+    item = members(text)
+    if is_large:
+        yield PAUSE
+    meta = members(item["meta_info"]) if "meta_info" in item else {}
+    if is_large:
+        yield PAUSE
+    return item, meta
 
 
 def _cut_item(text: Piece | Raw) -> Item:

@@ -7,8 +7,6 @@ from mmap import mmap
 import msgspec
 from msgspec import Raw
 
-from .steps import LARGE
-
 Data = bytes | bytearray | mmap  # A request's body comes as one of these.
 Members = dict[str, Raw]
 
@@ -49,7 +47,7 @@ def cut_numbers(document: Data, key: bytes) -> tuple[bytes, Raw] | None:
     The caller must check that the field it means reads as GAP: this key may be a nested one, or a duplicate.
     """
     at = document.find(key, 0, _KEY_WINDOW)
-    if at < 0 and len(document) > LARGE:  # An array that makes up most of a document covers its middle.
+    if at < 0 and len(document) > _KEY_WINDOW:  # An array that makes up most of a document covers its middle.
         key_end = document.rfind(b'"', 0, len(document) // 2) + 1
         at = document.find(key, max(key_end - len(key), 0), key_end)
     opening = _ARRAY_START.match(document, at + len(key)) if at >= 0 else None

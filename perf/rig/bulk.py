@@ -4,7 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
@@ -114,10 +114,12 @@ class Rig:
 
 
 @asynccontextmanager
-async def rig(answers: dict[str, bytes], pairs: int = 1, stderr: int = subprocess.DEVNULL) -> AsyncIterator[Rig]:
+async def rig(
+    answers: dict[str, bytes], pairs: int = 1, stderr: int = subprocess.DEVNULL, flags: Sequence[str] = ()
+) -> AsyncIterator[Rig]:
     workers = Workers(answers)
     command = [sys.executable, "-m", "perf.rig.watched", "--pd-disaggregation", "--host", "127.0.0.1", "--port", "0"]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", "0"]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", "0", *flags]
     async with AsyncExitStack() as stack:
         for role in ("prefill", "decode") * pairs:
             server = await asyncio.start_server(partial(workers.serve, role), "127.0.0.1", 0, backlog=4096)

@@ -35,10 +35,13 @@ def answers(draw):
     """What prefill, decode and a plain server say to one prompt."""
     prompt = [[-0.123456789, 1, None]] * draw(st.sampled_from([0, 200])) + draw(st.lists(entries, max_size=2))
     first, later, text = [draw(entries)], [draw(entries)], draw(texts)
+    output = [[-0.987654321, 2, None]] * draw(st.sampled_from([0, 200])) + draw(st.lists(entries, max_size=1))
+    ids = [7] * draw(st.sampled_from([0, 1000]))  # These push the logprobs far from the start.
 
     def answer(prompt, rows):
         meta = {"id": text, "input_token_logprobs": prompt, "input_top_logprobs": [prompt] if prompt else []}
-        return {"text": text, "meta_info": meta | {"output_token_ids_logprobs": rows, "completion_tokens": len(rows)}}
+        meta |= {"output_token_logprobs": output, "output_token_ids_logprobs": rows, "completion_tokens": len(rows)}
+        return {"text": text, "output_ids": ids, "meta_info": meta}
 
     return answer(prompt, [first]), answer([], [None, later]), answer(prompt, [first, later])
 
