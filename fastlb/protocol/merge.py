@@ -12,7 +12,7 @@ from .experts import joined_rows
 from .fields import Item, read_item
 from .request import RequestInfo
 from .splice import GAP, NULL, Members, cut_numbers, encode, is_set, items, members, objects
-from .steps import LARGE, PAUSE, Piece, Spelled, Steps, Work, each, encoded, encoded_event
+from .steps import LARGE, PAUSE, Piece, Spelled, Steps, Work, as_bytes, each, encoded, encoded_event
 
 _ZERO, _NONE = Raw(b"0"), Raw(b"[]")
 _ABORT = Raw(b'"abort"')
@@ -64,7 +64,8 @@ class GenerateMerge(Merge):
         elif self._batch:
             texts = yield from self._items(answer)
         for at, text in enumerate(texts):
-            item = _cut_item(text)
+            searchable = yield from as_bytes(text)
+            item = _cut_item(searchable)
             self._prefill[item.index if streamed else at] = item.meta_info
             self._added = max(self._added, len(text))
             yield PAUSE
@@ -128,7 +129,8 @@ def _is_aborted_without_output(meta: Members) -> bool:
 
 def _opened_past_rows(text: Piece | Raw) -> Work[tuple[Members, Members]]:
     """Open an item of decode's, and cross its output logprobs without looking at each."""
-    if cut := cut_numbers(bytes(text), b'"output_token_logprobs"'):
+    searchable = yield from as_bytes(text)
+    if cut := cut_numbers(searchable, b'"output_token_logprobs"'):
         with suppress(msgspec.DecodeError):
             item, meta = yield from _opened(cut[0])
             if meta.get("output_token_logprobs") == GAP:
@@ -151,9 +153,8 @@ def _opened(text: Piece | Raw) -> Work[tuple[Members, Members]]:
     return item, meta
 
 
-def _cut_item(text: Piece | Raw) -> Item:
-    searchable = isinstance(text, bytes) or len(text) < 16 * LARGE  # A larger copy would be a long step itself.
-    if searchable and (cut := cut_numbers(bytes(text), b'"input_token_logprobs"')):
+def _cut_item(text: bytes) -> Item:
+    if cut := cut_numbers(text, b'"input_token_logprobs"'):
         with suppress(msgspec.DecodeError):
             item = read_item(cut[0])
             if item.meta_info.get("input_token_logprobs") == GAP:

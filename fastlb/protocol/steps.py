@@ -5,6 +5,7 @@ input, so whoever runs it can do other work there. It yields PAUSE where it has 
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from io import BytesIO
 from itertools import chain
 from typing import Final, TypeVar
 
@@ -42,6 +43,17 @@ def each(read: Callable[[Raw | bytes], T], texts: Iterable[Raw | bytes]) -> Work
 def sliced(text: Piece | Raw) -> Steps:
     view = memoryview(text)
     return (view[at : at + LARGE] for at in range(0, len(view), LARGE))
+
+
+def as_bytes(text: Piece | Raw) -> Work[bytes]:
+    """Only bytes can be searched, and one copy of a large text would be a long step."""
+    if isinstance(text, bytes) or len(text) <= LARGE:
+        return bytes(text)
+    copy = BytesIO()
+    for piece in sliced(text):
+        copy.write(piece)
+        yield PAUSE
+    return copy.getvalue()
 
 
 def encoded(value: object, size: int) -> Iterable[Piece]:
