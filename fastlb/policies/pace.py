@@ -13,9 +13,10 @@ _SMALL_CHUNKS: Final = 4
 MOST_CHUNKS: Final = 16  # Behind a deeper queue, a prompt could be evicted before its siblings run.
 _DOUBT: Final = 0.2  # This share of the unanswered work counts as backlog, whatever the clock says.
 
-# These two stand in while no speed is known.
+# These stand in while no speed is known.
 BLIND_SECS = 1.0
 _SLOWEST_SPEED: Final = 500.0
+_WARM_UP_SECS: Final = 20.0  # An engine's first requests are slow, since it may still compile its kernels.
 
 
 class Flight:
@@ -132,4 +133,5 @@ class Pace:
 
     def overdue_at(self, now: float) -> float:
         """By this time, the request that was sent last has been answered unless it is stalled."""
-        return now + BLIND_SECS + 4 * self.unanswered / (self.speed or _SLOWEST_SPEED)
+        grace = BLIND_SECS if self.speed else _WARM_UP_SECS
+        return now + grace + 4 * self.unanswered / (self.speed or _SLOWEST_SPEED)

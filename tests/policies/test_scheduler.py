@@ -188,6 +188,15 @@ def test_siblings_do_not_wait_for_a_stalled_copy():
     assert queue.sent == group
 
 
+def test_siblings_wait_longer_for_a_worker_whose_speed_is_unknown():
+    queue = Queue()
+    group = [queue.arrive(text(0, 2000)) for _ in range(4)]
+    queue.wait(15)
+    assert queue.sent == group[:1]
+    queue.wait(15)
+    assert queue.sent == group
+
+
 def test_held_prompts_leave_a_worker_that_is_out():
     queue = Queue(workers=2).learn_speed()
     first, *siblings = (queue.arrive(text(0, 8000)) for _ in range(4))
