@@ -29,7 +29,7 @@ class Job(Flight):
         self.running = 0  # Its worker is charged this much until the whole request ends.
         self.matched = 0  # Its worker was once sent this many of its tokens. If this is set, the reply tests the cache.
         self.age = 0  # That many tokens had been written since.
-        self.marks: Marks | None = None  # These are kept for other routers, until the job is sent.
+        self.marks: Marks | None = None  # These spare a held job a second hashing, and tell other routers of it.
         self.arrival = 0.0  # The scheduler's progress stood here when the job arrived.
         self.urgency = 0  # The lowest goes first, whatever the work.
 

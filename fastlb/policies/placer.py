@@ -115,7 +115,8 @@ class Placer:
 
     def _place(self, job: Job, prompt: Prompt, now: float) -> Job | None:
         """Choose the job's worker. Returns the sibling, if any, that is computing much of the same prompt there."""
-        path = self._index.trace(prompt.content, prompt.scope)
+        marks = job.marks
+        path = self._index.trace(prompt.content, prompt.scope) if marks is None else self._index.follow(marks)
         account, cached, sibling = self.ranking.order[0], 0, None
         if path.prefixes and not prompt.recomputes:
             account, cached = self._affinity.weigh(job, path, self._choices + 1, now)
@@ -150,8 +151,7 @@ class Placer:
         if self._running_share:
             job.running = int(job.tokens * self._running_share) + REQUEST_WORK
         account.work += job.work + job.running
-        if keeps_marks:
-            job.marks = path.known | path.new
+        job.marks = path.known | path.new if keeps_marks else None
         new_tokens = int(job.tokens_in(job.size - cached))
         account.write(new_tokens)
         traits = account.target.traits

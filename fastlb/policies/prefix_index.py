@@ -144,7 +144,7 @@ class PrefixIndex:
         return path
 
     def follow(self, marks: Marks) -> Path:
-        """Look up a prompt of which another router has sent only the marks."""
+        """Look up a prompt by the marks of an earlier `trace`, which may have been another router's."""
         self._last = None
         young, path = self._young, Path()
         for key, position in marks.items():

@@ -96,8 +96,11 @@ class Scheduler(Placer):
         return target
 
     def _defer(self, job: Job, prompt: Prompt, now: float) -> None:
-        path = self._index.trace(prompt.content, prompt.scope)
-        job.work = job.work_with(0 if prompt.recomputes else self._affinity.best_match(path, now))
+        cached = 0
+        if not prompt.recomputes:
+            path = self._index.trace(prompt.content, prompt.scope)
+            cached, job.marks = self._affinity.best_match(path, now), path.known | path.new
+        job.work = job.work_with(cached)
         self._hold(job, prompt)
         heappush(self._shared, self._entry(job))
         growth = _ALLOWANCE * (self._held_work - self._least_held_work)
