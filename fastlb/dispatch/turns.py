@@ -7,11 +7,10 @@ from time import monotonic
 from typing import Final
 
 from ..policies import Prompt
-from ..policies.scheduler import Scheduler
+from ..policies.scheduler import TICK_SECS, Scheduler
 from .ticket import Ticket
 
 _PER_LOOP_TURN: Final = 64  # More would hold up the running streams.
-_TICK_SECS: Final = 0.001  # The loop's timers are no finer than this.
 
 
 class Turns:
@@ -69,7 +68,7 @@ class Turns:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer_at = at
-            self._timer = asyncio.get_running_loop().call_later(max(at - monotonic(), _TICK_SECS), self._time_is_up)
+            self._timer = asyncio.get_running_loop().call_later(max(at - monotonic(), TICK_SECS), self._time_is_up)
 
     def _time_is_up(self) -> None:
         self._timer, self._timer_at = None, inf

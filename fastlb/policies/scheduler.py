@@ -17,6 +17,7 @@ from .target import Target
 # A job is overtaken only by those that arrive before each worker has done this many times its work.
 _PATIENCE: Final = 4
 _ALLOWANCE: Final = 0.05  # Each worker may run ahead by this share of its held work, so a long queue buys throughput.
+TICK_SECS: Final = 0.001  # The loop's timers are no finer than this, so no job is held for a shorter time.
 _LAST: Final = 2**63  # The engine gives this urgency to a request with no priority.
 
 Entry = tuple[int, float, int, Job]  # The urgency, the key and a serial number order it.
@@ -199,7 +200,7 @@ class Scheduler(Placer):
         self._note_opening(sibling.account)
 
     def _is_open(self, account: Account, now: float) -> bool:
-        return account.opens <= now or self._sends_all
+        return account.opens <= now + TICK_SECS or self._sends_all
 
     def _all_changed(self, now: float) -> None:
         self._least_held_work = self._held_work

@@ -188,6 +188,15 @@ def test_siblings_do_not_wait_for_a_stalled_copy():
     assert queue.sent == group
 
 
+def test_nothing_is_held_for_less_than_a_tick_of_the_loop():
+    queue = Queue().learn_speed()
+    first, second = (queue.arrive(text(seed, 40_000)) for seed in range(2))
+    queue.wait(queue.scheduler.wake_at - queue.clock.now - 0.0015)
+    assert queue.sent == [first]
+    queue.wait(0.001)
+    assert queue.sent == [first, second]
+
+
 def test_siblings_wait_longer_for_a_worker_whose_speed_is_unknown():
     queue = Queue()
     group = [queue.arrive(text(0, 2000)) for _ in range(4)]
