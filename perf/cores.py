@@ -19,7 +19,7 @@ from perf import peers
 from perf.options import positive
 from perf.process import Process, RouterError, router_process
 from perf.report import figure, table
-from perf.rig.fleet import Workers, start_workers
+from perf.rig.fleet import Workers, start_workers, worker_flags
 from perf.rig.measure import HURRIED_STEP_US, outcome, start_client
 from perf.rig.processes import CORES, Disturbance, RigError, cpu_seconds, hardware
 from perf.rig.scenarios import chat
@@ -68,10 +68,9 @@ def measure(processes: str, cores: int, streams: int, tokens: int) -> Cost:
 def _router(processes: str, cores: int, fleet: list[Workers]) -> Iterator[tuple[Process, int]]:
     port, metrics_port = peers.free_ports(2)
     command = ["taskset", "-c", ",".join(map(str, CORES[:cores])), sys.executable, "-m", "fastlb"]
-    command += ["--stream-processes", processes, "--pd-disaggregation", *peers.listen_flags(port, metrics_port)]
-    for workers in fleet:
-        command += ["--prefill", f"http://127.0.0.1:{workers.prefill_ports[0]}", "8998"]
-        command += ["--decode", f"http://127.0.0.1:{workers.decode_ports[0]}"]
+    command += ["--stream-processes", processes, *peers.listen_flags(port, metrics_port)]
+    ports = [each.prefill_ports[0] for each in fleet] + [each.decode_ports[0] for each in fleet]
+    command += worker_flags([f"http://127.0.0.1:{each}" for each in ports], "pairs")
 
     def serves() -> bool:
         try:

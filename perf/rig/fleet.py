@@ -74,10 +74,10 @@ def router_command(name: str, port: int, metrics_port: int) -> list[str]:
 
 
 @contextmanager
-def start_router(name: str, workers: Workers, *flags: str) -> Iterator[Router]:
+def start_router(name: str, workers: Workers) -> Iterator[Router]:
     """Start one of ROUTERS, and wait until it serves. The floor speaks no TLS. Raises RouterError."""
     port, metrics_port = peers.free_ports(2)
-    command = [*router_command(name, port, metrics_port), *flags]
+    command = router_command(name, port, metrics_port)
     scheme, ports = "http", workers.prefill_ports + workers.decode_ports
     with ExitStack() as stack:
         if name != FLOOR and workers.fleet.startswith("tls"):
@@ -94,7 +94,7 @@ def start_router(name: str, workers: Workers, *flags: str) -> Iterator[Router]:
             else:
                 command += ["--ca-cert-paths", f"{folder / tunnel.AUTHORITY}"]
                 scheme, (_, ports) = "https", stack.enter_context(_listening([*program, "unwrap", folder, *ports]))
-        command += _listing([f"{scheme}://127.0.0.1:{each}" for each in ports], workers.fleet)
+        command += worker_flags([f"{scheme}://127.0.0.1:{each}" for each in ports], workers.fleet)
         if name == FLOOR:
             command = [compiled("relay"), str(port), str(workers.decode_ports[0])]
         router = stack.enter_context(router_process(name, on_core(ROUTER_CORE, command)))
@@ -102,7 +102,8 @@ def start_router(name: str, workers: Workers, *flags: str) -> Iterator[Router]:
         yield Router(name, router.process, port, workers)
 
 
-def _listing(urls: list[str], fleet: Fleet) -> list[str]:
+def worker_flags(urls: list[str], fleet: Fleet) -> list[str]:
+    """Of pairs, the first half of `urls` are the prefill workers."""
     if fleet == "plain":
         return ["--worker-urls", *urls]
     pairs = zip(urls[: len(urls) // 2], urls[len(urls) // 2 :], strict=True)
