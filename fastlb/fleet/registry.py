@@ -181,8 +181,8 @@ class Fleet:
         """Remove a worker on an admin's word, which outweighs the command line and pod discovery."""
         args, url = self.args, worker.url
         self.remove(worker)
-        self._forget(url)
         self.records.write((Added, url), None)  # The call that adds it may not have written its record yet.
+        self._forget(url)
         if url in (*dict(args.prefill_urls), *args.decode_urls, *args.worker_urls) or url in self._discovered:
             self.records.put(url, Removed())
 
