@@ -93,7 +93,7 @@ class Cases:
         half = _item(b'"routed_experts":"%b"' % base64.b64encode(bytes(size * 3 // 8 + 1)))
         rows, each = _filled(_ROW, size), _filled(_ROW, size // prompts)
         batch = _repeated(_item(b'"input_token_logprobs":' + each), prompts), _repeated(_item(b'"a":1'), prompts)
-        short, long = _item(b'"a":1'), _item(b'"output_token_logprobs":' + rows)
+        short, long = _item(b'"input_token_logprobs":[]'), _item(b'"output_token_logprobs":' + rows)
         cases = {
             "routed experts": (_EXPERTS, half, half),
             "routed experts, streamed": (_EXPERTS | {"stream": True}, _event(half) + _DONE, _event(half) + _DONE),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..http.errors import HttpError
-from ..protocol.fields import MAX_PROMPTS
+from ..protocol.values import MAX_PROMPTS
 from .fields import invalid
 from .sampling import check_tokens
 from .scheduler import SchedulerInfo

@@ -8,8 +8,9 @@ import orjson
 from msgspec import Raw
 
 from . import counts, events, samples
+from .arrays import GAP, cut_array
 from .faults import detail, type_of
-from .fields import ABSENT, BadRequestError, Fields, Sampling, batch_items, integer, is_true, read_fields, read_sampling
+from .fields import ABSENT, BadRequestError, Fields, Sampling, read_fields, read_sampling
 from .join import GenerateJoin, Join, OpenAIJoin
 from .merge import GenerateMerge, Merge, OpenAIMerge
 from .needs import (
@@ -26,8 +27,9 @@ from .needs import (
 )
 from .request import NO_NEEDS, Body, Needs, OpaqueBody, RequestInfo, VertexBody
 from .routes import DialectName
-from .splice import GAP, Data, cut_numbers, encode, extended, first_byte, is_set, items
+from .splice import Data, encode, extended, first_byte, is_set, items
 from .steps import LARGE
+from .values import batch_items, integer, is_true
 
 # In the background an engine does not notice a closed connection, so the router could not end the other leg.
 _FOREGROUND: Final = b',"background":false'
@@ -39,6 +41,7 @@ _LIST_OF_MATRICES: Final = re.compile(rb"\[\s*\[\s*\[")
 _LIST_OF_PROMPTS: Final = re.compile(rb'\[\s*["\[]')
 _TOKEN_IDS: Final = re.compile(rb"[\[\s]+\d")
 _RESPONSE_ID: Final = re.compile(rb'"id": ?"([^"\\]{1,256})"')
+_LONG_ARRAYS: Final = ("input_ids", "input", "input_embeds", "messages")
 _PLAIN_ONLY: Final = Needs(plain_only="This request")
 _RESPONSES: Final = Needs(pairs_since=(0, 5, 20), feature="/v1/responses")
 _MESSAGES: Final = Needs(pairs_since=(0, 5, 22), feature="/v1/messages")
@@ -54,9 +57,15 @@ class Dialect:
     max_samples = samples.MAX_OPENAI_SAMPLES
     last_event = events.DONE_EVENT  # A whole stream ends with this.
     carries_label = False  # The answers of both legs name their `weight_version`.
+    long_array = "input"  # In a large request, this field is most likely to be why.
 
     def peek(self, data: Data) -> Fields:
-        return _peek(data)
+        fields = _peek_past(data, self.long_array)
+        if fields is None and len(data) > LARGE:  # A parser would hold the loop for long, so other guesses pay.
+            for name in _LONG_ARRAYS:
+                if fields is None and name != self.long_array:
+                    fields = _peek_past(data, name)
+        return read_fields(data) if fields is None else fields
 
     def meant(self, fields: Fields) -> "Dialect":
         """The dialect of this very request, where a route takes several."""
@@ -122,10 +131,8 @@ class Opaque(Dialect):
 class Generate(Dialect):
     max_samples = samples.MAX_SAMPLES
     carries_label = True
+    long_array = "input_ids"
     wrapper = ""  # If set, the list of a batch's answers stands under this key.
-
-    def peek(self, data: Data) -> Fields:
-        return _peek_past_numbers(data, "input_ids", b'"input_ids"') or _peek(data)
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         token_ids = False
@@ -230,6 +237,7 @@ class Vertex(Generate):
 
 class Chat(Dialect):
     carries_label = True
+    long_array = "messages"
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         token_ids = bool(fields.input_ids) and is_set(fields.input_ids)
@@ -258,9 +266,7 @@ class Chat(Dialect):
 
 class Completions(Dialect):
     carries_label = True
-
-    def peek(self, data: Data) -> Fields:
-        return _peek_past_numbers(data, "prompt", b'"prompt"') or _peek(data)
+    long_array = "prompt"
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         needs = with_top_logprobs(with_extras(NO_NEEDS, fields, fields.max_tokens), fields.logprobs)
@@ -319,6 +325,7 @@ class Messages(Dialect):
     """Anthropic's route."""
 
     last_event = b""
+    long_array = "messages"
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         prompt = _prompt_of(fields.tools, fields.system, fields.messages)
@@ -333,6 +340,8 @@ class Messages(Dialect):
 
 class Invocations(Dialect):
     """SageMaker's route, on which the body's fields tell a chat from a completion or an embedding."""
+
+    long_array = "messages"
 
     def meant(self, fields: Fields) -> Dialect:
         if not fields.messages and (fields.prompt or fields.input):
@@ -432,17 +441,9 @@ def _prompt_of(*parts: Raw) -> bytes | memoryview:
     return b"".join(parts)
 
 
-def _peek(data: Data) -> Fields:
-    if len(data) > LARGE:
-        for name in ("input_ids", "input", "input_embeds"):
-            if fields := _peek_past_numbers(data, name, b'"%b"' % name.encode()):
-                return fields
-    return read_fields(data)
-
-
-def _peek_past_numbers(data: Data, name: str, key: bytes) -> Fields | None:
-    """Read the fields, and cross the token ids under `key` without looking at each."""
-    if cut := cut_numbers(data, key):
+def _peek_past(data: Data, name: str) -> Fields | None:
+    """Read the fields, and cross the array in the one of this name. The workers validate that."""
+    if cut := cut_array(data, name):
         try:
             fields = read_fields(cut[0])
         except msgspec.DecodeError:

@@ -1,24 +1,14 @@
-"""The top-level request fields that the router looks at, and how the engine reads their values.
+"""The top-level request fields that the router looks at.
 
-Each stays raw: a field that is absent is empty, and so false.
+Each stays raw: a field that is absent is empty, and so false. mypyc cannot compile a struct, so no logic is here.
 """
-
-import re
-from contextlib import suppress
-from functools import cache
 
 import msgspec
 from msgspec import Raw
 
-from .splice import Members, decode, items
+from .splice import Members
 
 ABSENT = Raw()
-MAX_PROMPTS = 16384  # This is four times the engine's default limit.
-_SMALL = 2**18  # A value of this many bytes has too few items to do harm.
-_FIRST_LIST = re.compile(rb"\[\s*(?=\[\s*\d)")
-_LIST_END = re.compile(rb"\](?:\s*,\s*(?=\[)|\s*(\]\Z)|())")  # The next list, the end, or something else follows.
-_JSON_TRUE, _JSON_FALSE = Raw(b"true"), Raw(b"false")
-_TRUE = frozenset((b"true", b"1", b"1.0", b"on", b"t", b"y", b"yes"))
 
 # Only the router may set these: they name peers that an engine trusts, and some values end it.
 ROUTER_OWNED = (
@@ -115,25 +105,6 @@ class Fields(msgspec.Struct, gc=False):
     encoder_urls: Raw = ABSENT
     encoder_handoff: Raw = ABSENT
 
-    def neutralised(self) -> bytes:
-        """Edits that undo the client's values for the router's fields."""
-        if not (
-            self.bootstrap_host
-            or self.bootstrap_port
-            or self.bootstrap_room
-            or self.bootstrap_pair_key
-            or self.decode_tp_size
-            or self.routed_dp_rank
-            or self.disagg_prefill_dp_rank
-            or self.data_parallel_rank
-            or self.http_worker_ipc
-            or self.kv_hints
-            or self.encoder_urls
-            or self.encoder_handoff
-        ):  # This test is ten times faster than the loop below.
-            return b""
-        return "".join(f',"{name}":null' for name in ROUTER_OWNED if getattr(self, name)).encode()
-
 
 class Sampling(msgspec.Struct, gc=False):
     max_new_tokens: Raw = ABSENT
@@ -147,7 +118,7 @@ class Session(msgspec.Struct, gc=False):
 
 
 class Item(msgspec.Struct, gc=False):
-    """One answer of /generate, as far as a merge reads it. It is here because a struct cannot be compiled."""
+    """One answer of /generate, as far as a merge reads it."""
 
     meta_info: Members = {}
     index: int = 0
@@ -161,65 +132,3 @@ read_sampling = msgspec.json.Decoder(Sampling).decode
 
 class BadRequestError(Exception):
     """A request that no worker needs to see."""
-
-
-def batch_items(batch: Raw) -> list[Raw]:
-    """Raises BadRequestError for too many, before they are built: each takes 30 times its bytes."""
-    if len(batch) <= _SMALL:
-        found = items(batch)
-        if len(found) <= MAX_PROMPTS:
-            return found
-    elif lists := _lists_of_ids(batch):
-        return lists
-    else:
-        with suppress(msgspec.ValidationError):
-            return list(filter(None, msgspec.structs.astuple(_bounded_list().decode(batch))))
-    raise BadRequestError(f"A batch may hold at most {MAX_PROMPTS} prompts.")
-
-
-def _lists_of_ids(batch: Raw) -> list[Raw] | None:
-    """Split a batch of token ids at its brackets, without reading a number. The worker validates those."""
-    view, lists = memoryview(batch), list[Raw]()
-    if not (last := _FIRST_LIST.match(view)):
-        return None
-    for end in _LIST_END.finditer(view):
-        if end[2] is not None or len(lists) == MAX_PROMPTS:
-            break
-        lists.append(Raw(view[last.end() : end.start() + 1]))
-        if end[1]:
-            return lists
-        last = end
-    return None
-
-
-@cache
-def _bounded_list() -> "msgspec.json.Decoder[msgspec.Struct]":
-    slots = [(f"item{at}", Raw, ABSENT) for at in range(MAX_PROMPTS)]
-    return msgspec.json.Decoder(msgspec.defstruct("Batch", slots, array_like=True, forbid_unknown_fields=True))
-
-
-def is_true(value: Raw) -> bool:
-    """Whether pydantic reads `value`, or any item of it, as true."""
-    if not value or value == _JSON_FALSE:
-        return False
-    if value == _JSON_TRUE:
-        return True
-    text = bytes(memoryview(value)[:_SMALL]).lower()
-    if text.startswith(b"["):
-        return any(item.strip(b'" \t\r\n') in _TRUE for item in text[1:-1].split(b","))
-    return text.strip(b'"') in _TRUE
-
-
-def integer(value: Raw) -> int | None:
-    """`value` as pydantic reads an integer: also from 2.0 and "2"."""
-    if not 0 < len(value) < 64:
-        return None
-    try:
-        number = decode(value)
-        return int(number) if isinstance(number, bool) else msgspec.convert(_stripped(number), int, strict=False)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
-
-
-def _stripped(number: object) -> object:
-    return number.strip().lstrip("+") if isinstance(number, str) else number

@@ -1,22 +1,26 @@
 """Putting what only prefill knows into decode's answer. Floats are moved as bytes, never parsed or printed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final, TypeVar
 
 import msgspec
 from msgspec import Raw
 
 from . import events
+from .arrays import GAP, cut_array
 from .experts import joined_rows
-from .fields import Item, read_item
+from .fields import read_item
 from .request import RequestInfo
-from .splice import GAP, NULL, Members, cut_numbers, encode, is_set, items, members, objects
+from .splice import NULL, Members, encode, is_set, items, members, objects
 from .steps import LARGE, PAUSE, Piece, Spelled, Steps, Work, as_bytes, each, encoded, encoded_event
 
-_ZERO, _NONE = Raw(b"0"), Raw(b"[]")
-_ABORT = Raw(b'"abort"')
-_EMPTY_ROWS = (NULL, _NONE)
+T = TypeVar("T")
+
+_ZERO: Final = Raw(b"0")
+_NONE: Final = Raw(b"[]")
+_ABORT: Final = Raw(b'"abort"')
+_EMPTY_ROWS: Final = (NULL, _NONE)
 MISSHAPEN = (msgspec.DecodeError, LookupError, TypeError, ValueError)
 
 
@@ -56,6 +60,7 @@ class GenerateMerge(Merge):
         super().__init__(repeats)
         self._wrapper, self._batch = wrapper, info.batch
         self._prefill: dict[int, Members] = {}
+        self._has_logprobs = False
 
     def read_prefill(self, answer: bytes, streamed: bool) -> Steps:
         texts: Sequence[Piece | Raw] = [answer]
@@ -64,9 +69,9 @@ class GenerateMerge(Merge):
         elif self._batch:
             texts = yield from self._items(answer)
         for at, text in enumerate(texts):
-            searchable = yield from as_bytes(text)
-            item = _cut_item(searchable)
-            self._prefill[item.index if streamed else at] = item.meta_info
+            index, meta = yield from _past_rows(_opened_prefill, text, "input_token_logprobs")
+            self._prefill[index if streamed else at] = meta
+            self._has_logprobs = self._has_logprobs or "input_token_logprobs" in meta
             self._added = max(self._added, len(text))
             yield PAUSE
 
@@ -100,7 +105,8 @@ class GenerateMerge(Merge):
             yield from encoded_event(before, merged, len(data) + self._added)
 
     def _merged(self, text: Piece | Raw, index: int | None) -> Work[object]:
-        item, meta = yield from _opened_past_rows(text)
+        opening = _past_rows(_opened, text, "output_token_logprobs") if self._has_logprobs else _opened(text)
+        item, meta = yield from opening
         if "meta_info" not in item:  # The item is an error.
             return Raw(text)
         prefill = self._prefill[int(bytes(item.get("index", _ZERO))) if index is None else index]
@@ -127,16 +133,21 @@ def _is_aborted_without_output(meta: Members) -> bool:
     return meta.get("completion_tokens", _ZERO) == _ZERO and b'"abort"' in bytes(meta.get("finish_reason", NULL))
 
 
-def _opened_past_rows(text: Piece | Raw) -> Work[tuple[Members, Members]]:
-    """Open an item of decode's, and cross its output logprobs without looking at each."""
+def _past_rows(
+    opened: Callable[[Piece | Raw], Work[tuple[T, Members]]], text: Piece | Raw, name: str
+) -> Work[tuple[T, Members]]:
+    """Open an item, and cross the logprobs of this name in its meta_info without looking at each."""
     searchable = yield from as_bytes(text)
-    if cut := cut_numbers(searchable, b'"output_token_logprobs"'):
-        with suppress(msgspec.DecodeError):
-            item, meta = yield from _opened(cut[0])
-            if meta.get("output_token_logprobs") == GAP:
-                meta["output_token_logprobs"] = cut[1]
+    if cut := cut_array(searchable, name):
+        try:
+            item, meta = yield from opened(cut[0])
+        except msgspec.DecodeError:
+            pass  # The cut was false, or else a plain reading fails too.
+        else:
+            if meta.get(name) == GAP:
+                meta[name] = cut[1]
                 return item, meta
-    return (yield from _opened(text))
+    return (yield from opened(text))
 
 
 def _opened(text: Piece | Raw) -> Work[tuple[Members, Members]]:
@@ -153,14 +164,12 @@ def _opened(text: Piece | Raw) -> Work[tuple[Members, Members]]:
     return item, meta
 
 
-def _cut_item(text: bytes) -> Item:
-    if cut := cut_numbers(text, b'"input_token_logprobs"'):
-        with suppress(msgspec.DecodeError):
-            item = read_item(cut[0])
-            if item.meta_info.get("input_token_logprobs") == GAP:
-                item.meta_info["input_token_logprobs"] = cut[1]
-                return item
-    return read_item(text)
+def _opened_prefill(text: Piece | Raw) -> Work[tuple[int, Members]]:
+    """The index of an item, and the members of its meta_info, which is all that is needed of prefill's."""
+    if len(text) > LARGE:
+        yield PAUSE
+    item = read_item(text)
+    return item.index, item.meta_info
 
 
 class OpenAIMerge(Merge):

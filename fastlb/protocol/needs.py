@@ -5,9 +5,10 @@ from typing import Final
 from msgspec import Raw
 
 from .bodies import item_rids
-from .fields import BadRequestError, Fields, batch_items, integer, is_true, read_session
+from .fields import BadRequestError, Fields, read_session
 from .request import Needs
 from .splice import decode, first_byte, is_set
+from .values import batch_items, integer, is_true
 
 _MAX_RIDS: Final = 2**21
 _MAX_ADAPTER_NAMES: Final = 2**16  # bytes

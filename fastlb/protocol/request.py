@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 from msgspec import Raw
 
-from .fields import ABSENT, Fields
+from .fields import ABSENT, ROUTER_OWNED, Fields
 from .splice import EMPTY_OBJECT, Data, extended
 
 _NO_FIELDS: Final = Fields()
@@ -82,7 +82,7 @@ class Body:
         self.fields = fields
         self.prompt = prompt
         self.pair_edits = pair_edits  # A pair needs these edits, and a plain worker must not get them.
-        self._edits = fields.neutralised()
+        self._edits = _neutralised(fields)
         self._empty = not (prompt or self._edits) and EMPTY_OBJECT.match(data) is not None
 
     def _end(self, data: Data) -> int:
@@ -138,3 +138,23 @@ class OpaqueBody(Body):
 
     def _closing(self, edits: bytes) -> bytes:
         return b""
+
+
+def _neutralised(fields: Fields) -> bytes:
+    """Edits that undo the client's values for the router's fields."""
+    if not (
+        fields.bootstrap_host
+        or fields.bootstrap_port
+        or fields.bootstrap_room
+        or fields.bootstrap_pair_key
+        or fields.decode_tp_size
+        or fields.routed_dp_rank
+        or fields.disagg_prefill_dp_rank
+        or fields.data_parallel_rank
+        or fields.http_worker_ipc
+        or fields.kv_hints
+        or fields.encoder_urls
+        or fields.encoder_handoff
+    ):  # This test is ten times faster than the loop below.
+        return b""
+    return "".join(f',"{name}":null' for name in ROUTER_OWNED if getattr(fields, name)).encode()

@@ -4,9 +4,10 @@ import uuid
 
 from msgspec import Raw
 
-from .fields import MAX_PROMPTS, BadRequestError, integer
+from .fields import BadRequestError
 from .request import Body, RequestInfo
 from .splice import encode
+from .values import MAX_PROMPTS, integer
 
 MAX_SAMPLES = 1024
 MAX_OPENAI_SAMPLES = 128  # This is the engine's own limit.

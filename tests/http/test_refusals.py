@@ -107,7 +107,7 @@ async def test_bad_json_is_refused_in_the_routes_own_shape(pair, path):
     ("path", "field"),
     [
         *(("/generate", field) for field in ("other", "text", "sampling_params", "rid", "return_logprob")),
-        ("/v1/chat/completions", "messages"),
+        ("/v1/chat/completions", "tools"),
         ("/vertex_generate", "parameters"),
         *((path, "other") for path in ("/abort_request", "/workers", "/update_weights_from_disk", "/pd_role_switch")),
     ],

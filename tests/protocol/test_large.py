@@ -10,8 +10,9 @@ from fastlb.protocol import events
 from fastlb.protocol.dialects import DIALECTS, read_request
 from fastlb.protocol.experts import joined_rows
 from fastlb.protocol.faults import ABORTED, WINDOW, fault_in, label_in
-from fastlb.protocol.fields import MAX_PROMPTS, BadRequestError, batch_items
+from fastlb.protocol.fields import BadRequestError
 from fastlb.protocol.steps import LARGE
+from fastlb.protocol.values import MAX_PROMPTS, batch_items
 
 ROWS = [[-0.5, 1, None]] * (LARGE // 10)
 

@@ -171,6 +171,23 @@ def test_a_schema_error_keeps_its_status_and_shape(plain, routed):
     assert_same(seen, expected)
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
+@pytest.mark.parametrize(
+    "flaw",
+    [b"oops", b'"\\x"', b'"\xff"', b'"open', b"{}}", b"[" * 100_000 + b"]" * 100_000],
+    ids=["word", "escape", "byte", "quote", "brace", "nesting"],
+)
+def test_broken_json_inside_long_messages_is_refused_by_the_workers(plain, routed, path, flaw):
+    messages = b'[{"role":"user","content":"%b"},%b]' % (b"word " * 1000, flaw)
+    body = b'{"model":"m","messages":%b,"max_tokens":1,"stream":true}' % messages
+    for _ in range(12):  # This many failures would take a worker out, if they counted against it.
+        expected, seen = (
+            http.post(path, content=body, headers={"content-type": "application/json"}) for http in (plain, routed)
+        )
+        assert (seen.status_code, seen.json()) == (400, expected.json())
+    same_answer(plain, routed, *chat())
+
+
 def test_seeded_samples_differ_from_each_other(routed):
     path, body = generate(text="Once upon a time", **params(temperature=1.5, n=4, sampling_seed=1))
     assert len({sample["text"] for sample in routed.post(path, json=body).json()}) > 1
