@@ -107,7 +107,7 @@ class Worker:
         self.dropped_at: float | None = None  # A leg to it last ended with no output at this time.
 
         self.endpoints: list[Endpoint] = []
-        self.room_mask = 2 ** (30 if address.scheme == "grpc" else 62) - 1  # The other half is room for a batch.
+        self.room_mask = (1 << (30 if address.scheme == "grpc" else 62)) - 1  # The other half is room for a batch.
         self.bootstrap_host = ""
         self.bootstrap_edits = b""
         self.is_named_locally = False  # Its bootstrap host means this machine, though it listens on every address.

@@ -62,4 +62,7 @@ _outboxes: Final[WeakKeyDictionary[asyncio.AbstractEventLoop, Outbox]] = WeakKey
 
 def running_outbox() -> Outbox:
     """All connections of one loop share an outbox."""
-    return _outboxes.setdefault(asyncio.get_running_loop(), Outbox())
+    loop = asyncio.get_running_loop()
+    if (outbox := _outboxes.get(loop)) is None:
+        outbox = _outboxes[loop] = Outbox()
+    return outbox

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from .client import ClientConnection, HandlerFor
+from .client import ClientConnection, HandlerFor, Owner
 from .limits import Limits
 from .port import Port
 
 log: Final = logging.getLogger("fastlb.http")
 
 
-class Server:
+class Server(Owner):
     """Accepts connections, keeps the set of open ones, and ends them at shutdown.
 
     A connection is in `connections` from the moment it is made until it is lost. The server has no timer: time limits

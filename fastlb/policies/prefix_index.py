@@ -135,7 +135,7 @@ class PrefixIndex:
                         prefixes[young[probe]] = known[probe] = matched = matched + step
                         last_known = probe
                 step >>= 1
-        while length - start >= grain:  # This prompt gets fine marks of its own, for later turns to find.
+        while matched < length and length - start >= grain:  # The prompt gets fine marks, for later turns to find.
             stop = start + (1 << (length - start).bit_length() - 1)
             key = digest(content[start:stop], key)
             if stop > matched:

@@ -3,11 +3,10 @@
 import secrets
 import time
 from collections.abc import Callable
-from itertools import count
 from typing import Final
 
 from ..args import RouterArgs
-from ..http.client import Body, ClientConnection
+from ..http.client import Body, ClientConnection, Handler
 from ..http.errors import HttpError
 from ..http.fetch import JSON, bearer
 from ..http.request import Head
@@ -54,9 +53,13 @@ class HandlerFactory:
         self.begin_trace = begin_trace
         self.guard = Guard(args)
         self.id_headers = [name.strip().lower().encode() for name in args.request_id_headers or _ID_HEADERS]
-        self.id_format = secrets.token_hex(8).encode() + b"%x"
-        self.next_id = count(2**60).__next__
+        self._id_prefix = secrets.token_hex(8).encode()
+        self._last_id = 10**15  # From here on every id has 32 digits.
         self._routings: dict[_RoutingKey, _Routing] = {}
+
+    def new_id(self) -> bytes:
+        self._last_id += 1
+        return b"%b%d" % (self._id_prefix, self._last_id)
 
     def handler_for(self, head: Head, client: ClientConnection) -> "RouteHandler":
         headers = head.headers
@@ -126,7 +129,7 @@ class _Routing:
             self.route, self.denial = _NOWHERE, HttpError(404, "No such route.")
 
 
-class RouteHandler:
+class RouteHandler(Handler):
     """All that follows from one head: its routing, its id, and the headers for the workers and the client.
 
     A connection keeps its handler for as long as its heads differ only in their length, so nothing here may depend on
@@ -156,12 +159,11 @@ class RouteHandler:
             self.refuse(client, self.denial)
             return
         self._counters.count()
-        factory = self._factory
-        self._routing.serve(self, client, body, self._id or factory.id_format % factory.next_id())
+        self._routing.serve(self, client, body, self._id or self._factory.new_id())
 
     def refuse(self, client: ClientConnection, error: HttpError) -> None:
         self._counters.count()
-        id = self._id or self._factory.id_format % self._factory.next_id()
+        id = self._id or self._factory.new_id()
         if b"access-control-allow-methods" in self.reply_headers:  # This is a preflight from a listed origin.
             client.respond(200, self.headers_for(id), b"")
             self.record(id, 200, _now(), "completed", "control")

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
+from typing import Final, Protocol
 
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.failures import CANCELLED, Failure
@@ -19,10 +19,11 @@ from .aborts import SentAborts
 from .entry import RouteHandler
 from .joiner import Joiner
 from .request import Request
+from .sample import Listener as SampleListener
 from .sample import Sample
 
 _ABORT_SECS = 5.0  # Workers get this long to end an aborted request themselves, with its partial output.
-_STARTS_PER_TURN = 32
+_STARTS_PER_TURN: Final = 32
 _MISSHAPEN = "A worker's answer is not SGLang's."
 _COMMENT = b": keep-alive\n\n"
 
@@ -32,7 +33,7 @@ class Owner(Protocol):
     def ended(self, exchange: "Exchange") -> None: ...
 
 
-class Exchange:
+class Exchange(SampleListener):
     """Owns the client's side of a request: it starts the samples, joins their output and writes it.
 
     `_exit` is the only way out, and runs once. It closes the samples, gives up the admission slot, and records who

@@ -12,13 +12,13 @@ from ..protocol.dialects import DIALECTS, read_request
 from ..protocol.fields import BadRequestError
 from .aborts import SendAbort, SentAborts
 from .entry import RouteHandler
-from .exchange import Exchange, RankCheckingExchange
+from .exchange import Exchange, Owner, RankCheckingExchange
 from .request import Request
 
 STOPPING = ShutdownError().message
 
 
-class Relay:
+class Relay(Owner):
     """Starts an exchange for each generation request, and reaches the live ones for aborts, timeouts and shutdown."""
 
     def __init__(self, args: RouterArgs, dispatcher: Dispatcher) -> None:

@@ -16,6 +16,7 @@ from ..policies import Role
 from ..telemetry.counters import Phase
 from .aborts import SendAbort, SentAborts
 from .attempt import Attempt
+from .attempt import Listener as AttemptListener
 from .request import Request
 from .state import STEPS, Event, State
 
@@ -34,7 +35,7 @@ class Listener(Protocol):
     def on_failure(self, sample: "Sample", failure: Failure) -> None: ...
 
 
-class Sample(Ticket):
+class Sample(Ticket, AttemptListener):
     """Runs the table in state.py for one answer. A request has one sample, or n of them if its n > 1 is split.
 
     Only `on_event` changes `state`. The sample has an attempt exactly while it holds a lease, which is in every state
