@@ -49,7 +49,7 @@ def extensions():
 
     options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent", "--no-incremental"]
     found = mypycify(
-        [*options, *map(str, compiled["SOURCES"])], group_name=f"{PACKAGE}.hot", opt_level="2", debug_level="0"
+        [*options, *map(str, compiled["SOURCES"])], group_name=f"{PACKAGE}.hot", opt_level="3", debug_level="0"
     )
     for extension in found:
         extension.extra_compile_args = [flag for flag in extension.extra_compile_args if flag != "-Werror"] + FLAGS

@@ -4,6 +4,7 @@ import mmap
 from contextlib import suppress
 
 from .encoding import MARK_SIZE, Recoder, recoder_for
+from .outbox import COPY_LIMIT
 
 Body = bytes | bytearray | mmap.mmap
 
@@ -50,11 +51,11 @@ class Upload:
             self._bytes.clear()
 
     def body(self) -> Body:
-        """Raises HttpError if the body ends inside a character."""
+        """A small body is bytes, as if it had come in one read. Raises HttpError if it ends inside a character."""
         if self._recoder is not None:
             self._recoder.recode(b"", is_last=True)
         if self._mapping is None:
-            return self._bytes
+            return bytes(self._bytes) if self.size < COPY_LIMIT else self._bytes
         self._mapping.seek(0)  # A mapping's searches start at its position.
         return self._mapping
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+from collections import deque
 from collections.abc import Awaitable, Callable
 from io import BytesIO
 from time import monotonic
@@ -255,7 +256,7 @@ class Pool:
         self.connections: set[WorkerConnection] = set()
         self.outputs = 0  # This grows whenever the worker is heard to produce output.
         self.now = monotonic()  # This is the time of the last sweep.
-        self._idle: list[WorkerConnection] = []  # The one that has been idle longest comes first.
+        self._idle: deque[WorkerConnection] = deque()
         # Each connection that is being opened has a task, a transfer that waits for it, and a deadline.
         self._connecting: dict[WorkerConnection, tuple[asyncio.Task[None], Transfer, float]] = {}
         self._epoch = 0
@@ -324,7 +325,7 @@ class Pool:
                 if task.cancel():
                     _not_connected(transfer, TimeoutError())
         while self._idle and now - self._idle[0].since > _IDLE_SECS:
-            self._idle.pop(0).transport.abort()
+            self._idle.popleft().transport.abort()
         if len(self.connections) > len(self._idle):
             for connection in tuple(self.connections):
                 if connection.transfer is None and connection.since and now - connection.since > _IDLE_SECS:

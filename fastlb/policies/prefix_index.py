@@ -115,7 +115,7 @@ class PrefixIndex:
         for start, stop, grain in _BLOCKS:
             if stop > length:
                 break
-            key = digest(content[start:stop], key)
+            key = _hash(content, start, stop, key)
             if new:
                 new[key] = stop
             elif key in young or (key in old and self._renew(key)):
@@ -130,14 +130,14 @@ class PrefixIndex:
             step = 1 << (reach - matched).bit_length() >> 1
             while step >= finest:
                 if matched + step <= reach:
-                    probe = digest(content[matched : matched + step], last_known)
+                    probe = _hash(content, matched, matched + step, last_known)
                     if probe in young or (probe in old and self._renew(probe)):
                         prefixes[young[probe]] = known[probe] = matched = matched + step
                         last_known = probe
                 step >>= 1
         while matched < length and length - start >= grain:  # The prompt gets fine marks, for later turns to find.
             stop = start + (1 << (length - start).bit_length() - 1)
-            key = digest(content[start:stop], key)
+            key = _hash(content, start, stop, key)
             if stop > matched:
                 new[key] = stop
             start = stop
@@ -190,3 +190,9 @@ class PrefixIndex:
         self._young[key] = self._old[key]
         self.size += 1
         return True
+
+
+def _hash(content: bytes | memoryview, start: int, stop: int, seed: int) -> int:
+    if isinstance(content, bytes):  # Compiled code slices three times faster where it knows the type.
+        return digest(content[start:stop], seed)
+    return digest(content[start:stop], seed)

@@ -25,10 +25,10 @@ from .needs import (
     with_extras,
     with_top_logprobs,
 )
-from .request import NO_NEEDS, Body, Needs, OpaqueBody, RequestInfo, VertexBody
+from .request import NO_NEEDS, SMALL, Body, Needs, OpaqueBody, RequestInfo, VertexBody
 from .routes import DialectName
 from .splice import Data, encode, extended, first_byte, is_set, items
-from .steps import LARGE
+from .steps import LARGE, Piece
 from .values import batch_items, integer, is_true
 
 # In the background an engine does not notice a closed connection, so the router could not end the other leg.
@@ -75,9 +75,7 @@ class Dialect:
         text = fields.input or fields.text or fields.input_ids or fields.messages or fields.prompt or fields.query
         media, attachments = attachments_of(fields)
         info = _info(fields, fields.rid, _PLAIN_ONLY, token_ids=bool(_TOKEN_IDS.match(text)), attachments=attachments)
-        prompt: bytes | memoryview = memoryview(text)
-        if media or fields.system or fields.documents or fields.items:
-            prompt = _prompt_of(*media, fields.system, text, fields.documents, fields.items)
+        prompt = _prompt_of(*media, fields.system, text, fields.documents, fields.items)
         return info, Body(data, fields, prompt, b"")
 
     def sample_edits(self, fields: Fields, index: int) -> bytes:
@@ -146,8 +144,7 @@ class Generate(Dialect):
         media, attachments = attachments_of(fields)
         info = self._describe(fields, token_ids, size, size > 0, attachments)
         # The text does not show where its media stand, so none of it counts as cached unless they are the same.
-        content = _prompt_of(*media, prompt) if media else memoryview(prompt)
-        return info, Body(data, fields, content, _FOREGROUND if fields.background else b"")
+        return info, Body(data, fields, _prompt_of(*media, prompt), _FOREGROUND if fields.background else b"")
 
     def _describe(
         self, fields: Fields, token_ids: bool, batch_size: int, room_list: bool, attachments: int
@@ -230,7 +227,7 @@ class Vertex(Generate):
         size = max(len(batch_items(fields.instances)), 1) if first_byte(fields.instances) == b"[" else 0
         media, attachments = attachments_of(inner)
         info = self._describe(inner, False, size, False, attachments)
-        prompt = _prompt_of(*media, fields.instances) if media else memoryview(fields.instances)
+        prompt = _prompt_of(*media, fields.instances)
         pair_edits = _FOREGROUND if inner.background else b""
         return info, VertexBody(data, inner, prompt, pair_edits, parameters)
 
@@ -241,11 +238,7 @@ class Chat(Dialect):
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         token_ids = bool(fields.input_ids) and is_set(fields.input_ids)
-        prompt: bytes | memoryview
-        if token_ids:
-            prompt = memoryview(fields.input_ids)
-        else:
-            prompt = _prompt_of(fields.tools, fields.messages) if fields.tools else memoryview(fields.messages)
+        prompt = _prompt_of(fields.input_ids) if token_ids else _prompt_of(fields.tools, fields.messages)
         limit = fields.max_completion_tokens if is_set(fields.max_completion_tokens) else fields.max_tokens
         needs, no_output = with_extras(NO_NEEDS, fields, limit), False
         if fields.logprobs and is_true(fields.logprobs):
@@ -293,7 +286,7 @@ class Completions(Dialect):
             recomputes=echoes,
             asks_counts=True,
         )
-        prompt = _prompt_of(fields.prompt, fields.suffix) if is_set(fields.suffix) else memoryview(fields.prompt)
+        prompt = _prompt_of(fields.prompt, fields.suffix if is_set(fields.suffix) else ABSENT)
         return info, Body(data, fields, prompt, b"")
 
 
@@ -433,12 +426,15 @@ def _sampling_of(given: Raw) -> list[Sampling]:
         return [_NO_SAMPLING]
 
 
-def _prompt_of(*parts: Raw) -> bytes | memoryview:
-    """What a policy sees of a prompt in several fields. A huge field stands for all, since a copy would take long."""
+def _prompt_of(*parts: Raw) -> Piece:
+    """What a policy sees of a prompt in these fields. A huge field stands for all, since a copy would take long."""
+    size = sum(len(part) for part in parts)
+    if size < SMALL:
+        return b"".join(parts)
     for part in parts:
-        if len(part) > 8 * LARGE:
+        if len(part) == size or len(part) > 8 * LARGE:
             return memoryview(part)
-    return b"".join(parts)
+    return memoryview(b"".join(parts))
 
 
 def _peek_past(data: Data, name: str) -> Fields | None:

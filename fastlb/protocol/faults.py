@@ -14,6 +14,7 @@ _LABEL_KEY: Final = b'"weight_version":"'
 _ABORT: Final = b'bort"'
 _ERROR: Final = b'rror"'
 _LABEL: Final = b'weight_version":"'
+_QUOTE: Final = 34
 _END: Final = 1024  # An unstreamed answer has an error this near its start, and OpenAI's label this near its end.
 WINDOW: Final = 2**16  # An error event, a reason to finish and a label are each shorter than this.
 _REASON_KEY: Final = b'"finish_reason"'
@@ -70,9 +71,10 @@ def label_in(answer: bytes) -> bytes | None:
     at = _label_at(answer)
     if at < 0:
         return None
-    at += len(_LABEL_KEY)
-    end = answer.find(b'"', at)
-    return answer[at:end] if end >= 0 else None
+    at = end = at + len(_LABEL_KEY)
+    while end < len(answer) and answer[end] != _QUOTE:  # Compiled, this beats `find` on so short a text.
+        end += 1
+    return answer[at:end] if end < len(answer) else None
 
 
 def _label_at(answer: bytes) -> int:

@@ -6,9 +6,10 @@ from msgspec import Raw
 
 from .fields import ABSENT, ROUTER_OWNED, Fields
 from .splice import EMPTY_OBJECT, Data, extended
+from .steps import Piece
 
 _NO_FIELDS: Final = Fields()
-_NO_BYTES: Final = memoryview(b"")
+SMALL: Final = 16 * 1024  # Fewer bytes than this are cheaper to copy than to view.
 
 
 class Needs(NamedTuple):
@@ -77,8 +78,9 @@ class RequestInfo:
 class Body:
     """The client's bytes. A worker gets `prefix` and then `tail(edits)`, so all legs share one copy of the prompt."""
 
-    def __init__(self, data: Data, fields: Fields, prompt: bytes | memoryview, pair_edits: bytes) -> None:
-        self.prefix = memoryview(data)[: self._end(data)]
+    def __init__(self, data: Data, fields: Fields, prompt: Piece, pair_edits: bytes) -> None:
+        end = self._end(data)
+        self.prefix: Piece = data[:end] if isinstance(data, bytes) and end < SMALL else memoryview(data)[:end]
         self.fields = fields
         self.prompt = prompt
         self.pair_edits = pair_edits  # A pair needs these edits, and a plain worker must not get them.
@@ -103,15 +105,13 @@ class Body:
 
     def free(self) -> None:
         """Drop every reference to the client's bytes, once no attempt can need them."""
-        self.prefix, self.prompt, self.fields = _NO_BYTES, b"", _NO_FIELDS
+        self.prefix, self.prompt, self.fields = b"", b"", _NO_FIELDS
 
 
 class VertexBody(Body):
     """Vertex takes the router's fields inside `parameters`, so the tail repeats that object."""
 
-    def __init__(
-        self, data: Data, fields: Fields, prompt: bytes | memoryview, pair_edits: bytes, parameters: Raw
-    ) -> None:
+    def __init__(self, data: Data, fields: Fields, prompt: Piece, pair_edits: bytes, parameters: Raw) -> None:
         super().__init__(data, fields, prompt, pair_edits)
         self._parameters = parameters
 

@@ -1,7 +1,6 @@
 """What all samples and attempts of one request share."""
 
 from ..dispatch.lease import Claim
-from ..http.outbox import COPY_LIMIT
 from ..http.upstream import Message
 from ..protocol.dialects import Dialect
 from ..protocol.request import Body, RequestInfo
@@ -31,4 +30,4 @@ class Request:
         prefix, tail = self.body.prefix, self.body.tail(edits)
         length = len(prefix) + len(tail)
         head = b"%b%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (head, host, key, self.id, length)
-        return b"".join((head, prefix, tail)) if length < COPY_LIMIT else (head, prefix, tail)
+        return b"%b%b%b" % (head, prefix, tail) if isinstance(prefix, bytes) else (head, prefix, tail)
