@@ -9,6 +9,9 @@ LAST_CHUNK: Final = b"0\r\n\r\n"
 _MAX_LINE: Final = 8192
 _NO_LIMIT: Final = 2**60
 _SIZE_LINE: Final = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[^\r\n]*)?\r\n")
+_HEX: Final = bytes(b"0123456789abcdef".find(bytes([byte]).lower()) % 256 for byte in range(256))  # 255 is no digit.
+_CR: Final = 13
+_LF: Final = 10
 _SIZE, _DATA_END, _TRAILER = range(3)
 
 
@@ -16,19 +19,22 @@ def chunk(payload: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b""
 
 
-# This table maps the length of a read to the size line that the read starts with if it is exactly one chunk.
-SIZE_LINES: Final = {len(b"%x" % size) + size + 4: b"%x\r\n" % size for size in range(1, 4096)}
-
-
-def are_whole_chunks(data: bytes) -> bool:
-    """Whether `data`, read from a chunk boundary, is nothing but whole chunks, none of them the last."""
-    at = 0
-    while line := _SIZE_LINE.match(data, at):
-        size = int(line[1], 16)
-        at = line.end() + size + 2
-        if not size or not data.startswith(b"\r\n", at - 2):
+def are_whole_events(data: bytes) -> bool:
+    """Whether a read from a chunk boundary is nothing but whole chunks with plain size lines, and ends an event."""
+    at, end = 0, len(data) if data.endswith(b"\n\n\r\n") else 0
+    while at < end:
+        size = 0
+        while size < end and (digit := _HEX[data[at]]) < 16:  # Compiled, this beats a pattern ten times over.
+            size, at = size * 16 + digit, at + 1
+        after = at + size + 4
+        if not size or after > end or not (_is_line_end(data, at) and _is_line_end(data, after - 2)):
             return False
-    return at == len(data)
+        at = after
+    return end > 0
+
+
+def _is_line_end(data: bytes, at: int) -> bool:
+    return data[at] == _CR and data[at + 1] == _LF
 
 
 class ChunkDecoder:

@@ -14,7 +14,7 @@ from .body import Upload, as_utf8
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
 from .errors import FramingError, HttpError, ProtocolError
 from .limits import Limits
-from .outbox import COPY_LIMIT, running_outbox
+from .outbox import COPY_LIMIT, Outbox
 from .request import NO_HEAD, Head, HeadReader, recognise
 from .response import MAX_HEAD
 
@@ -74,13 +74,13 @@ class ClientConnection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, limits: Limits, handler_for: HandlerFor, owner: Owner) -> None:
+    def __init__(self, limits: Limits, outbox: Outbox, handler_for: HandlerFor, owner: Owner) -> None:
         self.full = False  # While this is set, the client reads more slowly than the router writes.
         self.head = NO_HEAD
         self._is_lent = False
         self._last_event = b""  # The event that `cut_after` was given waits here while the socket is lent.
         self._limits = limits
-        self._outbox = running_outbox()
+        self._outbox = outbox
         self._handler_for = handler_for
         self._owner = owner
         self._listener: Listener | None = None

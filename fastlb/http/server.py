@@ -10,6 +10,7 @@ from typing import Final
 
 from .client import ClientConnection, HandlerFor, Owner
 from .limits import Limits
+from .outbox import running_outbox
 from .port import Port
 
 log: Final = logging.getLogger("fastlb.http")
@@ -34,6 +35,7 @@ class Server(Owner):
         self.connections: set[ClientConnection] = set()
         self._handler_for = handler_for
         self._limits = Limits(timeout, max_body, max_buffered)
+        self._outbox = running_outbox()
         self._on_disconnect = on_disconnect
         self._unsent = 0  # The answers held this many unread bytes at the last sweep.
         self._port: Port | None = None
@@ -61,7 +63,7 @@ class Server(Owner):
 
     def new_connection(self) -> ClientConnection:
         """Make the protocol for one socket that this server is to serve."""
-        return ClientConnection(self._limits, self._handler_for, self)
+        return ClientConnection(self._limits, self._outbox, self._handler_for, self)
 
     def connection_opened(self, connection: ClientConnection) -> None:
         self.connections.add(connection)

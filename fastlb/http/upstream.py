@@ -8,7 +8,7 @@ from io import BytesIO
 from time import monotonic
 from typing import Final, cast
 
-from .chunks import SIZE_LINES, are_whole_chunks
+from .chunks import are_whole_events
 from .errors import ConnectError, FramingError, StaleError
 from .outbox import Pieces, running_outbox
 from .response import Response
@@ -145,9 +145,7 @@ class WorkerConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         pipe = self._pipe
         if pipe is not None:
-            if data.endswith(b"\n\n\r\n") and (
-                data.startswith(SIZE_LINES.get(len(data), ())) or are_whole_chunks(data)
-            ):
+            if are_whole_events(data):
                 self._pool.hear()
                 self._earlier_piped, self._last_piped = self._last_piped, data
                 pipe(data)

@@ -1,6 +1,8 @@
 """The scenarios beyond the usual ones: other routes, other fleets, and large or unusual requests and answers."""
 
+import argparse
 import base64
+import inspect
 import json
 import random
 from dataclasses import replace
@@ -50,6 +52,14 @@ def _tools_and_image() -> Scenario:
     return Scenario("a chat with 20 tools and an image of 500 KB", CHAT, body, 8)
 
 
+def _code() -> Scenario:
+    """Brackets and quotes slow the search for the end of `messages`, so this has real code: Python's own."""
+    source = "".join(inspect.getsource(module) for module in (argparse, inspect, random))[:240_000]
+    turns = [source[at : at + 6000] for at in range(0, len(source), 6000)] + ["@@@@@@@@"]
+    messages = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(turns)]
+    return Scenario("256 KB chat of Python source", CHAT, encode({"max_tokens": 1, "messages": messages}), 8)
+
+
 def _not_ascii() -> Scenario:
     """Python's json module, and so most clients, spell each of these characters as an escape."""
     text = "@@@@@@@@ " + "".join(_RANDOM.choices("路由器缓存令牌流工作节点 🙂", k=10_000))
@@ -97,6 +107,7 @@ PATHS = {
     "tls_workers": replace(SCENARIOS["chat_small"], about="1 KB chat, TLS to workers", fleet="tls_workers"),
     "tls_tokens": chat("64 streams of 300 tokens, TLS to clients", 64, tokens=300, streamed=True, fleet="tls_clients"),
     "tls_connection": chat("1 KB chat, a new TLS connection for each", 8, reconnect=True, fleet="tls_clients"),
+    "chat_code": _code(),
     "tools_image": _tools_and_image(),
     "not_ascii": _not_ascii(),
     "chunked": chat("256 KB chat, uploaded in chunks of 4 KB", 8, 256_000, 41, chunk=4096),

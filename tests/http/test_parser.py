@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastlb.http.chunks import SIZE_LINES, are_whole_chunks, chunk
+from fastlb.http.chunks import are_whole_events, chunk
 from fastlb.http.errors import FramingError
 from fastlb.http.response import Response
 
@@ -108,10 +108,19 @@ def test_stray_bytes_after_an_answer_end_the_connection():
 
 
 @seeded
-@given(st.lists(payloads.filter(bool), min_size=1, max_size=4), st.integers(1, 200))
-def test_only_reads_of_whole_chunks_are_passed_on_as_they_are(pieces, length):
-    chunks = [chunk(piece) for piece in pieces]
-    read = (b"".join(chunks) + b"0\r\n\r\n")[:length]
-    whole = read in [b"".join(chunks[:count]) for count in range(1, len(chunks) + 1)]
-    assert are_whole_chunks(read) == whole
-    assert read.startswith(SIZE_LINES.get(len(read), ())) == (read == chunks[0])
+@given(st.lists(st.tuples(payloads.filter(bool), st.sampled_from([b"", b"\n\n"])), min_size=1, max_size=4))
+def test_only_reads_of_whole_events_are_passed_on_as_they_are(pieces):
+    chunks = [chunk(b"".join(piece)) for piece in pieces]
+    stream = b"".join(chunks) + b"0\r\n\r\n"
+    whole = [b"".join(chunks[: at + 1]) for at, each in enumerate(chunks) if each.endswith(b"\n\n\r\n")]
+    assert [stream[:end] for end in range(len(stream) + 1) if are_whole_events(stream[:end])] == whole
+
+
+@pytest.mark.parametrize("line", [b"1a\r\n", b"1A\r\n", b"001a\r\n"])
+def test_size_may_be_spelled_in_any_way(line):
+    assert are_whole_events(line + b"x" * 24 + b"\n\n\r\n")
+
+
+@pytest.mark.parametrize("line", [b"19\r\n", b"1b\r\n", b"1a\n\n", b"1a;b\r\n", b"\r\n", b"f" * 100 + b"\r\n"])
+def test_other_size_lines_are_left_to_the_decoder(line):
+    assert not are_whole_events(line + b"x" * 24 + b"\n\n\r\n")
