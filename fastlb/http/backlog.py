@@ -16,8 +16,8 @@ _PER_TURN, _PER_TURN_WITH_TLS = 128, 16  # A handshake costs about as much as ei
 class Backlog:
     """Takes waiting connections off the listening sockets when the loop is slow to.
 
-    uvloop accepts one connection in each turn, and with many streams a turn takes milliseconds. Its way is the cheaper
-    one, though, so this class steps in only when several connections in a row were accepted after a slow turn.
+    uvloop accepts a few connections in each turn, and with many streams a turn takes milliseconds. Its way is the
+    cheaper one, though, so this class steps in only when connections were accepted after several slow turns in a row.
     """
 
     def __init__(self, protocol: Callable[[], asyncio.Protocol], tls: dict[str, Any]) -> None:
@@ -36,7 +36,7 @@ class Backlog:
             self._waiting.register(listener, select.POLLIN)
 
     def loop_accepted(self) -> asyncio.Protocol:
-        """Make the protocol for a connection that the loop has accepted."""
+        """Make the protocol for a connection that the loop has accepted. This must hear of only one in a turn."""
         last, self._last = self._last, monotonic()
         self._slow = self._slow + 1 if self._last - last >= _SLOW_SECS else 0
         if self._slow >= _SLOW_TURNS:

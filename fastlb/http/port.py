@@ -7,12 +7,16 @@ import ssl
 import struct
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from .address import bracketed
 from .backlog import Backlog
 
 _BACKLOG = 65535  # The kernel lowers this number to net.core.somaxconn.
+# uvloop accepts one connection from a descriptor in each turn, and requests cost less in batches. So it watches this
+# many descriptors of one socket. More would make a lone connection dearer, since each of them tries to accept it.
+_WATCHES = 4
 _HANDSHAKE_SECS = 0.05  # A TCP handshake that has begun gets this long to end before a shared port closes.
 _SO_ATTACH_REUSEPORT_CBPF = 51  # This is Linux's number, which Python does not name.
 _BPF_RETURN = 0x06
@@ -35,7 +39,8 @@ class Port:
         self.is_secure = tls is not None
         self._shared = shared
         self._tls: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": timeout} if tls else {}
-        self._server: Any = None  # The server types of uvloop and asyncio differ.
+        self._protocol = protocol
+        self._servers: list[Any] = []  # The server types of uvloop and asyncio differ.
         self._sockets: list[socket.socket] = []  # These are copies, since the loop keeps its own to itself.
         self._backlog = Backlog(protocol, self._tls)
 
@@ -45,10 +50,11 @@ class Port:
         where: dict[str, Any] = {"host": host, "port": port, "reuse_port": self._shared}
         if host == "::":
             where = {"sock": _bound_for_both_families(port, self._shared)}
-        self._server = await asyncio.get_running_loop().create_server(
-            self._backlog.loop_accepted, backlog=_BACKLOG, start_serving=False, **where, **self._tls
-        )
-        self._sockets = [each.dup() for each in self._server.sockets]
+        create = partial(asyncio.get_running_loop().create_server, backlog=_BACKLOG, start_serving=False, **self._tls)
+        self._servers = [await create(self._backlog.loop_accepted, **where)]
+        self._sockets = [each.dup() for each in self._servers[0].sockets]
+        for each in self._sockets * (_WATCHES - 1):
+            self._servers.append(await create(self._protocol, sock=each.dup()))
         self._backlog.watch(self._sockets)
         host, port = self._sockets[0].getsockname()[:2]
         self.url = f"{'https' if self.is_secure else 'http'}://{bracketed(host)}:{port}"
@@ -59,7 +65,8 @@ class Port:
             each.listen(_BACKLOG)
             if self._shared:  # The steering of a router that has stopped outlives it.
                 _steer(each, _NO_PLACE)
-        await self._server.start_serving()
+        for server in self._servers:
+            await server.start_serving()
 
     async def stop(self) -> None:
         """Stop listening, but serve each connection that the kernel has already made."""
@@ -85,9 +92,7 @@ class Port:
         await self._backlog.close()
 
     def _close_sockets(self) -> None:
-        if self._server is not None:
-            self._server.close()
-        for each in self._sockets:
+        for each in (*self._servers, *self._sockets):
             each.close()
 
 

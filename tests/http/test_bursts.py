@@ -33,6 +33,19 @@ async def test_burst_of_connections_is_accepted_in_a_few_turns():
         socket.create_connection(("127.0.0.1", port))
 
 
+async def test_each_turn_accepts_several_connections():
+    server = Server(None, 5, 0)
+    port = int((await server.bind("127.0.0.1", 0)).rpartition(":")[2])
+    await server.listen()
+    clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(8)]
+    while not server.connections:
+        await asyncio.sleep(0)
+    assert len(server.connections) == 4
+    await server.close()
+    for client in clients:
+        client.close()
+
+
 async def test_connections_from_a_burst_get_tls_too():
     authority, ours, theirs = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").configure_cert(ours)
@@ -40,7 +53,7 @@ async def test_connections_from_a_burst_get_tls_too():
     server = Server(None, 30, 0)
     port = int((await server.bind("127.0.0.1", 0, ours)).rpartition(":")[2])
     await server.listen()
-    silent, *clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(6)][::-1]
+    silent, *clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(24)][::-1]
     await slow_turns(4)
     opened = [await asyncio.open_connection(sock=each, ssl=theirs, server_hostname="127.0.0.1") for each in clients]
     await until(lambda: len(server.connections) == len(clients))
