@@ -23,7 +23,8 @@ class Chooser:
         self.role = role
         self.name = policy if isinstance(policy, str) else type(policy).__name__
         self.choices = self.finishes = 0
-        self.policy = make_policy(policy, role, options) if isinstance(policy, str) else policy
+        # With `CacheAware` named in the type, compiled code calls the default policy directly.
+        self.policy: CacheAware | Policy = make_policy(policy, role, options) if isinstance(policy, str) else policy
         self.placer: Placer | None = self.policy.placer if isinstance(self.policy, CacheAware) else None
 
     def choose(self, targets: Targets, prompt: Prompt) -> Target | None:

@@ -164,7 +164,7 @@ class Dispatcher:
         demand = ticket.demand
         role, everyone = demand.role, lineup
         if demand.weights is not None:
-            lineup = lineup.only(demand.weights, lambda standing: self._weights_of(standing) == demand.weights)
+            lineup = self._with_weights(lineup, demand.weights)
         paired = role is None and lineup.paired
         if not (lineup.prefill if paired else lineup.alone[role or "regular"]):
             self._lack(ticket, lineup, everyone)
@@ -216,6 +216,9 @@ class Dispatcher:
         self.queue.remove(ticket)
         self.leases[lease] = ticket
         ticket.on_granted(lease)
+
+    def _with_weights(self, lineup: Lineup, weights: object) -> Lineup:
+        return lineup.only(weights, lambda standing: self._weights_of(standing) == weights)
 
     def _weights_of(self, standing: Standing) -> object:
         """The count tells updates apart that kept the label."""

@@ -1,8 +1,7 @@
 """`cache_aware` for decode workers that keep no prefix cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle
 from typing import Final
 
 from .prompt import Prompt
@@ -32,9 +31,9 @@ class LeastContext:
         self._targets: Sequence[Target] = ()
         self._contexts: dict[Target, _Context] = {}
         self._charges: dict[Prompt, tuple[_Context, int]] = {}
-        self._offers = 0
+        self._offered: list[_Context] = []
+        self._turn = 0  # A new offer keeps this count, so ties rotate even if every choice is offered a new sequence.
         self._lightest = _Context(Target(""))
-        self._turns: Iterator[_Context] = iter(())
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
         if targets is not self._targets:
@@ -43,7 +42,8 @@ class LeastContext:
         if prompt.token_ids:
             size = size * TEXT_BYTES_PER_TOKEN // ID_BYTES_PER_TOKEN
         size += ANSWER_BYTES
-        chosen, other = next(self._turns), self._lightest
+        self._turn += 1
+        chosen, other = self._offered[self._turn % len(self._offered)], self._lightest
         if other.size < chosen.size:
             chosen, other = other, chosen
         chosen.size += size
@@ -64,8 +64,6 @@ class LeastContext:
         offered = [self._contexts.setdefault(target, _Context(target)) for target in targets]
         for context in offered:
             context.offered = True
-        self._offers += 1
-        first = self._offers % len(offered)  # Ties must rotate even if every choice is offered a new sequence.
-        self._turns = cycle(offered[first:] + offered[:first])
+        self._offered = offered
         self._lightest = min(offered, key=lambda context: context.size)
         self._targets = targets

@@ -8,9 +8,11 @@ so that a binary search from a later turn finds where it ended.
 from itertools import pairwise
 from typing import Final
 
-from xxhash import xxh3_64_intdigest as digest
+from xxhash import xxh3_64_intdigest
 
 from .account import Account
+
+_digest: Final = xxh3_64_intdigest  # Compiled code calls this without looking it up in its module.
 
 PREFIX_SIZE: Final = 4  # A Prefix takes the memory of about this many marks.
 
@@ -110,7 +112,7 @@ class PrefixIndex:
         young, old = self._young, self._old
         path = Path()
         prefixes, known, new = path.prefixes, path.known, path.new
-        key = last_known = digest(scope) if scope else 0
+        key = last_known = _digest(scope) if scope else 0
         matched = 0
         for start, stop, grain in _BLOCKS:
             if stop > length:
@@ -194,5 +196,5 @@ class PrefixIndex:
 
 def _hash(content: bytes | memoryview, start: int, stop: int, seed: int) -> int:
     if isinstance(content, bytes):  # Compiled code slices three times faster where it knows the type.
-        return digest(content[start:stop], seed)
-    return digest(content[start:stop], seed)
+        return _digest(content[start:stop], seed)
+    return _digest(content[start:stop], seed)

@@ -27,29 +27,28 @@ def counts_in(answer: bytes) -> tuple[int, int]:
     """The prompt's tokens and its cached tokens, or (0, 0) if the answer does not say. Text has its quotes escaped."""
     if len(answer) > 2 * _ENDS:
         answer = answer[:_ENDS] + answer[-_ENDS:]
-    tokens = _number_after(answer, _PROMPT_KEY, answer.rfind(_PROMPT_KEY))
+    tokens = _number_after(answer, _PROMPT_KEY)
     if tokens <= 0:
         return 0, 0
     if b"cached_tokens" not in answer:
         # OpenAI's routes leave out a count of zero. In /generate it is hidden between two long arrays.
         return (tokens, 0) if b'usage"' in answer or b'"output_ids"' not in answer else (0, 0)
-    cached = _number_after(answer, _CACHED_KEY, answer.rfind(_CACHED_KEY))
-    if cached < 0 and (at := answer.find(_DETAILS_KEY)) >= 0:
-        cached = sum([max(_number_after(answer, key, answer.find(key, at)), 0) for key in _TIER_KEYS])
-    return tokens, max(cached, 0)
+    cached = _number_after(answer, _CACHED_KEY)
+    if cached < 0:
+        details = answer.partition(_DETAILS_KEY)[2].partition(b"}")[0]
+        cached = sum(max(_number_after(details, key), 0) for key in _TIER_KEYS)
+    return tokens, cached
 
 
-def _number_after(text: bytes, key: bytes, at: int) -> int:
-    """The number after the key that a search found `at` this place, or -1 if it found none."""
-    if at < 0:
-        return -1
-    at += len(key)
-    number, end = 0, min(len(text), at + 12)
-    while at < end and (48 <= text[at] <= 57 or text[at] == 32):
-        if text[at] != 32:
-            number = 10 * number + text[at] - 48
+def _number_after(text: bytes, key: bytes) -> int:
+    """The number after the last such key, or -1 if there is none."""
+    _, found, rest = text.rpartition(key)
+    number, at, end = 0, 0, min(len(rest), 12)
+    while at < end and (48 <= (byte := rest[at]) <= 57 or byte == 32):
+        if byte != 32:
+            number = 10 * number + byte - 48
         at += 1
-    return number
+    return number if found else -1
 
 
 def as_client_asked(stream: bytes, edits: bytes) -> bytes:

@@ -14,7 +14,6 @@ _LABEL_KEY: Final = b'"weight_version":"'
 _ABORT: Final = b'bort"'
 _ERROR: Final = b'rror"'
 _LABEL: Final = b'weight_version":"'
-_QUOTE: Final = 34
 _END: Final = 1024  # An unstreamed answer has an error this near its start, and OpenAI's label this near its end.
 WINDOW: Final = 2**16  # An error event, a reason to finish and a label are each shorter than this.
 _REASON_KEY: Final = b'"finish_reason"'
@@ -68,21 +67,19 @@ def abort_in(part: bytes) -> Fault | None:
 
 def label_in(answer: bytes) -> bytes | None:
     """The first `weight_version` in an answer, as JSON spells it. Generated text has its quotes escaped."""
-    at = _label_at(answer)
-    if at < 0:
-        return None
-    at = end = at + len(_LABEL_KEY)
-    while end < len(answer) and answer[end] != _QUOTE:  # Compiled, this beats `find` on so short a text.
-        end += 1
-    return answer[at:end] if end < len(answer) else None
+    label, quote, _ = _after_label_key(answer).partition(b'"')
+    return label if quote else None
 
 
-def _label_at(answer: bytes) -> int:
-    if answer.startswith(b'{"id"') and (at := answer.rfind(_LABEL_KEY, -_END)) >= 0:  # Such an answer has only one.
-        return at
+def _after_label_key(answer: bytes) -> bytes:
+    if answer.startswith(b'{"id"'):  # Such an answer has only one.
+        _, key, rest = answer[-_END:].rpartition(_LABEL_KEY)
+        if key:
+            return rest
     if _LABEL not in answer:
-        return -1
-    return answer.find(_LABEL_KEY) if len(answer) <= LARGE else _find_key(answer, _LABEL_KEY, 0)
+        return b""
+    at = answer.find(_LABEL_KEY) if len(answer) <= LARGE else _find_key(answer, _LABEL_KEY, 0)
+    return answer[at + len(_LABEL_KEY) : answer.find(b'"', at + len(_LABEL_KEY)) + 1] if at >= 0 else b""
 
 
 def _find_key(answer: bytes, key: bytes, at: int) -> int:

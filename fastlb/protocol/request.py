@@ -88,7 +88,7 @@ class Body:
         self._empty = not (prompt or self._edits) and EMPTY_OBJECT.match(data) is not None
 
     def _end(self, data: Data) -> int:
-        return data.rfind(b"}")
+        return len(data) - 1 if isinstance(data, bytes) and data.endswith(b"}") else data.rfind(b"}")
 
     @property
     def copied(self) -> int:
