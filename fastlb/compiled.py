@@ -19,7 +19,7 @@ MODULES = {
     "http": "backlog body chunks client fetch limits outbox request response server template upstream",
     "policies": "account affinity cache_aware job least_context pace placer prefix_index prompt ranking scheduler"
     " simple target work",
-    "protocol": "arrays counts dialects events faults join merge needs request splice steps values",
+    "protocol": "arrays counts dialects events faults fields join merge needs request splice steps values",
     "relay": "aborts attempt buffers entry exchange joiner labels pump relay request sample state",
     "streams": "forwarder",
     "telemetry": "access counters timeline",

@@ -10,7 +10,7 @@ from msgspec import Raw
 from . import counts, events, samples
 from .arrays import GAP, cut_array
 from .faults import detail, type_of
-from .fields import ABSENT, BadRequestError, Fields, Sampling, read_fields, read_sampling
+from .fields import ABSENT, BadRequestError, Fields, read_fields
 from .join import GenerateJoin, Join, OpenAIJoin
 from .merge import GenerateMerge, Merge, OpenAIMerge
 from .needs import (
@@ -29,6 +29,7 @@ from .request import NO_NEEDS, SMALL, Body, Needs, OpaqueBody, RequestInfo, Vert
 from .routes import DialectName
 from .splice import Data, encode, extended, first_byte, is_set, items
 from .steps import LARGE, Piece
+from .structs import Sampling, read_sampling
 from .values import batch_items, integer, is_true
 
 # In the background an engine does not notice a closed connection, so the router could not end the other leg.

@@ -1,14 +1,16 @@
 """The top-level request fields that the router looks at.
 
-Each stays raw: a field that is absent is empty, and so false. mypyc cannot compile a struct, so no logic is here.
+Each stays raw: a field that is absent is empty, and so false.
 """
+
+from typing import Any, Final, TypedDict, cast
 
 import msgspec
 from msgspec import Raw
 
-from .splice import Members
+from .splice import Data, Members
 
-ABSENT = Raw()
+ABSENT: Final = Raw()
 
 # Only the router may set these: they name peers that an engine trusts, and some values end it.
 ROUTER_OWNED = (
@@ -27,7 +29,7 @@ ROUTER_OWNED = (
 )
 
 
-class Fields(msgspec.Struct, gc=False):
+class Fields:
     # What nearly every request has.
     model: Raw = ABSENT
     messages: Raw = ABSENT
@@ -106,28 +108,18 @@ class Fields(msgspec.Struct, gc=False):
     encoder_handoff: Raw = ABSENT
 
 
-class Sampling(msgspec.Struct, gc=False):
-    max_new_tokens: Raw = ABSENT
-    n: Raw = ABSENT
-    sampling_seed: Raw = ABSENT
-    beam_width: Raw = ABSENT
+FIELD_NAMES: Final = [name for name in vars(Fields) if not name.startswith("_")]
+# Compiled code reads a plain class's fields several times faster than a struct's, so only those present are decoded.
+_PRESENT: Final = cast(Any, TypedDict)("Present", dict.fromkeys(FIELD_NAMES, Raw), total=False)
+_decode: Final = msgspec.json.Decoder(_PRESENT).decode
 
 
-class Session(msgspec.Struct, gc=False):
-    id: Raw = ABSENT
-
-
-class Item(msgspec.Struct, gc=False):
-    """One answer of /generate, as far as a merge reads it."""
-
-    meta_info: Members = {}
-    index: int = 0
-
-
-read_item = msgspec.json.Decoder(Item).decode
-read_session = msgspec.json.Decoder(Session).decode
-read_fields = msgspec.json.Decoder(Fields).decode
-read_sampling = msgspec.json.Decoder(Sampling).decode
+def read_fields(document: Data) -> Fields:
+    fields = Fields()
+    present: Members = _decode(document)
+    for name, value in present.items():
+        setattr(fields, name, value)
+    return fields
 
 
 class BadRequestError(Exception):

@@ -10,10 +10,10 @@ from msgspec import Raw
 from . import events
 from .arrays import GAP, cut_array
 from .experts import joined_rows
-from .fields import read_item
 from .request import RequestInfo
 from .splice import NULL, Members, encode, is_set, items, members, objects
 from .steps import LARGE, PAUSE, Piece, Spelled, Steps, Work, as_bytes, each, encoded, encoded_event
+from .structs import read_item
 
 T = TypeVar("T")
 

@@ -5,9 +5,10 @@ from typing import Final
 from msgspec import Raw
 
 from .bodies import item_rids
-from .fields import BadRequestError, Fields, read_session
+from .fields import BadRequestError, Fields
 from .request import Needs
 from .splice import decode, first_byte, is_set
+from .structs import read_session
 from .values import batch_items, integer, is_true
 
 _MAX_RIDS: Final = 2**21

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fastlb.protocol.arrays import GAP, cut_array
 from fastlb.protocol.dialects import DIALECTS
-from fastlb.protocol.fields import read_fields
+from fastlb.protocol.fields import FIELD_NAMES, read_fields
 
 from .documents import seeded, spelled, values
 
@@ -18,11 +18,15 @@ FALSE_ENDS = ["],", "] , ", "]},", '],"n":2,"x":[', "],\\", {"content": [1], "n"
 messages = st.lists(st.sampled_from(FALSE_ENDS) | values, max_size=3)
 
 
+def values_of(fields):
+    return {name: bytes(getattr(fields, name)) for name in FIELD_NAMES}
+
+
 @seeded
 @given(st.data(), messages, messages, st.dictionaries(st.sampled_from(["n", "tools", "bootstrap_host", "x"]), values))
 def test_fields_are_those_that_a_parser_finds(data, before, after, others):
     body = data.draw(spelled({"messages": [*before, LONG, *after], **others}))
-    assert DIALECTS["chat"].peek(body) == read_fields(body)
+    assert values_of(DIALECTS["chat"].peek(body)) == values_of(read_fields(body))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +40,7 @@ def test_fields_are_those_that_a_parser_finds(data, before, after, others):
 )
 def test_no_field_hides_behind_the_array(rest):
     body = f'{{"messages":{json.dumps([LONG])}{rest}}}'.encode()
-    assert DIALECTS["chat"].peek(body) == read_fields(body)
+    assert values_of(DIALECTS["chat"].peek(body)) == values_of(read_fields(body))
 
 
 @seeded

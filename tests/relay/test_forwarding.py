@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from fastlb.protocol.fields import Fields
+from fastlb.protocol.fields import FIELD_NAMES
 from tests.standin import Refuse
 from tests.support import BODIES, CHAT, GENERATE, is_whole, request_bytes, sampling
 
@@ -178,7 +178,7 @@ async def test_any_value_of_any_field_that_the_router_reads_is_answered(deploy, 
     pair = await deploy(dp_aware=True, engine={"dp_size": 2})
     for engine in pair.engines:
         engine.inject(Refuse(400), times=None)
-    rng, names, connection = random.Random(path), Fields.__struct_fields__, await pair.connect()
+    rng, names, connection = random.Random(path), FIELD_NAMES, await pair.connect()
     for _ in range(150):
         odd = b",".join(b'"%b":%b' % (name.encode(), rng.choice(ODD_VALUES)) for name in rng.sample(names, 3))
         odd += b',"%b":%b' % (rng.choice([b"sampling_params", b"n"]), rng.choice(ODD_VALUES))
