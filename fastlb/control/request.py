@@ -11,8 +11,7 @@ from ..http.client import Body
 from ..http.errors import HttpError
 from ..http.fetch import JSON, Reply
 from ..http.tasks import RequestTask
-from ..protocol.bodies import is_blank, read_body
-from ..protocol.fields import BadRequestError
+from ..protocol.bodies import BadRequestError, is_blank, read_body
 from ..protocol.routes import Access
 from ..relay.entry import RouteHandler
 from .fanout import QUICK_SECS

@@ -9,9 +9,9 @@ from ..http.errors import HttpError
 from ..http.fetch import EVENT_STREAM, JSON, Reply
 from ..http.tasks import RequestTask, TaskSet
 from ..protocol import routes
+from ..protocol.bodies import BadRequestError
 from ..protocol.dialects import DIALECTS
 from ..protocol.events import DONE_EVENT
-from ..protocol.fields import BadRequestError
 from .scheduler import LostError
 
 # An endpoint returns None if it has streamed its answer.

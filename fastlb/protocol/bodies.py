@@ -5,12 +5,15 @@ from typing import TypeVar
 
 import msgspec
 
-from .fields import BadRequestError
 from .splice import Data
 
 T = TypeVar("T")
 
 _BLANK = re.compile(rb"\s*+")
+
+
+class BadRequestError(Exception):
+    """A request that no worker needs to see."""
 
 
 class AbortBody(msgspec.Struct):

@@ -9,8 +9,9 @@ from msgspec import Raw
 
 from . import counts, events, samples
 from .arrays import GAP, cut_array
+from .bodies import BadRequestError
 from .faults import detail, type_of
-from .fields import ABSENT, BadRequestError, Fields, read_fields
+from .fields import ABSENT, Fields, read_fields
 from .join import GenerateJoin, Join, OpenAIJoin
 from .merge import GenerateMerge, Merge, OpenAIMerge
 from .needs import (

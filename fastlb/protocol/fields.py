@@ -120,7 +120,3 @@ def read_fields(document: Data) -> Fields:
     for name, value in present.items():
         setattr(fields, name, value)
     return fields
-
-
-class BadRequestError(Exception):
-    """A request that no worker needs to see."""

@@ -4,8 +4,8 @@ from typing import Final
 
 from msgspec import Raw
 
-from .bodies import item_rids
-from .fields import BadRequestError, Fields
+from .bodies import BadRequestError, item_rids
+from .fields import Fields
 from .request import Needs
 from .splice import decode, first_byte, is_set
 from .structs import read_session

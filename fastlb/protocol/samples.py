@@ -4,7 +4,7 @@ import uuid
 
 from msgspec import Raw
 
-from .fields import BadRequestError
+from .bodies import BadRequestError
 from .request import Body, RequestInfo
 from .splice import encode
 from .values import MAX_PROMPTS, integer

@@ -8,7 +8,8 @@ from typing import Final
 import msgspec
 from msgspec import Raw
 
-from .fields import ABSENT, BadRequestError
+from .bodies import BadRequestError
+from .fields import ABSENT
 from .splice import decode, items
 
 MAX_PROMPTS: Final = 16384  # This is four times the engine's default limit.

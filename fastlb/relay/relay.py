@@ -8,8 +8,8 @@ from ..dispatch.ticket import Demand
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError, ShutdownError
 from ..protocol import samples
+from ..protocol.bodies import BadRequestError
 from ..protocol.dialects import DIALECTS, read_request
-from ..protocol.fields import BadRequestError
 from .aborts import SendAbort, SentAborts
 from .entry import RouteHandler
 from .exchange import Exchange, Owner, RankCheckingExchange

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastlb.protocol import samples
+from fastlb.protocol.bodies import BadRequestError
 from fastlb.protocol.dialects import DIALECTS, read_request
-from fastlb.protocol.fields import ROUTER_OWNED, BadRequestError
+from fastlb.protocol.fields import ROUTER_OWNED
 
 from .documents import seeded, spelled, texts, values
 

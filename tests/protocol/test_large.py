@@ -7,10 +7,10 @@ import pytest
 from msgspec import Raw
 
 from fastlb.protocol import events
+from fastlb.protocol.bodies import BadRequestError
 from fastlb.protocol.dialects import DIALECTS, read_request
 from fastlb.protocol.experts import joined_rows
 from fastlb.protocol.faults import ABORTED, WINDOW, fault_in, label_in
-from fastlb.protocol.fields import BadRequestError
 from fastlb.protocol.steps import LARGE
 from fastlb.protocol.values import MAX_PROMPTS, batch_items
 
