@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1] / "fastlb"
 RECORDS = {
     "args.py": {"args"},
     "cli.py": {"parser"},
+    "http/tls.py": {"context"},
     "http/upstream.py": {"failure"},
     "fleet/ledger.py": {"holding", "earlier", "new", "sync"},
     "telemetry/log.py": {"logging"},

@@ -36,7 +36,7 @@ class Backlog:
             self._waiting.register(listener, select.POLLIN)
 
     def loop_accepted(self) -> asyncio.Protocol:
-        """Make the protocol for a connection that the loop has accepted. Only one descriptor of a socket may call it."""
+        """Make the protocol for a connection that the loop has accepted. Only one descriptor may call this."""
         last, self._last = self._last, monotonic()
         self._slow = self._slow + 1 if self._last - last >= _SLOW_SECS else 0
         if self._slow >= _SLOW_TURNS:

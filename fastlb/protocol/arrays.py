@@ -17,7 +17,8 @@ from .splice import Data
 # This stands for an array that was cut out. No client can guess it, so none can plant it.
 GAP: Final = Raw(b'"%b"' % secrets.token_hex(16).encode())
 _LONG: Final = 2048  # A parser reads a shorter array in less time than a cut takes.
-_FREE_HOPS: Final = 64
+_MOST_SEARCHED: Final = 2**17
+_FREE_HOPS: Final = 64  # These let the search cross a first stretch that is dense with brackets.
 _HOP: Final = 512  # A parser reads about half this many bytes in the time of one hop.
 _BACKSLASH: Final = 92
 _START: Final = re.compile(rb"\s*+:\s*+\[")
@@ -40,7 +41,7 @@ def cut_array(document: Data, name: str) -> tuple[bytes, Raw] | None:
 
 def _start_of(document: Data, key: bytes) -> int:
     """A search for a word is no faster than a parser, so it covers only the start of the document."""
-    at = document.find(key, 0, max(_LONG, len(document) // 8))
+    at = document.find(key, 0, min(max(_LONG, len(document) // 8), _MOST_SEARCHED))
     if at < 0:  # The key of an array of numbers that covers the middle has the last quote before it.
         key_end = document.rfind(b'"', 0, len(document) // 2) + 1
         at = document.find(key, max(key_end - len(key), 0), key_end)

@@ -148,6 +148,13 @@ async def test_refusals_name_the_field_and_reach_no_scheduler(front, stream):
     assert not any(each.requests for each in front.schedulers)
 
 
+@pytest.mark.parametrize("flaw", [b"oops", b'"\xff"', b"[" * 100_000 + b"]" * 100_000], ids=["word", "byte", "nesting"])
+async def test_broken_json_inside_long_messages_is_a_400(front, flaw):
+    reply = await front.post(CHAT, b'{"messages":[{"role":"user","content":"%b"},%b]}' % (b"a " * 2000, flaw))
+    assert reply.status == 400 and "Bad request body" in reply.text
+    assert not any(each.requests for each in front.schedulers)
+
+
 async def test_other_routes_say_that_they_need_http_workers(plain):
     for path in ("/v1/responses", "/v1/messages", "/v1/rerank"):
         reply = await plain.post(path, {"input": "a"})
