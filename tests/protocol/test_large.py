@@ -103,3 +103,9 @@ def test_token_ids_are_found_after_other_long_fields(dialect, name):
     ids = [12345] * LARGE
     _, info, body = read_request(DIALECTS[dialect], dumps({"user": "x" * 5000, name: ids, "stream": True}))
     assert (info.stream, info.token_ids, bytes(body.prompt)) == (True, True, dumps(ids))
+
+
+def test_large_batch_of_texts_is_counted():
+    texts = ["a]," * 100 + "b" * 5000] * 300
+    _, info, body = read_request(DIALECTS["generate"], dumps({"text": texts, "stream": True}))
+    assert (info.stream, info.size, bytes(body.prompt)) == (True, 300, dumps(texts))
