@@ -7,6 +7,8 @@ import os
 import random
 from collections import Counter
 
+import pytest
+
 from tests.control.trainer import BASE, DESTROY, Trainer
 from tests.standin import Cut, FailInside, Hold, Refuse, Reset, Stall
 from tests.support import Deployment, expected_text, is_whole, request_bytes, sampling, until
@@ -50,6 +52,7 @@ def outcome(reply, body):
     return "whole"
 
 
+@pytest.mark.timeout(240)  # It computes for several seconds, and CI runs it beside real engines on few cores.
 async def test_every_request_is_answered_exactly_once_and_nothing_leaks(cluster, deploy):
     rng, outcomes, numbers = random.Random(SEED), Counter(), iter(range(REQUESTS))
     prefills, decodes = [[await cluster.start(role) for _ in range(3)] for role in ("prefill", "decode")]
