@@ -62,12 +62,13 @@ class Dialect:
     long_array = "input"  # In a large request, this field is most likely to be why.
 
     def peek(self, data: Data) -> Fields:
-        fields = _peek_past(data, self.long_array)
-        if fields is None and len(data) > LARGE:  # A parser would hold the loop for long, so other guesses pay.
+        if fields := _peek_past(data, self.long_array):
+            return fields
+        if len(data) > LARGE:  # A parser would hold the loop for long, so other guesses pay.
             for name in _LONG_ARRAYS:
-                if fields is None and name != self.long_array:
-                    fields = _peek_past(data, name)
-        return read_fields(data) if fields is None else fields
+                if name != self.long_array and (fields := _peek_past(data, name)):
+                    return fields
+        return read_fields(data)
 
     def meant(self, fields: Fields) -> "Dialect":
         """The dialect of this very request, where a route takes several."""

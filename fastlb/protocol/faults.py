@@ -67,19 +67,19 @@ def abort_in(part: bytes) -> Fault | None:
 
 def label_in(answer: bytes) -> bytes | None:
     """The first `weight_version` in an answer, as JSON spells it. Generated text has its quotes escaped."""
-    label, quote, _ = _after_label_key(answer).partition(b'"')
-    return label if quote else None
-
-
-def _after_label_key(answer: bytes) -> bytes:
     if answer.startswith(b'{"id"'):  # Such an answer has only one.
         _, key, rest = answer[-_END:].rpartition(_LABEL_KEY)
         if key:
-            return rest
+            label, quote, _ = rest.partition(b'"')
+            return label if quote else None
     if _LABEL not in answer:
-        return b""
+        return None
     at = answer.find(_LABEL_KEY) if len(answer) <= LARGE else _find_key(answer, _LABEL_KEY, 0)
-    return answer[at + len(_LABEL_KEY) : answer.find(b'"', at + len(_LABEL_KEY)) + 1] if at >= 0 else b""
+    if at < 0:
+        return None
+    at += len(_LABEL_KEY)
+    end = answer.find(b'"', at)
+    return answer[at:end] if end >= 0 else None
 
 
 def _find_key(answer: bytes, key: bytes, at: int) -> int:
