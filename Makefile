@@ -55,4 +55,4 @@ test-cluster: install programs
 docs: install programs
 	$(BIN)/python docs/make_options.py > docs/options.md
 	$(BIN)/python docs/make_states.py
-	.venv/programs/bin/helm template fastlb deploy/chart --set image=registry.example/fastlb:0.1.0 > docs/examples/kubernetes.yaml
+	.venv/programs/bin/helm template fastlb deploy/chart --set image=registry.example/fastlb:0.2.0 > docs/examples/kubernetes.yaml
