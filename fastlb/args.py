@@ -5,6 +5,7 @@ import dataclasses
 import ipaddress
 import os
 from dataclasses import dataclass
+from posixpath import normpath
 from typing import Any
 
 from .http.address import Address
@@ -17,7 +18,7 @@ _NEVER_PREFIXED = ("host", "port", "worker_urls")
 # A trainer may have attributes of these names that mean something else.
 _ONLY_PREFIXED = (
     *("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector"),
-    *("state", "state_name", "log_format", "reuse_port", "ignored_flags"),
+    *("state", "state_name", "log_format", "reuse_port", "ignored_flags", "same_weights", "replica_timeout_secs"),
 )
 _POLICY_DEFAULTS = PolicyOptions()
 _CACHE_POLICIES = ("cache_aware", "consistent_hashing")  # The second routes as the first does when there is no key.
@@ -67,6 +68,7 @@ class RouterArgs:
         [], "A prefill worker and its bootstrap port, which is read from the worker if left out or 'none'",
         flag="prefill", repeated="URL PORT")
     decode_urls: list[str] = option([], "A decode worker", flag="decode", repeated="URL URL")
+    same_weights: list[str] = option([], "Model paths that hold the same weights, so that their workers may be paired")
     worker_startup_timeout_secs: float = _secs(600, "Exit if the listed workers leave the router unready this long")
     worker_startup_check_interval: float = _secs(30, "Longest wait, in seconds, between tries at a worker that is down")
     connect_timeout_secs: float = _secs(5, "Time that opening a connection to a worker may take")
@@ -109,6 +111,8 @@ class RouterArgs:
     state: str | None = option(
         None, "File, or redis:// or rediss:// URL, that keeps the fleet's state", env="FASTLB_STATE", secret=True)
     state_name: str = option("default", "The fleet's name in a store that several fleets share")
+    replica_timeout_secs: float = _secs(
+        300, "Time for which a replica that has vanished from Redis is taken to be still serving", low=0)
 
     # Keys
     api_key: str | None = _key("Key that clients must present, and that workers get", "FASTLB_API_KEY")
@@ -236,6 +240,7 @@ class RouterArgs:
             setattr(args, name, key or None)
         args.admin_allow = [_network(text) for text in _words(args.admin_allow)]
         args.cors_allowed_origins = [origin.lower().rstrip("/") for origin in _words(args.cors_allowed_origins)]
+        args.same_weights = [normpath(path) for path in _words(args.same_weights)]
         args.worker_urls = [_url(url) for url in _words(args.worker_urls)]
         args.decode_urls = [_url(url) for url in _words(args.decode_urls)]
         prefills = [_prefill(each) if isinstance(each, str) else _prefill(*each) for each in args.prefill_urls]

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent
 # This is the only list of compiled modules: setup.py and the Makefile read it. Each package that it names must put
 # `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
-    "dispatch": "admission choice chooser dispatcher lease news queue rooms signal ticket turns",
+    "dispatch": "admission choice chooser direct_aborts dispatcher lease news queue rooms signal ticket turns",
     "fleet": "breaker lineup worker",
     "http": "backlog body chunks client fetch limits outbox request response server template upstream",
     "policies": "account affinity cache_aware job least_context pace placer prefix_index prompt ranking scheduler"

@@ -199,7 +199,8 @@ async def test_no_answer_mixes_weights_whatever_the_operators_do(deploy):
 
     async def switch(engine):
         for role in ("decode", "prefill") if engine.role == "prefill" else ("prefill", "decode"):
-            await trainer.call("/pd_role_switch", worker_url=engine.url, new_role=role, decode_cuda_graph_memory_gb=0)
+            wish = {"new_role": role, "decode_cuda_graph_memory_gb": 0, "force": True}
+            await trainer.call("/pd_role_switch", worker_url=engine.url, **wish)
 
     async def abort(engine):
         await trainer.must("/abort_request", rid=rng.choice(list(running.values())), abort_all=rng.random() < 0.3)

@@ -29,7 +29,7 @@ class Aborts:
         asked, outcomes = request.read(AbortBody), list[Outcome]()
         await self.check_caller(request)
         if asked.abort_all:
-            self._relay.abort_all(waiting_too=True)
+            self._relay.abort_all(self._relay.live)
             outcomes = await self.tell_all(request, self._fleet.running)
         elif asked.rid:
             calls: list[asyncio.Task[None]] = []
@@ -58,7 +58,7 @@ class Aborts:
 
     async def abort_running(self, request: AdminRequest, named: Worker | None) -> None:
         await self.check_caller(request)
-        self._relay.abort_all(waiting_too=False, on=named.url if named else None)
+        self._relay.abort_all(self._relay.running(named.url if named else None))
         await self.tell_all(request, [named] if named else self._fleet.running)
 
     def is_paused(self, worker: Worker) -> bool:

@@ -82,7 +82,7 @@ class Control:
         self._weights = weights = Weights(fleet, aborts, groups, self._tasks)
         pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(fleet, dispatcher, state)
         info, members, broadcast = Info(fleet, relay), Membership(fleet), Broadcast(fleet, dispatcher.news)
-        single = Single(fleet, weights, pauses, dispatcher)
+        single = Single(fleet, weights, pauses, roles, dispatcher)
         methods: list[Method] = [
             *(info.liveness, info.readiness, info.ready, info.health_generate, info.server_info),
             *(info.loads, info.total_load, info.engine_loads, info.engine_metrics),
@@ -116,7 +116,7 @@ class Control:
             self._relay.serve_named(handler, client, body, id, worker.url)
 
     async def _keep(self, change: Change, method: Method, request: AdminRequest) -> Reply:
-        async with self._state.keeping(change):
+        async with self._state.keeping(change, request.is_forced):
             return await method(request)
 
     async def close(self) -> None:

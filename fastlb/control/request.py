@@ -11,6 +11,7 @@ from ..http.client import Body
 from ..http.errors import HttpError
 from ..http.fetch import JSON, Reply
 from ..http.tasks import RequestTask
+from ..options import word
 from ..protocol.bodies import BadRequestError, is_blank, read_body
 from ..protocol.routes import Access
 from ..relay.entry import RouteHandler
@@ -34,6 +35,11 @@ class AdminRequest:
     @property
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self.handler.head.query.decode("latin-1")))
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether the caller insists, with ?force=true, on a call that the router would refuse as unsafe."""
+        return word(self.query.get("force", "")) in ("true", "1", "yes")
 
     @property
     def params(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from ..dispatch.dispatcher import Dispatcher
+from ..fleet.info import ServerInfo
 from ..fleet.reader import UnfitError
 from ..fleet.records import Added
 from ..fleet.registry import Fleet
@@ -26,9 +27,15 @@ _RETRY_SECS = 0.25
 _ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
 
 
-class _Switch(msgspec.Struct):
-    worker_url: str
+class _Wish(msgspec.Struct, kw_only=True):
+    """What the router reads of a call to one worker's own route."""
+
     new_role: str
+    force: bool = False
+
+
+class _Switch(_Wish, kw_only=True):
+    worker_url: str
     bootstrap_port: Port | None = None
     decode_cuda_graph_bs: Any = None
     decode_cuda_graph_memory_gb: Any = None
@@ -53,6 +60,7 @@ class Roles:
             raise HttpError(400, str(error)) from None
         async with self._one_at_a_time:
             worker = fleet.workers.get(stranger.url, stranger)
+            await self.refuse_harm(request, worker)
             worker.mark(Reason.SWITCHING, "it is switching roles")
             try:
                 async with self._state.switching(worker):
@@ -75,6 +83,26 @@ class Roles:
             )
         return outcome.reply
 
+    async def refuse_harm(self, request: AdminRequest, worker: Worker) -> None:
+        """Raises HttpError if the switch would stop the fleet, end the engine or empty a cache that others use."""
+        wish = request.read(_Wish)
+        if wish.force or request.is_forced:
+            return
+        info = worker.info if worker.process else await _info_of(request, worker)
+        role = _ROLES.get(word(wish.new_role))
+        if role is None or role == (worker.role if worker.process else info.role):
+            return
+        lineup = self._fleet.lineup
+        if lineup.prefill and not lineup.only(worker, lambda each: each.worker is not worker).prefill:
+            harm = f"it is the last {worker.role} worker that can serve, so every request would fail"
+        elif info.traits.caches and info.has_shared_cache:
+            harm = "it would clear its HiCache storage backend, with all that other workers keep there"
+        elif info.traits.caches and (info.launch_role, role) == ("prefill", "decode") and not info.older_than(1):
+            harm = "as a decode worker it would exit on a repeated prompt, since it runs without --disable-radix-cache"
+        else:
+            return
+        raise HttpError(409, f'{worker.url} was not switched: {harm}. Send "force": true to switch it all the same.')
+
     async def _ask_worker(self, request: AdminRequest, worker: Worker, role: Role, switch: _Switch) -> Outcome:
         graphs = {name: getattr(switch, name) for name in ("decode_cuda_graph_bs", "decode_cuda_graph_memory_gb")}
         body = {"new_role": role} | {name: value for name, value in graphs.items() if value is not None}
@@ -93,6 +121,12 @@ class Roles:
         worker.give_bootstrap(None, bootstrap_port)
         worker.mark(Reason.ROLE_UNKNOWN, None)
         await self._fleet.look_at(worker)
+
+
+async def _info_of(request: AdminRequest, worker: Worker) -> ServerInfo:
+    """Read a worker that is no member. One that does not answer will not take the switch either."""
+    outcome = await outcome_of(worker, request.forward(worker, b"/server_info", {}, method="GET", access="normal"))
+    return ServerInfo.of(outcome.reply.fields(), None)
 
 
 def _changed_nothing(outcome: Outcome) -> bool:

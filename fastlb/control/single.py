@@ -17,6 +17,7 @@ from .fanout import QUICK_SECS, as_one, fan_out, fan_out_together, members, outc
 from .info import read_info, redacted
 from .membership import worker_named
 from .request import AdminRequest
+from .roles import Roles
 from .suspension import Suspensions
 from .weights import UPDATE_PATHS, Weights
 
@@ -29,8 +30,10 @@ class _Session(msgspec.Struct):
 
 
 class Single:
-    def __init__(self, fleet: Fleet, weights: Weights, suspensions: Suspensions, dispatcher: Dispatcher) -> None:
-        self._fleet, self._weights, self._dispatcher = fleet, weights, dispatcher
+    def __init__(
+        self, fleet: Fleet, weights: Weights, suspensions: Suspensions, roles: Roles, dispatcher: Dispatcher
+    ) -> None:
+        self._fleet, self._weights, self._roles, self._dispatcher = fleet, weights, roles, dispatcher
         self._suspending = {
             "/pause_generation": suspensions.pause,
             "/continue_generation": suspensions.unpause,
@@ -129,6 +132,8 @@ class Single:
                 return await self._weights.update_one(request, worker, found[0].path)
             if found[0].path in self._suspending:
                 return await self._suspending[found[0].path](request, worker)
+            if found[0].handler == "switch_role":
+                await self._roles.refuse_harm(request, worker)
         reply = await _answer(worker, request.forward(worker, access=found[0].access if found else "admin"))
         if reply.status == 200 and path.rstrip("/").endswith("server_info"):
             return Reply.of(redacted(self._fleet, worker, reply))

@@ -44,9 +44,10 @@ class Suspensions:
     async def pause(self, request: AdminRequest, named: Worker | None = None) -> Reply:
         mode = request.read(_Pause).mode
         async with self._in_order:
+            running = self._relay.running(named.url if named else None)
             outcomes = await self._suspend(request, named, _PAUSE)
             if mode == "abort" and _any_may_have(outcomes):  # What reached a worker after the pause would stay there.
-                self._relay.abort_all(waiting_too=False, on=named.url if named else None)
+                self._relay.abort_all(running)
             return as_one(outcomes)
 
     async def unpause(self, request: AdminRequest, named: Worker | None = None) -> Reply:
@@ -55,7 +56,7 @@ class Suspensions:
             if any(each.load and each.process and self._fleet.ledger.is_changing(each.process) for each in workers):
                 raise HttpError(409, "Paused requests would go on with half-updated weights: finish the update first.")
             self._dispatcher.evict_from_fenced(workers)
-            outcomes = await self._resume(request, named, workers, _PAUSE)
+            outcomes = await self._resume(request, named, dict.fromkeys(workers, request.document()), _PAUSE)
             return as_one(outcomes) if outcomes else Reply.of({"message": "No worker is up.", "status": "ok"})
 
     async def release_memory(self, request: AdminRequest, named: Worker | None = None) -> Reply:
@@ -77,7 +78,16 @@ class Suspensions:
     async def resume_memory(self, request: AdminRequest, named: Worker | None = None) -> Reply:
         tags = frozenset(request.read(_Memory).tags or MEMORY_TAGS)
         async with self._in_order:
-            return as_one(await self._resume(request, named, [named] if named else members(self._fleet), tags))
+            workers = [named] if named else members(self._fleet)
+            bodies = {worker: body for worker in workers if (body := _resume_for(worker, request, tags))}
+            if not bodies and tags.isdisjoint(self._fleet.gate.suspended):
+                raise HttpError(
+                    409,
+                    "Nothing was changed: this memory was not released through the router, and SGLang before 1.0 exits"
+                    " if it must resume memory that it still has. If it was released directly, add ?force=true.",
+                )
+            outcomes = await self._resume(request, named, bodies, tags)
+            return as_one(outcomes) if outcomes else Reply.of(None)
 
     def _scope(self, named: Worker | None) -> Worker | Gate:
         return named or self._fleet.gate
@@ -86,7 +96,10 @@ class Suspensions:
         scope, workers = self._scope(named), [named] if named else members(self._fleet)
         document, new = request.document(), parts - scope.suspended
         scope.suspend(parts)
-        outcomes = await self._call(request, workers, document)
+        outcomes = await self._call(request, dict.fromkeys(workers, document))
+        for outcome in outcomes:
+            if outcome.ok and named is None:
+                outcome.worker.note_release(parts)
         if _any_may_have(outcomes):
             self._take_out([each for each in outcomes if not (each.ok or each.unsent)], parts, request)
         else:
@@ -94,9 +107,9 @@ class Suspensions:
         return outcomes
 
     async def _resume(
-        self, request: AdminRequest, named: Worker | None, workers: list[Worker], parts: frozenset[str]
+        self, request: AdminRequest, named: Worker | None, bodies: dict[Worker, object], parts: frozenset[str]
     ) -> list[Outcome]:
-        outcomes = await self._call(request, workers, request.document())
+        outcomes = await self._call(request, bodies)
         if outcomes and all(400 <= outcome.reply.status < 500 for outcome in outcomes):
             return outcomes  # The call itself is at fault, and nothing has changed.
         scope = self._scope(named)
@@ -109,12 +122,12 @@ class Suspensions:
             scope.resume(parts)
         return outcomes
 
-    async def _call(self, request: AdminRequest, workers: list[Worker], document: object) -> list[Outcome]:
+    async def _call(self, request: AdminRequest, bodies: dict[Worker, object]) -> list[Outcome]:
         limit = max(self._fleet.args.hold_timeout_secs, 1)
         with self._fleet.gate.step():
             return await fan_out_together(
-                workers,
-                lambda worker: request.forward(worker, document=document, timeout=limit),
+                list(bodies),
+                lambda worker: request.forward(worker, document=bodies[worker], timeout=limit),
                 lambda outcome, took: LAGGARD_SECS + took if outcome.ok else None,
             )
 
@@ -143,6 +156,14 @@ class Suspensions:
         with self._fleet.gate.step():
             await self._aborts.tell_all(request, running)
             await fan_out(running, flush)
+
+
+def _resume_for(worker: Worker, request: AdminRequest, tags: frozenset[str]) -> object:
+    """The resume for one worker, if it needs one. Before 1.0, an engine exits at a tag that it has not released."""
+    released = tags & (worker.released | worker.suspended)
+    if released == tags or request.is_forced or (worker.info.version and not worker.info.older_than(1)):
+        return request.document()
+    return released and {"tags": sorted(released)}
 
 
 def _any_may_have(outcomes: list[Outcome]) -> bool:

@@ -1,69 +1,130 @@
 """Aborts that were sent straight to the engines, and so cannot reach what the router holds."""
 
 import asyncio
+from collections import Counter
 
 from ..fleet.worker import Worker
 from .lease import Lease
-from .ticket import Ticket
+from .news import News
+from .ticket import Demand, Ticket
 from .turns import Turns
 
-HEARING_SECS = 2.0  # Every engine tells of an abort within this time, unless one of its steps takes longer.
+HEARING_SECS = 3.0  # Every engine tells of an abort within this time, unless one of its steps takes longer.
+_STILL_SECS = 0.05  # After aborts have emptied a worker, the queue waits this long for those of the other workers.
+# An abort_all races with other events, so a few requests may escape it: one that finishes in the same moment, and one
+# that has just left the queue. Each such request must be outweighed by this many that were aborted.
+_PER_FINISHED, _PER_STRAGGLER = 10, 4
+_STRAGGLER_SECS = 0.5
+
+
+class Hearing:
+    """What becomes of the requests that ran on pairs when the first of some aborts was heard. It does no I/O."""
+
+    def __init__(self, leases: dict[Lease, Ticket], held: list[Ticket], now: float) -> None:
+        self.ends_at = now + HEARING_SECS
+        self.held = held
+        self.aborted: set[Demand] = set()
+        self.has_emptied = False  # Some worker has aborted all that it had.
+        self.is_refuted = False  # Some worker has finished too much to have been told to abort it all.
+        self._running = {
+            lease: [claim.worker for claim in lease.claims if claim.active]
+            for lease in leases
+            if lease.prefill is not None
+        }
+        self.stragglers = {lease: leases[lease] for lease in self._running if lease.held_until > now - _STRAGGLER_SECS}
+        self._left = Counter(worker for workers in self._running.values() for worker in workers)
+        self._aborts, self._finishes = Counter[Worker](), Counter[Worker]()
+
+    def end(self, lease: Lease, aborted: Demand | None, finished: bool) -> bool:
+        """Returns whether this abort has emptied a worker."""
+        self.stragglers.pop(lease, None)
+        workers, empties = self._running.pop(lease, []), False
+        if aborted is not None and workers:
+            self.aborted.add(aborted)
+        for worker in workers:
+            self._left[worker] -= 1
+            self._aborts[worker] += aborted is not None
+            self._finishes[worker] += finished
+            if self._finishes[worker] * _PER_FINISHED > self._aborts[worker] + self._left[worker]:
+                self.is_refuted = True
+            elif aborted is not None and not self._left[worker]:
+                empties = self.has_emptied = True
+        return empties
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every worker that had work has aborted all of it."""
+        left = len(self._running)
+        return not self.is_refuted and left == len(self.stragglers) and left * _PER_STRAGGLER <= len(self.aborted)
 
 
 class DirectAborts:
     """Gives held requests the fate that they would have had on the engines. A trainer ends a rollout in this way.
 
-    Nobody knows the name of a request that has neither a `rid` nor output, so its abort proves an `abort_all`. That
-    opens a hearing, during which nothing held is sent. If every busy worker then tells of an abort, the held requests
-    are aborted too. In any other case they are all sent at once, and the engines' next aborts find them there.
+    An abort opens a hearing. If every worker that had work aborts all of it, two requests at least, that proves an
+    `abort_all`, and the held requests are aborted too. If only some worker is emptied, they are all sent, so that the
+    next abort finds them. Each replica holds a hearing of its own requests, and the proof needs them all.
     """
 
-    def __init__(self, turns: Turns, leases: dict[Lease, Ticket]) -> None:
-        self._turns, self._leases = turns, leases
-        self._ends_at = 0.0  # This is set during a hearing.
-        self._unheard: set[Worker] = set()
-        self._held: list[Ticket] = []
-        self._running: list[Lease] = []
+    def __init__(self, turns: Turns, leases: dict[Lease, Ticket], news: News) -> None:
+        self.hearing: Hearing | None = None
+        self._turns, self._leases, self._news = turns, leases, news
+        self._reports: dict[str, int] = {}  # Each of these replicas has had all its requests aborted, this many.
+        self._has_reported = False
+        news.on_aborts(self._hear_replica)
 
-    def hear(self, ticket: Ticket, lease: Lease, has_output: bool, now: float) -> None:
-        if not self._ends_at and self._turns.prompts and not has_output:
-            if ticket.demand.info.rids:
-                self._send_all()
-            else:
-                self._open(now)
-        if self._unheard:
-            self._unheard -= {claim.worker for claim in lease.claims}
-            if not self._unheard:
-                # An abort can end the caller's own request, which is in the middle of an event.
-                asyncio.get_running_loop().call_soon(self._abort_held, self._held)
+    def hear(self, ticket: Ticket, lease: Lease, now: float) -> None:
+        """The lease's workers have aborted it, and it is about to be released."""
+        if lease.prefill is None or any(claim.worker.was_told_to_abort(now) for claim in lease.claims):
+            return
+        if self.hearing is None and (self._turns.prompts or self._news.audience):
+            self._open(now)
+            self._news.tell_aborts(None)
+        if self.hearing is not None:
+            if self.hearing.end(lease, ticket.demand, finished=False):
+                self._turns.stand_still(_STILL_SECS)
+            self._judge(self.hearing)
+
+    def released(self, lease: Lease, served: bool) -> None:
+        if self.hearing is not None:
+            self.hearing.end(lease, None, finished=served)
+            self._judge(self.hearing)
 
     def sweep(self, now: float) -> None:
-        if self._ends_at and now > self._ends_at:
-            if self._unheard:
-                self._send_all()
-            else:
-                self._abort_stragglers()
-            self._ends_at, self._unheard, self._held, self._running = 0.0, set(), [], []
+        if self.hearing is not None and now > self.hearing.ends_at:
+            self._close(self.hearing, is_proven=False)
+
+    def _hear_replica(self, replica: str, requests: int | None, now: float) -> None:
+        if self.hearing is None and requests is None:
+            self._open(now)
+            self._turns.stand_still(_STILL_SECS)
+        if self.hearing is not None:
+            if requests is not None:
+                self._reports[replica] = requests
+            self._judge(self.hearing)
 
     def _open(self, now: float) -> None:
-        self._ends_at = now + HEARING_SECS
-        self._held = list(self._turns.prompts)
-        self._running = [lease for lease in self._leases if lease.prefill is not None]
-        self._unheard = {claim.worker for lease in self._running for claim in lease.claims if claim.active}
-        self._turns.stop(True)
+        self.hearing = Hearing(self._leases, list(self._turns.prompts), now)
+        self._reports, self._has_reported = {}, False
 
-    def _send_all(self) -> None:
-        self._turns.scheduler.send_all()
-        self._turns.stop(False)
+    def _judge(self, hearing: Hearing) -> None:
+        if hearing.is_refuted:
+            self._close(hearing, is_proven=False)
+        elif hearing.is_complete:
+            if not self._has_reported:
+                self._has_reported = True
+                self._news.tell_aborts(len(hearing.aborted))
+            if self._news.audience <= self._reports.keys():
+                self._close(hearing, is_proven=len(hearing.aborted) + sum(self._reports.values()) >= 2)
 
-    def _abort_held(self, held: list[Ticket]) -> None:
-        for ticket in held:
-            if ticket in self._turns.prompts:
-                ticket.abort(True)
-        self._turns.stop(False)
+    def _close(self, hearing: Hearing, is_proven: bool) -> None:
+        self.hearing = None
+        if is_proven:  # An abort can end the caller's own request, which is in the middle of an event.
+            asyncio.get_running_loop().call_soon(_abort, [*hearing.held, *hearing.stragglers.values()])
+        elif hearing.has_emptied:
+            self._turns.send_all()
 
-    def _abort_stragglers(self) -> None:
-        """These were held when the engines aborted, and were sent before the router had heard of it."""
-        for lease in self._running:
-            if lease.was_held and lease in self._leases:
-                self._leases[lease].abort(True)
+
+def _abort(tickets: list[Ticket]) -> None:
+    for ticket in tickets:
+        ticket.abort(True)

@@ -18,7 +18,7 @@ from .backlog import Backlog
 from .choice import Choice
 from .chooser import PrefillChooser
 from .direct_aborts import DirectAborts
-from .failures import ERROR, EVICTED, EXPIRED, LOST, NO_WORKER, REJECTED, STALE, Failure
+from .failures import ERROR, EVICTED, EXPIRED, LOST, NO_WORKER, REJECTED, STALE, TRANSFER, Failure
 from .labels import LabelCheck
 from .lease import Claim, Lease
 from .news import News
@@ -57,7 +57,7 @@ class Dispatcher:
         placers = {role: chooser.placer for role, chooser in choosers.items() if chooser.placer is not None}
         self.news = News(fleet, placers, self._wake_turns)
         self.turns = None if scheduler is None else Turns(scheduler, self.submit)
-        self._direct_aborts = None if self.turns is None else DirectAborts(self.turns, self.leases)
+        self._direct_aborts = None if self.turns is None else DirectAborts(self.turns, self.leases, self.news)
         self._backlog = Backlog(fleet, choosers, scheduler, monotonic())
         self._fleet, self._args, self._counters = fleet, args, counters
         self._disaggregated = args.pd_disaggregation
@@ -207,10 +207,11 @@ class Dispatcher:
     def _grant(self, ticket: Ticket, prefill: Claim | None, main: Claim) -> None:
         demand = ticket.demand
         if prefill is None:
-            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), self._now, False)
+            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), self._now, 0.0)
         else:
             to_prefill, to_decode = self._rooms.edits(demand.info, prefill.endpoint, main.endpoint)
-            lease = Lease(prefill, main, to_prefill, to_decode, self._now, self.queue.waits.get(ticket) == "turn")
+            held_until = monotonic() if self.queue.waits.get(ticket) == "turn" else 0.0
+            lease = Lease(prefill, main, to_prefill, to_decode, self._now, held_until)
         if demand.split:
             demand.use_weights(self._weights_of(main.standing))
         self.queue.remove(ticket)
@@ -260,6 +261,8 @@ class Dispatcher:
         if lease.prefill is not None:
             lease.prefill.release(served)
         lease.main.release(served)
+        if self._direct_aborts is not None:
+            self._direct_aborts.released(lease, served)
         if demand.split:
             if not (served and demand.has_output):
                 demand.give_up_weights()
@@ -285,9 +288,9 @@ class Dispatcher:
     def _note(self, ticket: Ticket, lease: Lease, failure: Failure) -> bool:
         culprit, partner = lease.sides(failure.role)
         demand = ticket.demand
-        if failure.kind in (LOST, STALE, ERROR):
+        if failure.kind in (LOST, STALE, ERROR, TRANSFER):
             demand.note_loss(culprit.worker, culprit.process)
-            if len(demand.lost_on) >= _MAX_DEATHS and failure.kind is not ERROR:
+            if len(demand.lost_on) >= _MAX_DEATHS and failure.kind in (LOST, STALE):
                 culprit.worker.recheck()
         return ticket.history(self._fleet).note(failure, culprit.worker, partner.worker if partner else None)
 
@@ -300,10 +303,10 @@ class Dispatcher:
             return False
         return bool(self._usable(self._fleet.lineup, demand).peers(claim.worker))
 
-    def heard_abort(self, ticket: Ticket, lease: Lease, has_output: bool) -> None:
+    def heard_abort(self, ticket: Ticket, lease: Lease) -> None:
         """A worker has ended this lease for an abort that did not come through the router."""
         if self._direct_aborts is not None:
-            self._direct_aborts.hear(ticket, lease, has_output, monotonic())
+            self._direct_aborts.hear(ticket, lease, monotonic())
 
     # Waking tickets
 

@@ -1,12 +1,13 @@
 """The ways in which an attempt can fail, and what follows from each."""
 
+import re
 from typing import Literal, NamedTuple
 
 from ..http.errors import ConnectError, StaleError
 from ..http.fetch import Reply
 from ..http.upstream import is_our_limit
 from ..policies import ROLE_NAMES, Role
-from ..protocol.faults import ABORTED
+from ..protocol.faults import ABORTED, Fault
 from ..telemetry.counters import Cause
 
 Blame = Literal[
@@ -36,6 +37,8 @@ LATE_ABORT = Kind("late_abort", True,  "never",           "aborted")        # An
 STALE      = Kind("stale",      True,  "never",           "worker_failed")  # A pooled connection was closed.
 UNREACHED  = Kind("unreached",  True,  "always",          "worker_failed")  # No connection was made, so nothing went.
 HANDSHAKE  = Kind("handshake",  True,  "if common",       "worker_failed")  # Decode could not reach prefill.
+TRANSFER   = Kind("transfer",   True,  "if common",       "worker_failed")  # The KV cache did not reach decode.
+NO_RANK    = Kind("no_rank",    True,  "setback",         "worker_failed")  # The rank that should serve it is gone.
 ERROR      = Kind("error",      True,  "unless repeated", "worker_failed")  # The worker gave any other 5xx.
 LOST       = Kind("lost",       True,  "always",          "worker_failed")  # It gave no whole answer.
 MIXED      = Kind("mixed",      True,  "never",           "worker_failed")  # The legs ran on different weights.
@@ -49,7 +52,10 @@ EXPIRED    = Kind("expired",    False, "never",           "timeout")        # It
 _BY_REQUEST = "Aborted by AbortReq"
 _BY_DECODE = "Aborted by decode-side abort notification"
 _NO_HANDSHAKE = ("Decode handshake failed", "Could not fetch prefill parallel info", "Lost connection with prefill")
-_NO_TRANSFER = "Decode transfer failed"
+_NOT_RECEIVED = "Decode transfer failed"
+_NO_TRANSFER = (_NOT_RECEIVED, _BY_DECODE, "Prefill transfer failed", "Prefill bootstrap failed")
+_NO_RANK = re.compile(r"DP rank \d+ is not active|No active DP workers")
+_TIMED_OUT = "timed out after"
 
 
 class Failure(NamedTuple):
@@ -63,11 +69,27 @@ class Failure(NamedTuple):
 ABORT = Failure(CANCELLED, 499, "The request was aborted.")
 
 
+def is_abort(fault: Fault) -> bool:
+    """Whether somebody wanted this end. An engine also calls it an abort if it has lost a rank or a transfer."""
+    return fault.status == ABORTED and _kind_of_abort(fault.message) is CANCELLED
+
+
+def _kind_of_abort(message: str) -> Kind:
+    if _NO_RANK.search(message):
+        return NO_RANK
+    return TRANSFER if any(words in message for words in _NO_TRANSFER) and _BY_REQUEST not in message else CANCELLED
+
+
 def of_answer(status: int, message: str, reply: Reply | None, role: Role, retrying: bool) -> Failure:
-    if status >= 500 and any(words in message for words in _NO_HANDSHAKE):
+    if status == ABORTED:
+        if (kind := _kind_of_abort(message)) is not CANCELLED:
+            status, reply = 502, None  # The worker's reply is a 200 with no output.
+    elif status >= 500 and any(words in message for words in _NO_HANDSHAKE):
         kind = HANDSHAKE
-    elif status == ABORTED or (status >= 500 and _BY_REQUEST in message):
+    elif status >= 500 and _BY_REQUEST in message:
         kind = CANCELLED
+    elif status >= 500 and any(words in message for words in _NO_TRANSFER):
+        kind = TRANSFER
     elif status in (429, 503):
         kind = BUSY
     elif status >= 500 or status == 408:
@@ -88,8 +110,13 @@ def of_error(error: Exception, role: Role) -> Failure:
 
 def is_hearsay(failure: Failure) -> bool:
     """Whether one leg may only be reporting what happened to the other."""
-    reports = _NO_TRANSFER in failure.message or _BY_DECODE in failure.message
-    return failure.kind is HANDSHAKE or (failure.kind is ERROR and reports)
+    reports = _BY_DECODE in failure.message or (_NOT_RECEIVED in failure.message and not is_timeout(failure))
+    return failure.kind is HANDSHAKE or (failure.kind is TRANSFER and reports)
+
+
+def is_timeout(failure: Failure) -> bool:
+    """Whether one side of a pair gave up waiting for the other."""
+    return failure.kind is TRANSFER and _TIMED_OUT in failure.message
 
 
 def weigh(hearsay: Failure, other: Failure) -> Failure:

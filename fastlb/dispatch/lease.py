@@ -94,14 +94,20 @@ class Lease:
     """
 
     def __init__(
-        self, prefill: Claim | None, main: Claim, prefill_edits: bytes, main_edits: bytes, since: float, was_held: bool
+        self,
+        prefill: Claim | None,
+        main: Claim,
+        prefill_edits: bytes,
+        main_edits: bytes,
+        since: float,
+        held_until: float,
     ) -> None:
         self.prefill = prefill
         self.main = main
         self.prefill_edits = prefill_edits
         self.main_edits = main_edits
         self.since = since
-        self.was_held = was_held  # Its ticket waited for its turn.
+        self.held_until = held_until  # Its ticket waited for its turn until this time, or else this is 0.
 
     @property
     def label(self) -> bytes | None:

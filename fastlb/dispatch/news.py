@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 
 import msgspec
 
@@ -9,7 +10,7 @@ from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..policies import Role
 from ..policies.job import ENDED, Job
-from ..policies.news import CacheLost, Ended, Finished, Item, Sent
+from ..policies.news import Aborts, CacheLost, Ended, Finished, Item, Sent
 from ..policies.placer import Placer
 
 _Batch = tuple[int, list[tuple[Role, Item]]]  # The number shows whether a batch was lost.
@@ -25,19 +26,30 @@ class News:
 
     def __init__(self, fleet: Fleet, placers: dict[Role, Placer], changed: Callable[[], None]) -> None:
         self._fleet, self._placers, self._changed = fleet, placers, changed
+        self.audience: set[str] = set()  # This router exchanges news with these replicas.
+        self._hear_aborts: Callable[[str, int | None, float], None] | None = None
         self._wake: Callable[[], None] | None = None
         self._items: list[tuple[Role, Item]] = []
         self._batches = 0
         self._heard: dict[str, int] = {}  # Each replica's last batch had this number.
         self._jobs: dict[str, dict[tuple[Role, int], Job]] = {}
 
-    def start(self, wake: Callable[[], None]) -> None:
-        """Begin to collect. `wake` is called for the first item of each batch."""
+    def address(self, audience: set[str], wake: Callable[[], None]) -> None:
+        """Collect news for as long as there is an audience. `wake` is called for the first item of each batch."""
+        earlier, self.audience = self.audience, audience
+        for replica in earlier - audience:
+            self.forget(replica)
+        if audience and not earlier:
+            self._start(wake)
+        elif earlier and not audience:
+            self._stop()
+
+    def _start(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         for role, placer in self._placers.items():
             placer.share(partial(self._tell, role))
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         self._wake, self._items = None, []
         self._batches += 1
         for placer in self._placers.values():
@@ -46,6 +58,13 @@ class News:
     def cache_flushed(self, worker: Worker) -> None:
         if self._wake is not None:
             self._tell(worker.role, CacheLost(worker.url))
+
+    def on_aborts(self, hear: Callable[[str, int | None, float], None]) -> None:
+        self._hear_aborts = hear
+
+    def tell_aborts(self, requests: int | None) -> None:
+        if self._wake is not None:
+            self._tell("prefill", Aborts(requests))
 
     def _tell(self, role: Role, item: Item) -> None:
         self._items.append((role, item))
@@ -66,11 +85,16 @@ class News:
         self._heard[replica] = number
         jobs = self._jobs.setdefault(replica, {})
         for role, item in items:
-            if (placer := self._placers.get(role)) is not None:
+            if isinstance(item, Aborts):
+                if self._hear_aborts is not None:
+                    self._hear_aborts(replica, item.requests, monotonic())
+            elif (placer := self._placers.get(role)) is not None:
                 self._enter(placer, role, item, jobs)
         self._changed()
 
-    def _enter(self, placer: Placer, role: Role, item: Item, jobs: dict[tuple[Role, int], Job]) -> None:
+    def _enter(
+        self, placer: Placer, role: Role, item: Sent | Ended | Finished | CacheLost, jobs: dict[tuple[Role, int], Job]
+    ) -> None:
         if isinstance(item, Ended):
             if (job := jobs.get((role, item.number))) is not None:
                 placer.end(job, item.answered, item.tokens, item.cached_tokens)

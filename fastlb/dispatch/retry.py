@@ -8,7 +8,7 @@ from ..fleet.breaker import HALF_OPEN, SHAKY
 from ..fleet.lineup import Lineup, Targets
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
-from .failures import DUPLICATE, ERROR, HANDSHAKE, LATE_ABORT, REFUSED, STALE, UNREACHED, Failure, Kind
+from .failures import DUPLICATE, ERROR, LATE_ABORT, REFUSED, STALE, UNREACHED, Failure, Kind
 
 # The router brought these failures on itself, so they use up no try. Each has the wait that follows it.
 _FREE_WAITS = {STALE: 0.0, LATE_ABORT: 0.0, DUPLICATE: 0.25}
@@ -42,7 +42,7 @@ class Retries:
         kind = failure.kind
         if kind in _FREE_WAITS:
             return False
-        if kind is HANDSHAKE and partner is not None:
+        if kind.blame == "if common" and partner is not None:
             culprit, partner = self._note_handshake(prefill=partner, decode=culprit)
         is_new = culprit not in self._strikes
         self._strikes[culprit] += _CULPRIT_STRIKES

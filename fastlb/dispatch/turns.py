@@ -26,7 +26,7 @@ class Turns:
         self._tickets: dict[Prompt, Ticket] = {}
         self._submit = submit
         self._is_waking = False
-        self._is_stopped = False
+        self._still_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
 
@@ -40,9 +40,13 @@ class Turns:
         self.scheduler.withdraw(prompt)
         self.wake()
 
-    def stop(self, is_stopped: bool) -> None:
-        """While this is set, no ticket gets its turn."""
-        self._is_stopped = is_stopped
+    def stand_still(self, seconds: float) -> None:
+        """For this time, no ticket gets its turn."""
+        self._still_until = monotonic() + seconds
+
+    def send_all(self) -> None:
+        self.scheduler.send_all()
+        self._still_until = 0.0
         self.wake()
 
     def wake(self) -> None:
@@ -53,7 +57,8 @@ class Turns:
 
     def _serve(self) -> None:
         self._is_waking = False
-        if self._is_stopped:
+        if self._still_until > monotonic():
+            self._set_timer(self._still_until)
             return
         for _ in range(_PER_LOOP_TURN):
             prompt = self.scheduler.due()

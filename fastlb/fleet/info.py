@@ -6,6 +6,7 @@ from typing import Any
 
 from ..policies import Role, Traits
 from .ledger import DEFAULT, Label
+from .transfer import Settings, settings_in
 
 _ROLES: dict[object, Role] = {"prefill": "prefill", "decode": "decode", "null": "regular"}
 # With any of these settings, the prefix cache outgrows the GPU's memory.
@@ -27,7 +28,9 @@ class ServerInfo:
     version: tuple[int, ...] = ()
     host: str = ""  # The engine listens on this address.
     bootstrap_port: int | None = None
+    transfer: Settings = settings_in({})  # noqa: RUF009
     ranks: int = 1
+    is_elastic: bool = False  # Its ranks may fail or be retired while it runs.
     gpus: int = 1  # This many ranks join a weight-update group.
     joins_groups: bool = True  # Replicas of the model, and the stages of a pipeline, would take the same ranks.
     tokenizers: int = 1
@@ -35,6 +38,7 @@ class ServerInfo:
     cache_tokens: int = 0  # Each rank's cache holds this many tokens; 0 means unknown.
     traits: Traits = Traits()  # noqa: RUF009
     caches_on_decode: bool = False
+    has_shared_cache: bool = False  # Its hierarchical cache ends in a store that other workers may use too.
     max_top_logprobs: int = _MAX_TOP_LOGPROBS
     has_lora: bool = False
     launch_adapters: frozenset[str] = frozenset()
@@ -67,7 +71,9 @@ class ServerInfo:
             version=version,
             host=str(info.get("host") or ""),
             bootstrap_port=int(port) if port else None,
+            transfer=settings_in(info),
             ranks=max(len(states), dp_size * int(info.get("attn_dp_size") or 1)),
+            is_elastic=info.get("elastic_ep_backend") not in (None, "", "none"),
             gpus=int(info.get("tp_size") or 1),
             joins_groups=int(info.get("pp_size") or 1) == 1 and (dp_size == 1 or bool(info.get("enable_dp_attention"))),
             tokenizers=tokenizers,
@@ -75,6 +81,7 @@ class ServerInfo:
             cache_tokens=0 if any(map(info.get, _LARGER_CACHES)) else int(info.get("max_total_num_tokens") or 0),
             traits=_traits_of(info | states[0]),
             caches_on_decode=bool(info.get("disaggregation_decode_enable_radix_cache")),
+            has_shared_cache=bool((info | states[0]).get("hicache_storage_backend")),
             max_top_logprobs=int(info.get("disaggregation_max_top_logprobs_num") or _MAX_TOP_LOGPROBS),
             has_lora=bool(info.get("enable_lora") or info.get("lora_paths")),
             launch_adapters=frozenset(map(_adapter_name, info.get("lora_paths") or ())),

@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Final
 
+from ..args import RouterArgs
 from ..policies import ROLE_NAMES, Role, Target
 from ..protocol.faults import spelled_label
 from .breaker import SHAKY
+from .cohorts import Cohort, form_cohorts, mismatch, other_role
 from .ledger import Label, Ledger
 from .state import LASTING, PASSING, Reason, Reasons, first_why
 from .worker import Endpoint, Worker
@@ -30,7 +32,6 @@ class Standing:
         self.reasons: Reasons = dict(worker.reasons)
         self.weights = self.label = _UNREAD
         self.cohort: object = None
-        self.paired_as: object = None  # With this process and label, it has had a partner from the same checkpoint.
         if worker.process is not None:
             self.weights, self.label = ledger.weights(worker.process), ledger.label(worker.process)
             if fence := ledger.fence(worker.process):
@@ -44,14 +45,8 @@ class Standing:
     def add(self, reason: Reason, why: str) -> None:
         self.reasons[reason] = why
 
-    def join(self, cohort: object, same_checkpoint: bool) -> None:
+    def join(self, cohort: object) -> None:
         self.cohort = cohort
-        if same_checkpoint:
-            self.paired_as = self.worker.process, self.label
-
-    def follow(self, earlier: "Standing | None") -> None:
-        if earlier is not None and earlier.paired_as == (self.worker.process, self.label):
-            self.paired_as = earlier.paired_as
 
     @property
     def why(self) -> str | None:
@@ -181,13 +176,11 @@ class Lineup:
         return self._without[key]
 
 
-def line_up(workers: Iterable[Worker], ledger: Ledger, disaggregated: bool, earlier: Lineup | None) -> Lineup:
+def line_up(workers: Iterable[Worker], ledger: Ledger, args: RouterArgs, earlier: Lineup | None) -> Lineup:
     standings = [Standing(worker, ledger) for worker in workers]
-    for each in standings:
-        each.follow(earlier.standings.get(each.worker) if earlier else None)
     _exclude_other_models(standings)
-    _form_cohorts([each for each in standings if each.worker.role != "regular"])
-    return Lineup(standings, disaggregated, earlier.known if earlier else {})
+    _pair([each for each in standings if each.worker.role != "regular"], args.same_weights)
+    return Lineup(standings, args.pd_disaggregation, earlier.known if earlier else {})
 
 
 def _exclude_other_models(standings: list[Standing]) -> None:
@@ -204,29 +197,25 @@ def _exclude_other_models(standings: list[Standing]) -> None:
             each.add(Reason.UNFIT, f"it serves the model {theirs!r}, but the fleet serves {model!r}; {advice}")
 
 
-def _form_cohorts(standings: list[Standing]) -> None:
-    """Pair like with like. Workers that find no partner try again among themselves, with one demand fewer.
-
-    One model may lie under several paths, but so may two checkpoints. A worker that has once had a partner with its own
-    path is taken to be in the second case, and never pairs across paths.
-    """
-    left = [each for each in standings if each.grade != _NONE and not each.is_fenced]
-    both_roles = len({each.worker.role for each in left}) == 2
-    for demands in (3, 2, 1):
-        alike: defaultdict[object, list[Standing]] = defaultdict(list)
-        for each in left if demands > 1 else [each for each in left if each.paired_as is None]:
-            path = None if each.label.is_named else each.label.path
-            alike[(each.weights, path, each.worker.info.version)[:demands]].append(each)
-        for cohort, members in alike.items():
-            if len({each.worker.role for each in members}) == 2:
-                for each in members:
-                    each.join(cohort, same_checkpoint=demands > 1)
-        left = [each for each in left if each.cohort is None]
-    for each in left if both_roles else ():
-        other = "decode" if each.worker.role == "prefill" else "prefill"
-        release = ".".join(map(str, each.worker.info.version))
-        like = f"weight_version {each.label.version}, model_path {each.label.path} and SGLang {release}"
-        each.add(Reason.UNPAIRED, f"no {other} worker is like it, with {like}")
+def _pair(standings: list[Standing], same_weights: list[str]) -> None:
+    kinds = {
+        each: (each.worker.role, Cohort.of(each.weights, each.label, each.worker.info, same_weights))
+        for each in standings
+        if each.grade != _NONE and not each.is_fenced
+    }
+    distinct = dict.fromkeys(kinds.values())
+    cohorts = form_cohorts(set(distinct))
+    for each, (role, own) in kinds.items():
+        if (role, own) in cohorts:
+            each.join(cohorts[role, own])
+        elif others := [mismatch(own, cohort) for their_role, cohort in distinct if their_role != role]:
+            lack = f"no {other_role(role)} worker is like it"
+            if all(others):
+                each.add(Reason.MISMATCHED, f"{lack}: {others[0]}")
+            else:
+                release = ".".join(map(str, own.release))
+                like = f"weight_version {each.label.version}, model_path {each.label.path} and SGLang {release}"
+                each.add(Reason.UNPAIRED, f"{lack}, with {like}")
 
 
 def _grade(members: list[Standing]) -> int:

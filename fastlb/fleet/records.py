@@ -76,7 +76,7 @@ class Pause(Record, frozen=True):
     """The fleet is paused, or has released memory. This record and the next two have the empty name."""
 
     parts: frozenset[str]
-    serials: frozenset[Serial]  # These processes ran then.
+    serials: frozenset[Serial]  # These processes released the memory or, if none is released, ran at the pause.
 
 
 class Weights(Record, frozen=True):

@@ -20,7 +20,7 @@ from .ledger import Ledger
 from .lineup import Lineup, Standing, line_up
 from .monitor import Monitor
 from .reader import Reader, UnfitError
-from .records import Added, Condition, Cordoned, Records, Removed, StaleAdapters
+from .records import Added, Condition, Cordoned, Pause, Records, Removed, StaleAdapters
 from .restarts import Restarts
 from .search import Search
 from .state import PASSING, Reason
@@ -29,7 +29,7 @@ from .worker import Endpoint, Worker
 log = logging.getLogger("fastlb.fleet")
 
 _WITNESSES, _WITNESS_SECS = 4, 1
-_DERIVED = (Reason.FENCED, Reason.BEHIND, Reason.UNPAIRED, Reason.UNFIT)
+_DERIVED = (Reason.FENCED, Reason.BEHIND, Reason.UNPAIRED, Reason.MISMATCHED, Reason.UNFIT)
 
 
 class Pod(NamedTuple):
@@ -70,7 +70,7 @@ class Fleet:
         self._search = Search(self._sought)
         self._watcher: Watcher | None = None
         self._started = time.time()
-        self._lineup = line_up((), self.ledger, args.pd_disaggregation, None)
+        self._lineup = line_up((), self.ledger, args, None)
         self._is_current = True
 
     # What follows from the members' states
@@ -91,12 +91,18 @@ class Fleet:
     def begun(self, worker: Worker, is_first: bool) -> None:
         if (condition := self.records.get(Condition, worker.url)) and not worker.assume(condition, on_trust=is_first):
             self.records.delete(worker.url, Condition)
+        self.recall_release(worker, on_trust=is_first)
+
+    def recall_release(self, worker: Worker, on_trust: bool) -> None:
+        """Another router, or an earlier one, may have had this process release its memory."""
+        if (pause := self.records.get(Pause)) and any(worker.is_process(each, on_trust) for each in pause.serials):
+            worker.note_release(pause.parts)
 
     @property
     def lineup(self) -> Lineup:
         if not self._is_current:
             earlier = self._lineup
-            self._lineup = line_up(self.workers.values(), self.ledger, self.args.pd_disaggregation, earlier)
+            self._lineup = line_up(self.workers.values(), self.ledger, self.args, earlier)
             self._is_current = True
             for worker, standing in self._lineup.standings.items():
                 _log_derived_reasons(standing, earlier.standings.get(worker))

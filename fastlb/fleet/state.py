@@ -10,6 +10,7 @@ class Reason(Enum):
     DOWN = auto()  # It does not answer.
     UNFIT = auto()  # It answers, but it does not belong in this fleet.
     FENCED = auto()  # The ledger knows from an update through the router that its weights are wrong.
+    MISMATCHED = auto()  # It was launched so that no worker of the other role can be its partner.
     ROLE_UNKNOWN = auto()  # Its role switch failed half way.
     SWITCHING = auto()  # It is switching roles.
     REFUSED_CALL = auto()  # It refused a pause, a continue, a release or a resume, or hung on one.
@@ -23,7 +24,7 @@ class Reason(Enum):
     POD_PAUSED = auto()  # Its pod turned unready while it was paused.
     RESTARTED = auto()  # It is a prefill worker that came back before decode workers could forget it.
     RECHECKING = auto()  # It may have restarted, and is being read again.
-    UNPAIRED = auto()  # No worker of the other role is like it.
+    UNPAIRED = auto()  # No worker of the other role has its weights, or all that do have closer partners.
 
     UNRESPONSIVE = auto()  # Its HTTP side has stopped answering.
     UNHEALTHY = auto()  # It fails its health checks.

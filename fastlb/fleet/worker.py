@@ -4,8 +4,10 @@ import asyncio
 import logging
 import uuid
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Final, Protocol
+from urllib.parse import unquote_to_bytes
 
 import orjson
 
@@ -18,15 +20,18 @@ from ..policies import Role, Target
 from ..protocol.routes import Access
 from .breaker import CLOSED, HALF_OPEN, OPEN, Breaker, Record
 from .connect import Dialer, ip_of, is_loopback
-from .gate import awaited_calls, lasting
+from .gate import MEMORY_TAGS, awaited_calls, lasting
 from .info import ServerInfo
-from .ledger import Process, is_made_up
+from .ledger import Process, Serial, is_made_up
 from .records import Condition
 from .state import Reason, Reasons
 
 log = logging.getLogger("fastlb.fleet")
 
 ASK_SECS = 5.0  # A route that does not touch the scheduler answers within this time.
+# A call to a path that starts so can make an engine abort requests, which it tells of within _ECHO_SECS of its answer.
+_ABORTING: Final = (b"/abort_request", b"/pause_generation", b"/update_weight", b"/release_memory_occupation")
+_ECHO_SECS: Final = 3.0
 _UNLOGGED: Final = (Reason.RECHECKING, Reason.SWITCHING)
 
 
@@ -101,6 +106,7 @@ class Worker:
         self.adapters: frozenset[str] = frozenset()
         self.loaded: dict[str, bytes] = {}  # The router has loaded these adapters, each with this body.
         self.suspended: set[str] = set()
+        self.released: set[str] = set()  # This process has released these memory tags together with the fleet.
         self.record = Record(args, owner.changed)
         self.breaker = Breaker(args, self.mark)
         self.heard_at = 0.0
@@ -115,6 +121,8 @@ class Worker:
         self.given_host: str | None = None
         self.given_port: int | None = None
         self._outputs = 0
+        self._aborting_calls = 0
+        self._told_to_abort_at = -inf
         self._args = args
         self._owner = owner
         self._derive()
@@ -147,7 +155,7 @@ class Worker:
 
     def begin(self, process: Process) -> None:
         is_first = self.process is None
-        self.process, self.loaded, self.suspended = process, {}, set()
+        self.process, self.loaded, self.suspended, self.released = process, {}, set(), set()
         self.lose_cache()
         self.record = Record(self._args, self._owner.changed)
         self.breaker.close()
@@ -165,15 +173,14 @@ class Worker:
         marks = self.reasons.get(Reason.REFUSED_CALL), self.reasons.get(Reason.ROLE_UNKNOWN)
         return Condition(self.process.serial, self.role, self.given_port, lasting(self.suspended), *marks)
 
-    def assume(self, condition: Condition, on_trust: bool) -> bool:
-        """Take a condition, but for its role, if it is that of this process. Returns whether it is.
+    def is_process(self, serial: Serial, on_trust: bool) -> bool:
+        """Whether a stored serial is that of its process. Where the engine gives no proof, `on_trust` decides."""
+        own = None if self.process is None else self.process.serial
+        return own == serial or (own is not None and on_trust and is_made_up(own) and is_made_up(serial))
 
-        Where the engine gives no proof either way, it is taken `on_trust`.
-        """
-        if self.process is None:
-            return False
-        serial = self.process.serial
-        if serial != condition.serial and not (on_trust and is_made_up(serial) and is_made_up(condition.serial)):
+    def assume(self, condition: Condition, on_trust: bool) -> bool:
+        """Take a stored condition, except its role. Returns False if it describes another process."""
+        if not self.is_process(condition.serial, on_trust):
             return False
         self.suspended = self.suspended - lasting(self.suspended) | condition.suspended
         self._explain_suspension()
@@ -186,7 +193,14 @@ class Worker:
         self.suspended |= parts
         self._explain_suspension()
 
+    def note_release(self, parts: frozenset[str]) -> None:
+        self.released |= parts & MEMORY_TAGS
+
+    def forget_release(self) -> None:
+        self.released.clear()
+
     def resume(self, parts: frozenset[str]) -> None:
+        self.released -= parts
         self.suspended -= parts
         self._explain_suspension()
 
@@ -297,7 +311,7 @@ class Worker:
         by_rank = self._args.dp_aware
         if by_rank is None:
             by_rank = self.info.takes_ranks and self.address.scheme != "grpc"
-        if by_rank and self.info.ranks > 1:
+        if by_rank and self.info.ranks > 1 and not self.info.is_elastic:  # Only the engine knows which ranks live.
             ranks = list(range(self.info.ranks))
         known = {endpoint.rank: endpoint for endpoint in self.endpoints}
         self.endpoints = [known.get(rank) or Endpoint(self, rank) for rank in ranks]
@@ -349,7 +363,7 @@ class Worker:
 
         A call that is `read_only` is safe to repeat, and so may use a pooled connection.
         """
-        args = self._args
+        args, may_abort = self._args, unquote_to_bytes(target).startswith(_ABORTING)
         admin_key = (args.worker_admin_api_key or args.admin_api_key) if access in ("optional", "admin") else None
         ordinary = self._ordinary_key(authorization)
         # A worker that has no admin key wants the ordinary one, and says so before it does anything.
@@ -357,10 +371,19 @@ class Worker:
             head = b"%b %b HTTP/1.1\r\n%b%b%bcontent-length: %d\r\n\r\n"
             head %= (method.encode(), target, self.host_line, headers, key, len(body))
             message, limit = (head, body), timeout or args.request_timeout_secs
-            reply = await (self._fetch_pooled(message, limit) if read_only else fetch(self.control, message, limit))
+            self._aborting_calls += may_abort
+            try:
+                reply = await (self._fetch_pooled(message, limit) if read_only else fetch(self.control, message, limit))
+            finally:
+                if may_abort:
+                    self._aborting_calls, self._told_to_abort_at = self._aborting_calls - 1, monotonic()
             if reply.status != 401:
                 break
         return reply
+
+    def was_told_to_abort(self, now: float) -> bool:
+        """Whether a call from this router may be the cause of an abort that the worker reports now."""
+        return self._aborting_calls > 0 or now - self._told_to_abort_at < _ECHO_SECS
 
     def close(self, why: str) -> None:
         self.breaker.close()

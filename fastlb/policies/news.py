@@ -35,5 +35,11 @@ class CacheLost(msgspec.Struct, tag=3, array_like=True, gc=False):
     url: str
 
 
-Item = Sent | Ended | Finished | CacheLost
+class Aborts(msgspec.Struct, tag=4, array_like=True, gc=False):
+    """Engines have begun to abort the router's requests or, with a count, have aborted all of them."""
+
+    requests: int | None
+
+
+Item = Sent | Ended | Finished | CacheLost | Aborts
 Tell = Callable[[Item], None]

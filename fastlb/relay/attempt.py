@@ -14,7 +14,7 @@ from ..http.fetch import Reply
 from ..http.response import Response
 from ..http.upstream import Message, Transfer, WorkerConnection
 from ..protocol import counts, events
-from ..protocol.faults import ABORTED, WINDOW, Fault, abort_in, fault_in
+from ..protocol.faults import WINDOW, Fault, abort_in, fault_in
 from ..protocol.merge import Merge
 from .buffers import Buffer, appended, content_of, cut_at_event, size_of
 from .labels import Labels
@@ -274,7 +274,7 @@ class Attempt:
 
     def _is_own_abort(self, fault: Fault, is_empty: bool) -> bool:
         """Whether this is a worker's answer to an abort, which the client gets, with whatever output it has."""
-        self.was_aborted = fault.status == ABORTED and not (is_empty and self._listener.expects_late_abort())
+        self.was_aborted = failures.is_abort(fault) and not (is_empty and self._listener.expects_late_abort())
         return self.was_aborted
 
     def _accept(self, first: bytes) -> None:

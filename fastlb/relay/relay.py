@@ -14,6 +14,7 @@ from .aborts import SendAbort, SentAborts
 from .entry import RouteHandler
 from .exchange import Exchange, Owner, RankCheckingExchange
 from .request import Request
+from .sample import Sample
 
 STOPPING = ShutdownError().message
 
@@ -117,13 +118,21 @@ class Relay(Owner):
             for url in busy_urls:
                 tell(url, rid)
 
-    def abort_all(self, waiting_too: bool, on: str | None = None) -> None:
-        """Abort all requests, or those that run `on` the worker at this URL. The caller tells the workers."""
-        for exchange in list(self.live):
-            urls = [url for sample in exchange.samples for url in sample.running_urls]
-            # A request that waits for its turn would otherwise be in an engine's queue, where a pause would end it.
-            runs = bool(urls) or any(sample.phase == "turn" for sample in exchange.samples)
-            if exchange.samples and (waiting_too or (runs if on is None else on in urls)):
+    def running(self, on: str | None) -> list[Exchange]:
+        """The requests that run on the worker at this URL or, with None, on any.
+
+        One that waits for its turn counts for the fleet, since it would otherwise be in an engine's queue.
+        """
+
+        def runs(sample: Sample) -> bool:
+            return on in sample.running_urls if on else bool(sample.running_urls) or sample.phase == "turn"
+
+        return [exchange for exchange in self.live if any(map(runs, exchange.samples))]
+
+    def abort_all(self, exchanges: Iterable[Exchange]) -> None:
+        """Abort those of them that are still live. The caller tells the workers."""
+        for exchange in list(exchanges):
+            if exchange.samples:
                 exchange.abort()
 
     def sweep(self, now: float) -> None:

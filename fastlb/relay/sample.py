@@ -140,7 +140,7 @@ class Sample(Ticket, AttemptListener):
         attempt.close(drain=answered)
         was_aborted = attempt.was_aborted or (failure is not None and failure.kind is failures.CANCELLED)
         if was_aborted and not (self._is_aborting or self._item_aborts):
-            self._dispatcher.heard_abort(self, attempt.lease, attempt.committed and not attempt.was_aborted)
+            self._dispatcher.heard_abort(self, attempt.lease)
         if failure is not None:
             self._report(attempt.lease, failure)
             if blames:

@@ -60,16 +60,19 @@ class FileStore:
     async def publish(self, news: bytes) -> None:
         """Two routers share a file only for a moment, so they do without each other's news."""
 
-    async def beat(self) -> set[str]:
+    async def beat(self) -> dict[str, float]:
         self._others, batch = await self._call(self._poll)
         if batch is not None:
             self._listener.saved(batch)
-        return self._others
+        return dict.fromkeys(self._others, 0)
+
+    async def forget(self, replicas: set[str]) -> None:
+        """No replica vanishes here, since the kernel knows which processes live."""
 
     async def listen(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECS if self._others else 10 * _POLL_SECS)
-            if self._others != await self.beat():
+            if self._others != set(await self.beat()):
                 self._listener.replicas_changed()
 
     async def disconnect(self) -> None:

@@ -40,14 +40,18 @@ class Link:
     was away, has lost everything or is back with an old copy. Only `flush` and `beat` wait for the store.
     """
 
-    def __init__(self, store: Store, records: Records, homes: Homes, owner: Owner) -> None:
+    def __init__(self, store: Store, records: Records, homes: Homes, owner: Owner, patience: float) -> None:
         self.store = store
         self.others: set[str] = set()  # These replicas live, or did when the store was last heard.
+        # These are dead, or serve on without the store. Each is waited for until this time.
+        self.vanished: dict[str, float] = {}
         self.up_since: float | None = None
+        self._patience = patience
         self.unsaved: set[Key] = set()
         self._records, self._homes, self._owner = records, homes, owner
         self._unsaved_homes: dict[int, Home] = {}
-        self._expected: set[str] = set()  # These lived before the store went away, and may not have found it again.
+        # The store may have lost these replicas while it was away. Each was last heard at this time.
+        self._expected: dict[str, float] = {}
         self._problem = ""
         self._saving, self._beating = asyncio.Lock(), asyncio.Lock()
         self._has_unsaved, self._should_beat = asyncio.Event(), asyncio.Event()
@@ -123,7 +127,10 @@ class Link:
         if not self._problem or (isinstance(error, RefusedError) and problem != self._problem):
             message = "The state in %s is away, so the router serves from what it knows: %s"
             log.warning(message, self.store.name, problem, exc_info=not isinstance(error, StoreError))
-        self.up_since, self._problem, self._expected = None, problem, self.others
+        if self.up_since is not None:
+            self._expected = {name: until - self._patience for name, until in self.vanished.items()}
+            self._expected |= dict.fromkeys(self.others, monotonic())
+        self.up_since, self._problem = None, problem
         self._unsaved_homes.clear()
         self._owner.beaten()
         await self.store.disconnect()
@@ -147,11 +154,26 @@ class Link:
 
     async def _count_replicas(self) -> None:
         async with self._beating:
-            others = await self.store.beat()
-        self._expected = set() if self.is_settled else self._expected - others
-        if (others := others | self._expected) != self.others:
+            silences = await self.store.beat()
+        now = monotonic()
+        self._expected = {name: heard for name, heard in self._expected.items() if name not in silences}
+        others = {name for name, secs in silences.items() if secs <= LIVE_SECS}
+        if not self.is_settled:
+            others |= self.others & self._expected.keys()
+        heard_at = self._expected | {name: now - secs for name, secs in silences.items()}
+        self.vanished = {name: heard + self._patience for name, heard in heard_at.items() if name not in others}
+        if others != self.others:
             log.info("Other routers that share the state: %d", len(others))
         self.others = others
+        await self.give_up_on({name for name, until in self.vanished.items() if until <= now})
+
+    async def give_up_on(self, replicas: set[str]) -> None:
+        """Take these vanished replicas for dead. Raises StoreError."""
+        for name in replicas:
+            del self.vanished[name]
+            self._expected.pop(name, None)
+        if replicas:
+            await self.store.forget(replicas)
 
     async def _keep_beating(self) -> None:
         while True:

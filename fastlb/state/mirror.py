@@ -2,7 +2,7 @@
 
 import logging
 
-from ..fleet.gate import awaited_calls, lasting
+from ..fleet.gate import MEMORY_TAGS, awaited_calls, lasting
 from ..fleet.ledger import is_made_up
 from ..fleet.records import (
     Adapter,
@@ -124,6 +124,8 @@ class Mirror:
         gate.suspend(parts)
         gate.resume(lasting(gate.suspended) - parts)
         for worker in self._fleet.known:
+            worker.forget_release()
+            self._fleet.recall_release(worker, on_trust=True)
             worker.wanted.set()
 
     def _follow_ledger(self) -> None:
@@ -157,7 +159,8 @@ class Mirror:
         if not (parts := lasting(fleet.gate.suspended)):
             self._records.delete("", Pause)
         elif pause is None or pause.parts != parts:
-            self._records.put("", Pause(parts, frozenset(each.process.serial for each in fleet.known if each.process)))
+            workers = [each for each in fleet.known if each.released or MEMORY_TAGS.isdisjoint(parts)]
+            self._records.put("", Pause(parts, frozenset(each.process.serial for each in workers if each.process)))
         for worker in fleet.workers.values():
             if (condition := worker.condition) is not None:
                 is_changed = condition.suspended or condition.role_unknown or condition.role != worker.listed_role

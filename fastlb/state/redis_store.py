@@ -26,9 +26,10 @@ _BEAT = """
 local channel, replica, live_secs = unpack(ARGV)
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
-redis.call('ZREMRANGEBYSCORE', KEYS[3], '-inf', now - live_secs)
-if redis.call('ZADD', KEYS[3], now, replica) == 1 then redis.call('PUBLISH', channel, '') end
-return {redis.call('HGET', KEYS[1], 'epoch') or '', redis.call('ZRANGE', KEYS[3], 0, -1)}
+local before = redis.call('ZSCORE', KEYS[3], replica) or 0
+redis.call('ZADD', KEYS[3], now, replica)
+if now - before > tonumber(live_secs) then redis.call('PUBLISH', channel, '') end
+return {redis.call('HGET', KEYS[1], 'epoch') or '', redis.call('ZRANGE', KEYS[3], 0, -1, 'WITHSCORES')}
 """
 _SAVE = """
 local channel, message, max_homes, rows = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
@@ -118,21 +119,27 @@ class RedisStore:
             await self._outbox.send_command("PUBLISH", self._channel_of(self._replica), news)
             await self._outbox.read_response()
 
-    async def beat(self) -> set[str]:
+    async def beat(self) -> dict[str, float]:
         epoch, replicas = await self._run(_BEAT, self._replica, LIVE_SECS)
         if epoch != self._epoch:
             raise StoreError("it has lost its content")
         self._unanswered_since = self._unanswered_since or monotonic()
         if not self._inbox.is_connected or monotonic() - self._unanswered_since > LIVE_SECS:
             raise StoreError("its messages no longer arrive")
-        others = {name.decode() for name in replicas} - {self._replica}
+        beats = {name.decode(): float(time) for name, time in zip(replicas[::2], replicas[1::2], strict=True)}
+        now = beats.pop(self._replica)
+        others = {name for name, time in beats.items() if now - time <= LIVE_SECS}
         gone, new, self._followed = self._followed - others, others - self._followed, others
         with _as_store_errors():
             await self._inbox.send_command("PING")
             for command, names in (("UNSUBSCRIBE", gone), ("SUBSCRIBE", new)):
                 if names:
                     await self._inbox.send_command(command, *map(self._channel_of, names))
-        return others
+        return {name: now - time for name, time in beats.items()}
+
+    async def forget(self, replicas: set[str]) -> None:
+        with _as_store_errors():
+            await self._command("ZREM", self._keys[2], *replicas)
 
     async def listen(self) -> None:
         with _as_store_errors():

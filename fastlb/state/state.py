@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from time import monotonic
 from typing import Literal
 
 import msgspec
@@ -53,7 +54,6 @@ class State:
         self._claiming = asyncio.Lock()
         self._exclusive_calls = 0
         self._noted_revision = 0
-        self._audience: set[str] = set()  # This router exchanges news with these replicas.
         self._has_news = asyncio.Event()
 
     async def open(self) -> None:
@@ -63,7 +63,7 @@ class State:
             return
         try:
             store = _store_for(fleet.args, self._replica)
-            self._link = Link(store, fleet.records, fleet.homes, self)
+            self._link = Link(store, fleet.records, fleet.homes, self, fleet.args.replica_timeout_secs)
             await self._link.open()
         except RefusedError as error:
             raise ValueError(f"cannot use --state{f' {store.name}' if store else ''}: {error}") from None
@@ -98,14 +98,14 @@ class State:
     # Admins' changes
 
     @asynccontextmanager
-    async def keeping(self, change: Change) -> AsyncIterator[None]:
+    async def keeping(self, change: Change, is_forced: bool) -> AsyncIterator[None]:
         """Let a change run if it can be kept, and store it before it is answered. Raises HttpError."""
         if (link := self._link) is None:
             yield
             return
         try:
             if change == "exclusive":
-                await self._claim(link)
+                await self._claim(link, is_forced)
             elif change != "undo":
                 await link.beat()
         except StoreError as error:
@@ -131,29 +131,38 @@ class State:
             until = f"it is neither kept nor shared until the state in {link.store.name} is back"
             raise HttpError(503, f"The change was made through this router, but {until}: {error}.") from None
 
-    async def _claim(self, link: Link) -> None:
+    async def _claim(self, link: Link, is_forced: bool) -> None:
         """Count one more exclusive call. A call that is part of an open update goes on, whatever has happened."""
         async with self._claiming:
             self._exclusive_calls += 1
             if self._fleet.records.get(Updating, self._replica):
                 return
             try:
-                await self._check_alone(link)  # The announcement would hold the others' requests for a moment.
+                await self._check_alone(link, is_forced)  # The announcement would hold the others' requests.
                 self._fleet.records.put(self._replica, Updating())
                 await link.flush()
-                await self._check_alone(link)
+                await self._check_alone(link, is_forced)
             except BaseException:
                 self._exclusive_calls -= 1
                 self._release()
                 raise
 
-    async def _check_alone(self, link: Link) -> None:
+    async def _check_alone(self, link: Link, is_forced: bool) -> None:
         await link.beat()
         if link.others:
             raise HttpError(
                 409,
                 f"Nothing was changed: {len(link.others) + 1} routers serve this fleet, and this one cannot hold the"
                 " others' requests. Update weights, pause and release memory with one router running.",
+            )
+        if is_forced:
+            await link.give_up_on(set(link.vanished))
+        elif link.vanished:
+            raise HttpError(
+                409,
+                "Nothing was changed: another router has vanished from the store without stopping, and may still serve"
+                f" this fleet. It is waited for {max(link.vanished.values()) - monotonic():.0f} s more, by"
+                " --replica-timeout-secs. If you know that it is dead, repeat this call with ?force=true.",
             )
 
     def _release(self) -> None:
@@ -190,19 +199,10 @@ class State:
         if link.is_settled and not link.others and self._noted_revision != self._fleet.revision:
             self._noted_revision = self._fleet.revision
             self._mirror.note_ledger()
-        self._address(set() if link.up_since is None else link.others)
-
-    def _address(self, audience: set[str]) -> None:
-        news, earlier, self._audience = self._dispatcher.news, self._audience, audience
-        for replica in earlier - audience:
-            news.forget(replica)
-        if audience and not earlier:
-            news.start(self._has_news.set)
-        elif earlier and not audience:
-            news.stop()
+        self._dispatcher.news.address(set() if link.up_since is None else link.others, self._has_news.set)
 
     def published(self, replica: str, news: bytes) -> None:
-        if replica in self._audience:
+        if replica in self._dispatcher.news.audience:
             try:
                 self._dispatcher.news.hear(replica, news)
             except msgspec.DecodeError as error:

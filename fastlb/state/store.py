@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 # This is the version of all that is stored or broadcast: tables, keys, records, homes and news.
 FORMAT = 1
-LIVE_SECS = 4.0  # A replica that has not called `beat` for this long may count as dead.
+LIVE_SECS = 4.0  # A replica that has not called `beat` for this long has vanished: it is dead, or cut off.
 TIMEOUT_SECS = 3.0
 
 
@@ -50,8 +50,11 @@ class Store(Protocol):
     async def save(self, batch: Batch) -> None: ...
     async def publish(self, news: bytes) -> None: ...
 
-    async def beat(self) -> set[str]:
-        """Say that this replica lives, and return the others that do."""
+    async def beat(self) -> dict[str, float]:
+        """Say that this replica lives. Returns the others that may, each with the seconds since it last said so."""
+
+    async def forget(self, replicas: set[str]) -> None:
+        """These replicas are dead, though they never said so."""
 
     async def listen(self) -> None:
         """Feed the listener until cancelled."""

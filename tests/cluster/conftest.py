@@ -1,7 +1,8 @@
 import pytest
 
+from tests.support.link import Link
+
 from .apiserver import Namespace, running_apiserver
-from .link import Link
 
 
 @pytest.fixture(scope="session")

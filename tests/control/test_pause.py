@@ -283,3 +283,40 @@ async def test_drain_that_takes_too_long_fails_the_call_and_not_the_held_request
     assert failed(await call, "--hold-timeout-secs", fleet.decode.url)
     hold.release()
     assert all(map(is_whole, [await running.read(), *await asyncio.gather(*held)]))
+
+
+OLD = {"version": "0.5.23"}
+
+
+@pytest.mark.parametrize("newcomer", ["restarts", "joins"])
+async def test_resume_skips_a_process_that_never_released(deploy, cluster, newcomer):
+    fleet = await deploy(0, 0, 2, engine=OLD, policy="round_robin")
+    await fleet.post("/release_memory_occupation", {})
+    if newcomer == "restarts":
+        await (engine := fleet.plain).restart()
+        await until(lambda: len(engine.calls_to("/v1/models")) > 1)
+    else:
+        await fleet.add(engine := await cluster.start(**OLD))
+    assert (await fleet.post("/resume_memory_occupation", {})).status == 200
+    assert not engine.calls_to("/resume_memory_occupation") and not fleet.plains[1].memory_released
+    await until(lambda: fleet.share(engine))
+
+
+async def test_each_process_resumes_only_the_tags_that_it_released(deploy, cluster):
+    fleet = await deploy(0, 0, 1, engine=OLD)
+    await fleet.post("/release_memory_occupation", {"tags": ["kv_cache"]})
+    await fleet.add(late := await cluster.start(**OLD))
+    await fleet.post("/release_memory_occupation", {"tags": ["weights"]})
+    assert (await fleet.post("/resume_memory_occupation", {})).status == 200
+    sent = [engine.calls_to("/resume_memory_occupation")[0].json["tags"] for engine in (fleet.plain, late)]
+    assert sent == [["kv_cache", "weights"], ["weights"]]
+    assert (await fleet.generate()).status == 200
+
+
+async def test_resume_of_memory_that_the_router_did_not_release_must_be_forced_on_old_engines(deploy):
+    fleet = await deploy(0, 0, 1, engine=OLD)
+    fleet.plain.memory_released.add("weights")
+    reply = await fleet.post("/resume_memory_occupation", {"tags": ["weights"]})
+    assert reply.status == 409 and "force" in reply.text
+    assert (await fleet.post("/resume_memory_occupation?force=true", {"tags": ["weights"]})).status == 200
+    assert not fleet.plain.memory_released

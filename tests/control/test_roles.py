@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.standin import FailInside, Hold, Refuse, Reset
+from tests.standin import NO_CACHE, FailInside, Hold, Refuse, Reset
 from tests.support import STREAMED, is_whole, stays_pending, until
 
 PATH = "/pd_role_switch"
@@ -11,12 +11,12 @@ NOT_IDLE = {"success": False, "message": "instance is Not Idle; drain it", "safe
 
 @pytest.fixture
 async def fleet(deploy):
-    return await deploy(2, 2, policy="round_robin", disable_retries=True)
+    return await deploy(2, 2, engine=NO_CACHE, policy="round_robin", disable_retries=True)
 
 
-def switch(router, engine, **fields):
+def switch(router, engine, path=PATH, **fields):
     role = "decode" if engine.role == "prefill" else "prefill"
-    return router.post(PATH, {"worker_url": engine.url, "new_role": role, "decode_cuda_graph_memory_gb": 0, **fields})
+    return router.post(path, {"worker_url": engine.url, "new_role": role, "decode_cuda_graph_memory_gb": 0, **fields})
 
 
 async def serves(router, engine):
@@ -37,7 +37,7 @@ async def test_worker_serves_in_its_new_role(fleet, old, new):
 
 async def test_switch_outlasts_health_checks_and_a_repeated_add(deploy):
     """The top level of /server_info keeps the role that the worker was launched with."""
-    fleet = await deploy(2, 1, policy="round_robin", health_check_interval_secs=0.01)
+    fleet = await deploy(2, 1, engine=NO_CACHE, policy="round_robin", health_check_interval_secs=0.01)
     await switch(fleet, fleet.prefill)
     await fleet.add(fleet.prefill)
     probes = len(fleet.prefill.calls_to("/health"))
@@ -46,7 +46,7 @@ async def test_switch_outlasts_health_checks_and_a_repeated_add(deploy):
 
 
 async def test_switched_worker_that_restarts_serves_in_its_launch_role(deploy):
-    fleet = await deploy(2, 1, policy="round_robin", health_check_interval_secs=0.01)
+    fleet = await deploy(2, 1, engine=NO_CACHE, policy="round_robin", health_check_interval_secs=0.01)
     await switch(fleet, fleet.prefill)
     await fleet.prefill.restart()
 
@@ -103,7 +103,7 @@ async def test_refusal_that_changed_nothing_keeps_the_worker(fleet, status):
 
 
 async def test_worker_that_is_not_safe_to_restore_stays_out_until_it_restarts(deploy):
-    fleet = await deploy(1, 2, policy="round_robin", health_check_interval_secs=0.01)
+    fleet = await deploy(1, 2, engine=NO_CACHE, policy="round_robin", health_check_interval_secs=0.01)
     fleet.decode.inject(FailInside(), PATH)
     reply = await switch(fleet, fleet.decode)
     assert (reply.status, reply.json["safe_to_restore"]) == (400, False)
@@ -164,3 +164,40 @@ async def test_url_with_a_slip_names_the_known_worker(fleet):
 async def test_senseless_switch_is_a_400(fleet, fields):
     assert (await switch(fleet, fleet.decode, **fields)).status == 400
     assert not fleet.decode.calls_to(PATH)
+
+
+HARMS = {
+    "last decode worker": ((2, 1), "decode", NO_CACHE),
+    "last prefill worker": ((1, 2), "prefill", NO_CACHE),
+    "--disable-radix-cache": ((2, 2), "prefill", {}),
+    "HiCache": ((2, 2), "decode", {"extra_info": {"hicache_storage_backend": "mooncake"}}),
+}
+
+
+@pytest.mark.parametrize("is_named", [False, True], ids=["the router's route", "the worker's route"])
+@pytest.mark.parametrize("cause", HARMS)
+async def test_harmful_switch_is_refused_with_its_cause_unless_it_is_forced(deploy, cause, is_named):
+    counts, role, settings = HARMS[cause]
+    fleet = await deploy(*counts, engine=settings)
+    engine = getattr(fleet, role)
+    path = f"/workers/{(await fleet.worker(engine))['id']}{PATH}" if is_named else PATH
+    reply = await switch(fleet, engine, path)
+    assert reply.status == 409 and cause in reply.text
+    assert not engine.calls_to(PATH) and await fleet.healthy() == fleet.engines
+    assert (await switch(fleet, engine, path, force=True)).status == 200 and engine.role != role
+
+
+async def test_worker_whose_only_peer_is_out_is_the_last_of_its_role(fleet):
+    await fleet.cordon(fleet.decodes[1])
+    assert (await switch(fleet, fleet.decode)).status == 409
+    assert (await switch(fleet, fleet.decodes[1])).status == 200
+
+
+async def test_worker_that_is_no_member_is_read_before_it_is_switched(fleet, cluster):
+    reply = await switch(fleet, await cluster.start("prefill"))
+    assert reply.status == 409 and "--disable-radix-cache" in reply.text
+
+
+async def test_engine_before_1_0_is_switched_with_its_radix_cache(deploy):
+    fleet = await deploy(2, 1, engine={"version": "0.5.23"})
+    assert (await switch(fleet, fleet.prefill)).status == 200

@@ -17,7 +17,7 @@ def replicas(deploy):
         second = await deploy(first.prefills, first.decodes, first.plains)
         for each in (first, second):
             each.news = each.router._dispatcher.news
-            each.news.start(lambda: None)
+            each.news.address({"other"}, lambda: None)
         return first, second
 
     return both

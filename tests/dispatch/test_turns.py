@@ -8,48 +8,9 @@ from collections import Counter
 import pytest
 
 from tests.standin import FailInside, Hold
-from tests.support import CHAT, error_message, essence, sampling, stays_pending, until
+from tests.support import CHAT, error_message, essence, sampling, until
 
-SMALL_STEPS = {"extra_info": {"chunked_prefill_size": 16}}  # One of these tests' prompts fills a worker.
-
-
-def prompt(seed, size=2000):
-    return "".join(random.Random(seed).choices("etaoin shrdlu", k=size))
-
-
-def held(deployment):
-    return len(deployment.router._dispatcher.turns.prompts)
-
-
-@pytest.fixture
-def busy(deploy, monkeypatch):
-    """Each prefill worker is stuck on a request, and more wait. This gives a deployment, its faults and the tasks."""
-    monkeypatch.setattr("fastlb.dispatch.direct_aborts.HEARING_SECS", 0.5)
-    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
-
-    async def fill(prefill=1, decode=1, waiting=3, fields=lambda at: {}, engine=SMALL_STEPS, **options):
-        deployment = await deploy(prefill, decode, engine=engine, **options)
-        holds = [each.inject(Hold(), times=None) for each in deployment.prefills]
-        tasks = []
-        for at in range(prefill + waiting):
-            tasks.append(deployment.generate(**{"text": prompt(at)} | fields(at)))
-            await until(lambda: held(deployment) + sum(len(each.jobs) for each in deployment.prefills) >= len(tasks))
-        return deployment, holds, tasks
-
-    return fill
-
-
-def release(holds):
-    for hold in holds:
-        hold.release()
-
-
-def is_finished(reply):
-    return reply.json["meta_info"]["finish_reason"]["type"] == "length"
-
-
-def is_aborted(reply):
-    return reply.json["meta_info"]["finish_reason"]["type"] == "abort"
+from .support import SMALL_STEPS, held, is_aborted, is_finished, prompt, release
 
 
 async def test_decode_reserves_nothing_for_a_held_request_and_the_shortest_goes_first(busy):
@@ -175,44 +136,12 @@ async def test_a_pause_that_aborts_ends_held_requests_too(busy):
 async def test_nothing_held_is_sent_during_a_pause(busy):
     pair, holds, tasks = await busy()
     await pair.post("/pause_generation", {"mode": "in_place"})
-    pair.router._dispatcher.turns.scheduler.send_all()  # Otherwise no turn would come, since prefill is stuck.
+    pair.router._dispatcher.turns.send_all()  # Otherwise no turn would come, since prefill is stuck.
     await until(lambda: not held(pair))
     assert len(pair.prefill.generations) == 1
     release(holds)
     await pair.post("/continue_generation", {})
     assert all(map(is_finished, await asyncio.gather(*tasks)))
-
-
-@pytest.mark.parametrize("first", ["prefills", "decodes"])
-async def test_one_abort_all_at_every_engine_ends_what_is_held(busy, first):
-    """A trainer lists the workers, aborts each, and waits for its requests."""
-    fleet, _, tasks = await busy(3, 2, waiting=20)
-    for engine in [*getattr(fleet, first), *fleet.engines]:
-        engine.abort_all()
-        await asyncio.sleep(0.005)
-    assert all(map(is_aborted, await asyncio.gather(*tasks)))
-    for engine in fleet.prefills:
-        engine.heal()
-    assert is_finished(await fleet.generate())
-
-
-async def test_an_abort_all_at_one_engine_loses_nothing_that_is_held(busy):
-    fleet, holds, tasks = await busy(3, 2, waiting=6)
-    fleet.prefill.abort_all()
-    await until(lambda: not held(fleet))
-    release(holds)
-    assert Counter(map(is_aborted, await asyncio.gather(*tasks))) == {True: 1, False: 8}
-
-
-async def test_a_direct_abort_of_a_named_request_sends_all_where_the_next_abort_finds_it(busy):
-    pair, _, tasks = await busy(waiting=10, fields=lambda at: {"rid": f"r{at}."})
-    for engine in pair.engines:
-        engine.abort_all()
-    await until(lambda: len(pair.prefill.jobs) == 10, patience=3)
-    assert await stays_pending(*tasks[1:])
-    for engine in pair.engines:
-        engine.abort_all()
-    assert all(map(is_aborted, await asyncio.gather(*tasks)))
 
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions", "/v1/completions"])

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.standin import Stall
+from tests.standin import NO_CACHE, Stall
 from tests.support import is_whole, sampling
 
 NEW = {
@@ -44,11 +44,75 @@ async def test_rolling_upgrade_never_crosses_while_a_like_partner_exists(deploy,
     assert pairs(cluster) == {old, frozenset((prefill, decode))}
 
 
-@pytest.mark.parametrize("difference", [{"version": "1.0.2"}, {"model": "/copy", "served_name": "standin/model"}])
-async def test_workers_with_no_like_partner_are_paired_with_each_other(deploy, cluster, difference):
-    cluster.files["/copy"] = "standin/model"
+COPY = {"model": "/copy", "served_name": "standin/model"}
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"version": "1.0.2"},
+        {"model": "standin/model/", "served_name": "standin/model"},
+        {"extra_info": {"kv_cache_dtype": "fp8_e4m3"}},
+        {"extra_info": {"page_size": 1.0, "disaggregation_transfer_backend": "mooncake_tcp"}},
+        {"extra_info": {"speculative_algorithm": "EAGLE"}},
+    ],
+    ids=str,
+)
+async def test_workers_with_no_like_partner_are_paired_if_the_engine_may_accept_it(deploy, cluster, difference):
+    cluster.files["standin/model/"] = "standin/model"
     pair = await deploy(1, [await cluster.start("decode", **difference)])
     assert is_whole(await pair.generate())
+
+
+async def test_two_checkpoints_under_one_name_are_never_paired(deploy, cluster, caplog):
+    pair = await deploy(1, [await cluster.start("decode", **COPY)])
+    reply = await pair.generate()
+    assert (reply.status, (await pair.get("/readiness")).status) == (503, 503)
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    for text in (reply.text, (await pair.worker(pair.prefill))["reason"], " ".join(warnings)):
+        assert "--weight-version" in text and "--same-weights standin/model /copy" in text
+
+
+@pytest.mark.parametrize("paths", [["standin/model", "/copy"], ["/copy/,standin/model"]])
+async def test_the_router_can_be_told_which_paths_hold_the_same_weights(deploy, cluster, paths):
+    cluster.files["/copy"] = "standin/model"
+    decodes = [await cluster.start("decode", **each) for each in (COPY, NEW["checkpoint"])]
+    fleet = await deploy(1, decodes, same_weights=paths)
+    assert is_whole(await fleet.generate())
+    assert await fleet.healthy() == [fleet.prefill, decodes[0]]
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("page_size", 64),
+        ("kv_cache_dtype", "fp8_e5m2"),
+        ("kv_cache_dtype", "bf16"),
+        ("disaggregation_transfer_backend", "nixl"),
+        ("disaggregation_decode_allocation_policy", "prefill_complete"),
+        ("disaggregation_max_top_logprobs_num", 256),
+        ("sampling_mask_max_tokens", 64),
+        ("dsv4_attn_backend", "trtllm"),
+        ("speculative_algorithm", "DFLASH"),
+    ],
+)
+async def test_what_the_engine_refuses_to_transfer_between_is_never_paired(deploy, cluster, setting, value):
+    fleet = await deploy(policy="random")
+    old = frozenset(fleet.engines)
+    await fleet.add(prefill := await cluster.start("prefill", extra_info={setting: value}))
+    assert await fleet.is_out(prefill, f"its --{setting.replace('_', '-')} is {value}")
+    await fleet.add(decode := await cluster.start("decode", extra_info={setting: value}))
+    await ask(fleet, 40)
+    await fleet.remove(decode)
+    await fleet.remove(fleet.prefill)
+    assert (await fleet.generate()).status == 503
+    assert pairs(cluster) == {old, frozenset((prefill, decode))}
+
+
+async def test_a_kv_type_that_auto_may_not_mean_is_left_out_while_there_are_like_pairs(deploy, cluster):
+    fleet = await deploy()
+    await fleet.add(prefill := await cluster.start("prefill", extra_info={"kv_cache_dtype": "fp8_e4m3"}))
+    assert await fleet.is_out(prefill, "no decode worker is like it") and await fleet.share(prefill) == 0
 
 
 async def test_one_label_makes_a_model_under_several_paths_one_cohort(deploy, cluster):
@@ -82,7 +146,7 @@ async def test_stray_worker_that_answers_first_does_not_decide_the_model(deploy,
 
 
 async def test_new_router_takes_a_switched_worker_in_its_present_role(deploy):
-    first = await deploy(2, 1)
+    first = await deploy(2, 1, engine=NO_CACHE)
     body = {"worker_url": first.prefill.url, "new_role": "decode", "decode_cuda_graph_memory_gb": 0}
     await first.post("/pd_role_switch", body)
     second = await deploy(first.prefills, first.decodes, policy="round_robin")

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.standin import Fault
+from tests.standin import FailInside, Fault
 from tests.support import BODIES, GENERATE, essence, is_whole, sampling
 
 both_modes = pytest.mark.parametrize("mode", ["dp_aware", "test_external_dp_routing"])
@@ -125,3 +125,37 @@ async def test_fan_out_calls_a_worker_once_whatever_its_ranks(ranked):
     pair = await ranked(dp_aware=True)
     await pair.post("/flush_cache")
     assert [len(engine.calls_to("/flush_cache")) for engine in pair.engines] == [1, 1]
+
+
+@pytest.mark.parametrize("dp_aware", [None, True])
+@pytest.mark.parametrize("counts", [(1, 1, 0), (0, 0, 1)], ids=["pair", "plain"])
+async def test_no_rank_is_named_on_an_engine_whose_ranks_may_change(deploy, counts, dp_aware):
+    elastic = {"dp_size": 4, "extra_info": {"elastic_ep_backend": "mooncake"}}
+    fleet = await deploy(*counts, engine=elastic, dp_aware=dp_aware)
+    for engine in fleet.engines:
+        engine.dp_size = 3
+    for at in range(8):
+        assert is_whole(await fleet.generate(text=f"prompt {at}"), f"prompt {at}")
+    named = {key for engine in fleet.engines for call in engine.generations for key in call.json if "rank" in key}
+    assert not named
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("role", ["prefill", "decode", "plain"])
+@pytest.mark.parametrize(
+    ("message", "is_retried"),
+    [("DP rank 2 is not active.", True), ("No active DP workers are available for routing.", True), ("Aborted", False)],
+)
+async def test_an_abort_is_retried_only_if_it_names_an_inactive_rank(deploy, role, stream, message, is_retried):
+    fleet = await deploy(*((0, 0, 1) if role == "plain" else (1, 1, 0)))
+    (engine := getattr(fleet, role)).inject(FailInside(None, message))
+    reply = await fleet.generate(stream=stream)
+    assert len(engine.generations) == 1 + is_retried
+    assert is_whole(reply) if is_retried else '"type":"abort"' in reply.text
+
+
+async def test_a_rank_that_stays_inactive_is_an_error_and_no_empty_answer(deploy):
+    fleet = await deploy(0, 0, 1)
+    fleet.plain.inject(FailInside(None, "DP rank 2 is not active."), times=None)
+    reply = await fleet.generate(stream=True)
+    assert reply.status == 502 and "not active" in reply.text

@@ -169,7 +169,7 @@ async def test_policy_forgets_a_worker_whose_cache_is_gone(deploy, change):
             await fleet.remove(engine)
         case "switch":
             body = {"worker_url": engine.url, "new_role": "decode", "decode_cuda_graph_memory_gb": 0}
-            await fleet.post("/pd_role_switch", body)
+            await fleet.post("/pd_role_switch?force=true", body)
         case "restart":
             await engine.restart()
     await until(lambda: ("forget", engine.url) in policy.calls)

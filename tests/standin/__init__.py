@@ -13,7 +13,10 @@ from .engine import Engine
 from .faults import Cut, FailInside, Fault, Flood, Hold, LateReply, Raw, Refuse, Reset, Stall
 from .wire import Call
 
+NO_CACHE = {"extra_info": {"disable_radix_cache": True}}  # Only such a prefill engine survives a switch to decode.
+
 __all__ = [
+    "NO_CACHE",
     "Call",
     "Cluster",
     "Cut",

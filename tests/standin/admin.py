@@ -105,7 +105,10 @@ async def release_memory_occupation(engine, call, body):
 
 @route
 async def resume_memory_occupation(engine, call, body):
-    engine.memory_released.difference_update(body.get("tags") or MEMORY_TAGS)
+    tags = set(body.get("tags") or MEMORY_TAGS)
+    if tags - engine.memory_released and not engine.is_at_least(1):
+        engine.cluster.violations.append("an engine before 1.0 ends if it must resume memory that it has not released")
+    engine.memory_released -= tags
 
 
 @asynccontextmanager

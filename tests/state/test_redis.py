@@ -9,9 +9,10 @@ import trustme
 from redis.asyncio import Redis
 
 import fastlb
-from tests.dispatch.test_turns import held, is_finished, prompt
+from tests.dispatch.support import SMALL_STEPS, held, is_aborted, is_finished, prompt
 from tests.standin import Hold
 from tests.support import error_message, is_whole, until
+from tests.support.link import Link
 from tests.support.process import Command
 from tests.support.redis import RedisServer
 
@@ -175,3 +176,62 @@ async def test_content_that_cannot_be_used_is_refused_and_left_as_it_is(redis, f
             async with fastlb.Router(fastlb.RouterArgs(port=0, state=redis.url)):
                 pass
         assert await client.hget("fastlb:default:records", field) == value.encode()
+
+
+UPDATE = {"model_path": "/new", "weight_version": "2"}
+
+
+@pytest.mark.parametrize("ending", ["forced", "waited for", "back and stopped"])
+@pytest.mark.parametrize("is_emptied", [False, True], ids=["kept", "emptied"])
+async def test_replica_that_has_lost_the_store_is_waited_for(run, redis, monkeypatch, ending, is_emptied):
+    for module in ("link", "redis_store"):
+        monkeypatch.setattr(f"fastlb.state.{module}.LIVE_SECS", 0.5)
+    patience = 3 if ending == "waited for" else 300
+    async with Link(redis.port) as link, run(1, 1, replica_timeout_secs=patience) as first:
+        async with run(like=first, state=f"redis://127.0.0.1:{link.port}") as second:
+            await meet(first, second)
+            link.cut()
+            if is_emptied:
+                redis.kill()
+                await store_becomes(first, 0)
+                redis.start()
+            await meet(first)
+            reply = await first.post("/update_weights_from_disk", UPDATE)
+            assert reply.status == 409 and "--replica-timeout-secs" in reply.text and "force" in reply.text
+            assert is_whole(await second.generate())
+            if ending == "back and stopped":
+                link.up = True
+                await meet(first, second)
+                assert (await first.post("/update_weights_from_disk?force=true", UPDATE)).status == 409
+        if ending == "forced":
+            assert (await first.post("/pause_generation?force=true", {})).status == 200
+
+        async def update():
+            return (await first.post("/update_weights_from_disk", UPDATE)).status
+
+        await becomes(update, 200)
+
+
+@pytest.mark.parametrize("running", [(1, 1), (2, 0)])
+@pytest.mark.parametrize("everywhere", [True, False])
+async def test_replicas_prove_an_abort_all_together(run, monkeypatch, running, everywhere):
+    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
+    options = {"policy": "cache_aware"}
+    async with run(2, 1, engine=SMALL_STEPS, **options) as first, run(like=first, **options) as second:
+        await meet(first, second)
+        holds, tasks = [engine.inject(Hold(), times=None) for engine in first.prefills], []
+        for at, sender in enumerate([first] * running[0] + [second] * running[1]):
+            tasks.append(sender.generate(text=prompt(at), rid=f"r{at}."))
+            for each in (first, second):
+                accounts = each.router._dispatcher.turns.scheduler.ranking.accounts.values()
+                await until(lambda accounts=accounts: sum(bool(account.work) for account in accounts) == len(tasks))
+        waiting = [each.generate(text=prompt(10 + at)) for at, each in enumerate([first, second] * 3)]
+        await until(lambda: held(first) == held(second) == 3 and len(first.decode.jobs) == 2)
+        for engine in first.engines if everywhere else [first.prefill]:
+            engine.abort_all()
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(waiting, timeout=1)
+        for hold in holds:
+            hold.release()
+        assert set(map(is_aborted, await asyncio.gather(*waiting))) == {everywhere}
+        await asyncio.gather(*tasks)

@@ -36,7 +36,8 @@ async def test_worker_gets_nothing_from_either_while_it_switches_roles(both):
     first, second = both
     stall = first.prefill.inject(Stall(), "/pd_role_switch")
     switch = first.post(
-        "/pd_role_switch", {"worker_url": first.prefill.url, "new_role": "decode", "decode_cuda_graph_memory_gb": 0}
+        "/pd_role_switch?force=true",
+        {"worker_url": first.prefill.url, "new_role": "decode", "decode_cuda_graph_memory_gb": 0},
     )
     await until(lambda: second.is_out(first.prefill, "switching"))
     assert await second.share(first.prefill) == 0

@@ -175,3 +175,14 @@ async def test_homes_need_no_search(run):
     async with run(like=first, policy="manual") as second:
         assert [await second.served_by(headers=key) for key in keys[::-1]] == homes[::-1]
         assert session in (await second.served_by(GENERATE | {"session_params": {"id": session}})).sessions
+
+
+async def test_new_router_resumes_only_the_processes_that_released(run, cluster):
+    engines = [await cluster.start(version="0.5.23", extra_info={"startup_time": time}) for time in (10, 11)]
+    async with run(plain=engines) as first:
+        await first.post("/release_memory_occupation", {})
+    await first.plain.restart(extra_info={"startup_time": 2})
+    async with run(like=first) as second:
+        assert (await second.post("/resume_memory_occupation", {})).status == 200
+        assert [len(engine.calls_to("/resume_memory_occupation")) for engine in first.plains] == [0, 1]
+        assert is_whole(await second.generate())

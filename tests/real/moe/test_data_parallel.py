@@ -40,6 +40,8 @@ def test_a_client_cannot_choose_the_rank(fleet):
 
 def test_a_refused_role_switch_gives_the_worker_its_ranks_back(fleet):
     with router(fleet, dp_aware=True, policy="round_robin") as http:
-        reply = http.post("/pd_role_switch", json={"worker_url": fleet.urls("decode")[0], "new_role": "prefill"})
+        body = {"worker_url": fleet.urls("decode")[0], "new_role": "prefill"}
+        assert "last decode worker" in http.post("/pd_role_switch", json=body).text
+        reply = http.post("/pd_role_switch", json=body | {"force": True})
         assert reply.status_code == 400 and "--enable-pd-role-switch" in reply.json()["message"]
         assert {meta_info(http, text=TEXT)["dp_rank"] for _ in range(2)} == {0, 1}

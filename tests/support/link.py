@@ -1,4 +1,4 @@
-"""The network between the router and the API server, which a test can break."""
+"""The network between the router and a server, which a test can break."""
 
 import asyncio
 from contextlib import suppress
@@ -46,7 +46,7 @@ class Link:
     async def _copy(self, reader, writer):
         with suppress(OSError):
             while data := await reader.read(1 << 16):
-                if writer not in self._silent:
+                if writer not in self._silent and not writer.is_closing():
                     writer.write(data)
         if writer not in self._silent:
             writer.close()
