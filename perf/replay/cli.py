@@ -12,9 +12,9 @@ import uvloop
 
 from fastlb.tuning import tuned
 from perf import peers
+from perf.engine.spec import Spec
 from perf.process import RouterError
 
-from .model import Engine
 from .result import Result
 from .run import Replay, Setup
 from .trace import TraceError, read_trace
@@ -62,8 +62,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
     add = parser.add_argument_group("fleet").add_argument
     add("--workers", type=count, default=8, help="prefill workers; half as many decode (default: %(default)s)")
-    add("--cache-tokens", type=count, default=Engine.cache_tokens, help="each prefill cache (default: %(default)s)")
-    add("--decode-tokens", type=count, default=Engine.decode_tokens, help="each decode's memory (default: %(default)s)")
+    add("--cache-tokens", type=count, default=Spec.cache_tokens, help="each prefill cache (default: %(default)s)")
+    add("--decode-tokens", type=count, default=Spec.decode_tokens, help="each decode's memory (default: %(default)s)")
     add("--no-loads", action="store_true", help="workers answer /v1/loads with 404")
 
     add = parser.add_argument_group("traces and agents").add_argument
@@ -100,14 +100,14 @@ def command(router: str, speedup: float) -> list[str]:
     return words + flags
 
 
-def load_workload(name: str, engine: Engine, options: argparse.Namespace) -> Workload:
+def load_workload(name: str, spec: Spec, options: argparse.Namespace) -> Workload:
     if name == "burst":
         return rl_burst(options.prompts, options.samples, options.prompt_tokens)
     if name == "agents":
         workload = agent_sessions(options.users * options.workers, options.turns)
     else:
         workload = part_of(read_trace(Path(name)), options.part, options.warm_up)
-    return at_load(overlay(workload, options.copies), options.load, options.workers, engine)
+    return at_load(overlay(workload, options.copies), options.load, options.workers, spec)
 
 
 def play(words: list[str], workload: Workload, setup: Setup) -> Result:
@@ -138,11 +138,11 @@ def print_table(results: dict[str, Result]) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
-    engine = Engine(cache_tokens=options.cache_tokens, decode_tokens=options.decode_tokens)
-    setup = Setup(engine, options.workers, options.replicas, not options.no_loads, options.speedup, options.settle)
+    spec = Spec(cache_tokens=options.cache_tokens, decode_tokens=options.decode_tokens)
+    setup = Setup(spec, options.workers, options.replicas, not options.no_loads, options.speedup, options.settle)
     results = {}
     try:
-        workloads = {Path(name).name: load_workload(name, engine, options) for name in options.workloads}
+        workloads = {Path(name).name: load_workload(name, spec, options) for name in options.workloads}
         for name, workload in workloads.items():
             results[name] = compare(name, workload, setup, options.router or list(ROUTERS))
             print_table(results[name])

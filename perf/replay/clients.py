@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from .timeline import Timeline
+from perf.engine.timeline import Timeline
+
 from .workloads import Workload
 
 WARM_UP_CLIENTS = 16

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
+from perf.engine.rank import Job
+
 from .clients import Clients
-from .model import Job
 
 MAX_LAG_SHARE = 0.05
 

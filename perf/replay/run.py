@@ -8,15 +8,16 @@ from functools import partial
 from random import Random
 from statistics import fmean
 
+from perf.engine.server import MODEL
+from perf.engine.spec import Spec
+from perf.engine.timeline import LiveTimeline
 from perf.peers import free_ports, listen_flags
 from perf.process import RouterError, router_process
 from perf.streaming import Connection, RequestFailed, Stream, fetch
 
 from .clients import Clients
-from .fleet import MODEL, Fleet
-from .model import Engine
+from .fleet import Fleet
 from .result import Result
-from .timeline import LiveTimeline
 from .trace import prompt_text
 from .workloads import Workload
 
@@ -28,7 +29,7 @@ ANSWER_SECONDS = 600
 class Setup:
     """Everything about a replay but its router and its workload."""
 
-    engine: Engine
+    spec: Spec
     workers: int
     replicas: int
     reports_loads: bool
@@ -47,7 +48,7 @@ class Replay:
         self._setup = setup
         self._timeline = LiveTimeline(setup.speedup)
         self._clients = Clients(workload, self._timeline, self._send)
-        self._fleet = Fleet(self._clients.requests, setup.workers, setup.engine, self._timeline, setup.reports_loads)
+        self._fleet = Fleet(self._clients.requests, setup.workers, setup.spec, self._timeline, setup.reports_loads)
         self._ports: list[int] = []
         self._rng = Random(0)
         self._tasks = asyncio.TaskGroup()

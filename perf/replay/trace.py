@@ -4,20 +4,13 @@ import lzma
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 
-BLOCK_TOKENS = 512
+from perf.engine.spec import BLOCK_TOKENS, Request
+
 TOKEN_BYTES = 4
-
-
-class Request(NamedTuple):
-    at: float  # The request arrives this many seconds after the start of the trace.
-    tokens: int
-    blocks: tuple[int, ...]  # Equal ids stand for equal text, and the last block may be short.
-    output_tokens: int = 1
-    session: int | str | None = None  # A session's turn is not sent before the turn before it has its first token.
 
 
 class TraceError(ValueError):

@@ -5,8 +5,10 @@ from itertools import count, islice
 from random import Random
 from typing import NamedTuple
 
-from .model import Engine, PrefixCache, least_seconds
-from .trace import BLOCK_TOKENS, Request, TraceError
+from perf.engine.pool import Pool
+from perf.engine.spec import BLOCK_TOKENS, Request, Spec
+
+from .trace import TraceError
 
 SYSTEM_BLOCKS = 24
 MAX_CONTEXT = 200_000
@@ -101,10 +103,21 @@ def overlay(workload: Workload, copies: int) -> Workload:
     )
 
 
-def at_load(workload: Workload, load: float, workers: int, engine: Engine) -> Workload:
+def at_load(workload: Workload, load: float, workers: int, spec: Spec) -> Workload:
     """Scale the times so that a fleet with one pooled cache and full steps would be busy for the share `load`."""
     warm_up, requests = workload
-    pooled = PrefixCache(workers * engine.cache_tokens)
-    least_seconds(warm_up, engine, pooled)
-    scale = least_seconds(requests, engine, pooled) / (workers * load * requests[-1].at)
+    pooled = Pool(workers * spec.cache_tokens)
+    _least_seconds(warm_up, spec, pooled)
+    scale = _least_seconds(requests, spec, pooled) / (workers * load * requests[-1].at)
     return Workload(warm_up, [request._replace(at=request.at * scale) for request in requests])
+
+
+def _least_seconds(requests: list[Request], spec: Spec, cache: Pool) -> float:
+    """Return how long one worker with `cache` would be busy with these requests, if every step were full."""
+    seconds = 0.0
+    for request in requests:
+        cached = cache.match(request)
+        cache.insert(request)
+        seconds += spec.compute_seconds(cached, request.tokens)
+        seconds += spec.step_seconds * (request.tokens - cached) / spec.chunk_tokens
+    return seconds

@@ -7,15 +7,18 @@ import pytest
 
 from fastlb.fleet.info import ServerInfo
 from perf import choose
+from perf.engine.rank import Job
+from perf.engine.spec import Request, Spec
+from perf.engine.timeline import LiveTimeline, Timeline
 from perf.replay.cli import main
 from perf.replay.clients import REST_SECONDS, Clients
 from perf.replay.fleet import Fleet
-from perf.replay.model import ATTENTION_TOKENS, DecodeWorker, Engine, Job, PrefillWorker, PrefixCache
 from perf.replay.result import Result
-from perf.replay.timeline import LiveTimeline, Timeline
-from perf.replay.trace import Request, TraceError, prompt_text, read_trace
+from perf.replay.trace import TraceError, prompt_text, read_trace
 from perf.replay.workloads import Workload, agent_sessions, at_load, overlay, part_of, rl_burst
 from perf.streaming import Connection, RequestFailed
+
+from .test_engine import prompt
 
 LINES = [
     {"timestamp": 500, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]},
@@ -61,10 +64,6 @@ def test_texts_agree_as_far_as_their_blocks():
     assert first[4096:4100] != second[4096:4100]
 
 
-def prompt(name, tokens, at=0, **fields):
-    return Request(at, tokens, tuple(range(name * 1000, name * 1000 - (-tokens // 512))), **fields)
-
-
 def test_a_part_of_a_trace_starts_at_zero_after_its_warm_up():
     trace = [prompt(number, 10, at=number) for number in range(10)]
     assert part_of(trace, slice(2, 6), 2) == (trace[2:4], [prompt(4, 10, at=0), prompt(5, 10, at=1)])
@@ -94,66 +93,9 @@ def test_overlaid_copies_share_only_the_common_prefix():
 
 
 def test_times_are_scaled_to_the_load_and_hits_are_no_load():
-    engine = Engine(tokens_per_second=1000, step_seconds=0)
+    engine = Spec(tokens_per_second=1000, step_seconds=0)
     workload = Workload([prompt(1, 5000)], [prompt(1, 5000, at=0), prompt(2, 1000, at=1), prompt(3, 1000, at=2)])
     assert [request.at for request in at_load(workload, 0.25, 2, engine).requests] == pytest.approx([0, 2, 4], 0.02)
-
-
-def test_the_cache_evicts_leaves_first_and_counts_a_short_block_as_short():
-    cache, first = PrefixCache(1024 + 600), prompt(1, 1024)
-    cache.insert(first, 1024)
-    cache.insert(prompt(2, 600), 600)
-    assert cache.match(first) == 1023
-    cache.insert(prompt(3, 10), 10)
-    assert cache.match(first) == 512
-
-
-def run_pair(requests, **settings):
-    """Return each request's cached tokens, and the times of its first token and of prefill's answer."""
-    engine = Engine(**{"tokens_per_second": 1024, "chunk_tokens": 1024, "step_seconds": 0, **settings})
-    timeline, first_tokens, answers = Timeline(), {}, {}
-    pair = PrefillWorker(engine, timeline), DecodeWorker(engine, timeline)
-
-    def note(times, number):
-        return lambda: times.setdefault(number, timeline.now)
-
-    jobs = [Job(each, *pair, note(answers, n), note(first_tokens, n), lambda: None) for n, each in enumerate(requests)]
-    for job in jobs:
-        timeline.at(job.request.at, job.start)
-    timeline.run()
-    return [job.cached for job in jobs], *([times[n] for n in range(len(jobs))] for times in (first_tokens, answers))
-
-
-def about(*seconds):
-    return pytest.approx(seconds, abs=0.2)  # The handshake, the transfer and the depth of a short prompt add less.
-
-
-def test_short_prompts_share_a_step_and_wait_for_all_chunks_of_a_long_one():
-    _, first_tokens, _ = run_pair([prompt(1, 3072), prompt(2, 512), prompt(3, 512), prompt(4, 512)])
-    assert first_tokens == about(3.1, 4.1, 4.1, 4.6)
-
-
-def test_a_busy_worker_answers_only_between_steps():
-    _, first_tokens, answers = run_pair([prompt(1, 1024), prompt(2, 1024)])
-    assert (first_tokens, answers) == (about(1, 2), about(2, 2))
-
-
-def test_equal_prompts_are_computed_again_in_the_same_step_and_the_next():
-    cached, _, _ = run_pair([prompt(1, 1024), *[prompt(2, 512)] * 5])
-    assert cached == [0, 0, 0, 0, 0, 511]
-
-
-def test_a_prompt_behind_its_twin_finds_all_chunks_but_the_last():
-    assert run_pair([prompt(1, 2560)] * 2)[0] == [0, 2048]
-
-
-def test_a_token_costs_more_with_depth():
-    assert Engine(tokens_per_second=1).compute_seconds(ATTENTION_TOKENS - 5, ATTENTION_TOKENS + 5) == 20
-
-
-def test_prefill_waits_until_decode_has_room_in_order_of_arrival():
-    requests = [prompt(1, 1024, output_tokens=500), prompt(2, 1024), prompt(3, 1)]
-    assert run_pair(requests, decode_tokens=2500)[1] == about(1, 12.1, 12.1)
 
 
 def test_clients_warm_up_first_and_a_turn_waits_for_the_one_before():
@@ -169,7 +111,7 @@ def test_clients_warm_up_first_and_a_turn_waits_for_the_one_before():
     assert [clients.sent_at[number] for number in (15, 16)] == [0, 5]
     assert [clients.sent_at[number] - 10 - REST_SECONDS for number in clients.measured] == [0, 5, 2, 30]
 
-    served = {number: Job(prompt(1, 100), *[None] * 5, cached=25) for number in range(20)}
+    served = {number: Job(prompt(1, 100), None, cached=25) for number in range(20)}
     result = Result.of(clients, served, lag=0.1)
     assert (result.hit_rate, result.ttfts, result.finish, result.failed) == (0.25, [5, 5, 5], 35, 1)
     assert result.kept_up
@@ -177,7 +119,7 @@ def test_clients_warm_up_first_and_a_turn_waits_for_the_one_before():
 
 
 async def test_workers_answer_as_sglang_and_polls_are_no_work():
-    fleet = Fleet([prompt(1, 600, output_tokens=3)] * 2, 1, Engine(), LiveTimeline(100), reports_loads=True)
+    fleet = Fleet([prompt(1, 600, output_tokens=3)] * 2, 1, Spec(), LiveTimeline(100), reports_loads=True)
     async with AsyncExitStack() as stack:
         urls = [flag for flag in await fleet.listen(stack) if flag.startswith("http")]
         pair = [stack.enter_context(Connection(url, None, 10)) for url in urls]
@@ -188,6 +130,7 @@ async def test_workers_answer_as_sglang_and_polls_are_no_work():
             assert load["num_running_reqs"] == load["num_waiting_reqs"] == 0
         assert not fleet.jobs
         for body, cached in (b'{"rid":"replay-0"}', 0), (b'{"rid":"replay-1"}', 599):
+            body = body.replace(b"}", b',"stream":true,"bootstrap_room":1}')
             answers = await asyncio.gather(*(worker.fetch("/generate", body) for worker in pair))
             for answer, tokens in zip(answers, (1, 3), strict=True):
                 *_, last, done = answer.removeprefix(b"data: ").split(b"\n\ndata: ")
@@ -202,7 +145,7 @@ async def test_workers_answer_as_sglang_and_polls_are_no_work():
 
 async def test_workers_can_keep_their_loads_to_themselves():
     async with AsyncExitStack() as stack:
-        flags = await Fleet([], 1, Engine(), LiveTimeline(1), reports_loads=False).listen(stack)
+        flags = await Fleet([], 1, Spec(), LiveTimeline(1), reports_loads=False).listen(stack)
         with Connection(flags[-1], None, 10) as connection, pytest.raises(RequestFailed, match="404"):
             await connection.fetch("/v1/loads")
 

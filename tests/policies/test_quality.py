@@ -1,21 +1,22 @@
 """Routing quality on the replay's simulated workers, in virtual time."""
 
 import random
-from functools import partial
 from math import inf
 
 import pytest
 
 from fastlb.policies import PolicyOptions, Prompt, Target, Traits, make_policy
 from fastlb.policies.scheduler import Scheduler
+from perf.engine.engine import Engine, Network
+from perf.engine.rank import Job
+from perf.engine.spec import Request, Spec
+from perf.engine.timeline import Timeline
 from perf.replay.clients import Clients
-from perf.replay.model import DecodeWorker, Engine, Job, PrefillWorker
 from perf.replay.result import Result
-from perf.replay.timeline import Timeline
-from perf.replay.trace import Request, prompt_text
+from perf.replay.trace import prompt_text
 from perf.replay.workloads import Workload, agent_sessions, at_load, rl_burst
 
-WORKERS, ENGINE = 4, Engine()
+WORKERS, ENGINE = 4, Spec()
 
 
 class Router:
@@ -28,10 +29,8 @@ class Router:
         self.policy = None if policy == "cache_aware" else make_policy(policy, "prefill", options)
         traits = Traits(chunk=engine.chunk_tokens)
         self.targets = [Target(f"w{at}", cache_tokens=engine.cache_tokens, traits=traits) for at in range(WORKERS)]
-        self.pairs = {
-            target: (PrefillWorker(engine, self.timeline), DecodeWorker(engine, self.timeline))
-            for target in self.targets
-        }
+        network = Network(self.timeline)
+        self.pairs = {each: [Engine(role, engine, network) for role in ("prefill", "decode")] for each in self.targets}
 
     def play(self, workload):
         self.clients = Clients(workload, self.timeline, self.arrive)
@@ -53,9 +52,10 @@ class Router:
         number = self.numbers.pop(prompt)
         prompt.release_content()
         target.load += 1
-        answers = partial(self.prefilled, number, prompt, target), partial(self.clients.answered, number), lambda: None
-        self.jobs[number] = Job(self.clients.requests[number], *self.pairs[target], *answers)
-        self.jobs[number].start()
+        (prefill, decode), request = self.pairs[target], self.clients.requests[number]
+        self.jobs[number] = Job(request, lambda _: self.prefilled(number, prompt, target), room=number)
+        prefill.submit(self.jobs[number])
+        decode.submit(Job(request, lambda job: job.ending or self.clients.answered(number), room=number))
 
     def prefilled(self, number, prompt, target):
         target.load -= 1
@@ -131,7 +131,7 @@ def test_the_samples_of_a_burst_are_computed_once():
     [
         (4000, 100, ENGINE),
         (1000, 4000, ENGINE),
-        (1000, 4000, Engine(tokens_per_second=80_000, handshake_seconds=0.5)),
+        (1000, 4000, Spec(tokens_per_second=80_000, handshake_seconds=0.5)),
     ],
     ids=["tiny prompts", "long prompts", "a round trip of several steps"],
 )
@@ -141,7 +141,7 @@ def test_the_queue_keeps_the_workers_busy(prompts, tokens, engine):
 
 
 def test_a_burst_fills_workers_that_are_believed_to_be_slow():
-    engine = Engine(tokens_per_second=80_000, handshake_seconds=0.5)
+    engine = Spec(tokens_per_second=80_000, handshake_seconds=0.5)
     light = [Request(0, 400, (-1 - number,)) for number in range(1000)]
     queued, direct = compare(rl_burst(2000, 1, 4000)._replace(warm_up=light), engine)
     assert queued.finish < 1.01 * direct.finish

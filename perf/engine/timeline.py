@@ -1,4 +1,4 @@
-"""Simulated time. The workers and the clients of a replay act only through a timeline, and so need no I/O."""
+"""Simulated time. The engines and their clients act only through a timeline, and so need no I/O."""
 
 import asyncio
 import math
@@ -27,6 +27,14 @@ class Timeline:
     def at(self, moment: float, action: Action) -> None:
         heappush(self._plans, (max(moment, self.now), next(self._order), action))
 
+    def happen(self, action: Action) -> None:
+        """Every event from outside must come in this way."""
+        action()
+
+    @property
+    def next_at(self) -> float:
+        return self._plans[0][0] if self._plans else math.inf
+
     def run(self, until: float = math.inf) -> None:
         while self._plans and self._plans[0][0] <= until:
             self.now, _, action = heappop(self._plans)
@@ -51,7 +59,7 @@ class LiveTimeline(Timeline):
         return (time.perf_counter() - self._zero) * self._speedup
 
     def happen(self, action: Action = lambda: None) -> None:
-        """Run all that is due, and then `action`. Every event from outside must come in this way."""
+        """Run all that is due, and then `action`."""
         now = self.wall()
         self.at(now, action)
         self.run(now)
