@@ -20,7 +20,9 @@ PROBE_SECONDS = 20  # A health probe that has had no answer for this long marks 
 NOTICE_SECONDS = 4  # An engine looks this often whether the client of an unstreamed request has gone.
 
 _CONTENT_LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
-STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n"
+_STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n"
+)
 
 Json = dict[str, Any]
 
@@ -146,7 +148,7 @@ class Server:
         timeline, abort = self.engine.timeline, partial(self.engine.abort, job)
         connection.on_close = lambda: timeline.at(timeline.now + (0 if streams else NOTICE_SECONDS / 2), abort)
         if streams:
-            connection.write(STREAM_HEAD)
+            connection.write(_STREAM_HEAD)
         self.engine.submit(job)
 
     def tell(self, connection: Connection, body: Json, job: Job) -> None:
