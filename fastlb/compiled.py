@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent
 # `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
     "dispatch": "admission choice chooser direct_aborts dispatcher lease news queue rooms signal ticket turns",
-    "fleet": "breaker lineup worker",
+    "fleet": "breaker evidence lineup outliers worker",
     "http": "backlog body chunks client fetch limits outbox request response server template upstream",
     "policies": "account affinity cache_aware job least_context pace placer prefix_index prompt ranking scheduler"
     " simple target work",

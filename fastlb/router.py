@@ -16,6 +16,7 @@ from .dispatch.dispatcher import Dispatcher
 from .fleet.registry import Fleet
 from .fleet.state import NEEDS_ADMIN
 from .http import tls
+from .http.deadline import ABSENT_SECS
 from .http.server import Server
 from .relay.entry import BeginTrace, HandlerFactory
 from .relay.relay import Relay
@@ -121,7 +122,7 @@ class Router:
         self._fleet = fleet = Fleet(args)
         stack.push_async_callback(fleet.close)
         self._dispatcher = dispatcher = Dispatcher(fleet, counters)
-        stack.push_async_callback(dispatcher.labels.close)
+        stack.push_async_callback(dispatcher.close)
         self._relay = relay = Relay(args, dispatcher)
         self._state = state = State(fleet, dispatcher)
         stack.push_async_callback(state.close)
@@ -216,20 +217,27 @@ class Router:
         args = self.args
         limits = (args.request_timeout_secs, args.client_timeout_secs, args.sse_keepalive_secs)
         period = min(_SWEEP_SECS, *(limit / 4 for limit in limits if limit))
+        absent_secs, was_absent = 0.0, False
         while True:
+            due = monotonic() + period
             await asyncio.sleep(period)
             now = monotonic()
+            # After the process was stopped, what has arrived in the meantime is read before any deadline is judged.
+            if now - due > ABSENT_SECS and not was_absent:
+                absent_secs, was_absent = absent_secs + now - due, True
+                continue
             try:
                 # A client that stops reading may be a trainer in a long step. Only a drain cannot wait for it.
                 drains = self._relay.stopping or self._fleet.gate.draining
                 for server in self._servers:
-                    server.sweep(now, args.client_timeout_secs if drains else args.request_timeout_secs)
-                self._fleet.sweep(now)
+                    server.sweep(now - absent_secs, args.client_timeout_secs if drains else args.request_timeout_secs)
+                self._fleet.sweep(now, was_absent)
                 self._dispatcher.sweep(now)
                 self._relay.sweep(now)
                 self._lender.sweep(now)
             except Exception:  # Whatever went wrong, the deadlines must go on.
                 log.exception("A sweep failed")
+            was_absent = False
             self._access_log.flush()
 
     async def _drain(self) -> None:

@@ -73,10 +73,13 @@ class Aborts:
             return [each for each in workers if each.load and not self.is_paused(each)]
 
         def is_settled() -> bool:
-            return not busy() and not any(Reason.RECHECKING in each.reasons for each in fleet.workers.values())
+            if busy() or any(Reason.RECHECKING in each.reasons for each in fleet.workers.values()):
+                return False
+            return named is not None or not (fleet.gate.is_only_draining and self._dispatcher.has_waiting_samples())
 
         try:
             with fleet.gate.step(draining=True):
+                await asyncio.sleep(0)  # The samples that the gate held until now go first.
                 async with asyncio.timeout(limit):
                     await self._dispatcher.changes.until(is_settled)
         except TimeoutError:

@@ -31,7 +31,8 @@ class Hearing:
             for lease in leases
             if lease.prefill is not None
         }
-        self.stragglers = {lease: leases[lease] for lease in self._running if lease.held_until > now - _STRAGGLER_SECS}
+        recent = now - _STRAGGLER_SECS
+        self.stragglers = {lease: leases[lease] for lease in self._running if lease.was_held and lease.since > recent}
         self._left = Counter(worker for workers in self._running.values() for worker in workers)
         self._aborts, self._finishes = Counter[Worker](), Counter[Worker]()
 

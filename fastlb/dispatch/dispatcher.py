@@ -5,7 +5,7 @@ import logging
 from time import monotonic
 from typing import Final
 
-from ..fleet.breaker import SHAKY
+from ..fleet.evidence import SHAKY
 from ..fleet.lineup import Candidate, Lineup, Standing
 from ..fleet.registry import Fleet
 from ..fleet.state import LASTING, PASSING, Reason
@@ -18,15 +18,16 @@ from .backlog import Backlog
 from .choice import Choice
 from .chooser import PrefillChooser
 from .direct_aborts import DirectAborts
+from .dry_workers import DryWorkers
 from .failures import ERROR, EVICTED, EXPIRED, LOST, NO_WORKER, REJECTED, STALE, TRANSFER, Failure
 from .labels import LabelCheck
-from .lease import Claim, Lease
+from .lease import Books, Claim, Lease
 from .news import News
 from .placement import capable, role_for
 from .queue import Queue
+from .rescue import Rescue
 from .rooms import Rooms
 from .signal import Signal
-from .silence import Silence
 from .ticket import Demand, Ticket, Wait
 from .turns import Turns
 
@@ -52,22 +53,23 @@ class Dispatcher:
         is_limited = args.max_concurrent_requests > 0 or args.rate_limit_tokens_per_second
         self.admission = Admission(args) if is_limited else None
         self._prefill = PrefillChooser(args, counters, self._wake_turns)
-        self.choice = Choice(args, self._prefill, self.changes)
+        self._books = Books(fleet.outliers, self.changes)
+        self.choice = Choice(args, self._prefill, self._books)
         choosers, scheduler = self.choice.choosers, self._prefill.scheduler
         placers = {role: chooser.placer for role, chooser in choosers.items() if chooser.placer is not None}
         self.news = News(fleet, placers, self._wake_turns)
         self.turns = None if scheduler is None else Turns(scheduler, self.submit)
         self._direct_aborts = None if self.turns is None else DirectAborts(self.turns, self.leases, self.news)
+        self._dry_workers = DryWorkers(fleet, scheduler)
         self._backlog = Backlog(fleet, choosers, scheduler, monotonic())
         self._fleet, self._args, self._counters = fleet, args, counters
         self._disaggregated = args.pd_disaggregation
         self._rooms = Rooms(pins_every_request=bool(args.dp_aware))
-        self._silence = Silence(fleet, self.leases)
+        self._rescue = Rescue(fleet, self.leases)
         self._open_lineup: Lineup | None = None  # This is set only while the gate is open and nothing has changed.
         self._may_have_fenced = False
         self._wake: asyncio.Handle | None = None
         self._token_timer: asyncio.Handle | None = None
-        self._now = monotonic()
         fleet.watch(self)
 
     # A request's arrival and end
@@ -112,10 +114,12 @@ class Dispatcher:
             return
         lineup = self._open_lineup
         if lineup is None:
-            if self._fleet.gate.reasons:
+            gate = self._fleet.gate
+            if gate.reasons and not (demand.weights is not None and gate.is_only_draining):
                 self._hold(ticket)
                 return
-            lineup = self._open_lineup = self._fleet.lineup
+            lineup = self._fleet.lineup
+            self._open_lineup = None if gate.reasons else lineup
             self._prefill.offer(lineup.prefill)
         if lineup.needs_auth and self._fleet.probe_with_client_key(demand.authorization):
             self._hold(ticket)
@@ -130,6 +134,7 @@ class Dispatcher:
 
     def withdraw(self, ticket: Ticket) -> None:
         self.queue.remove(ticket)
+        self.changes.fire()
 
     def _admit(self, ticket: Ticket, admission: Admission) -> bool:
         if admission.admit(ticket.demand):
@@ -164,11 +169,14 @@ class Dispatcher:
         demand = ticket.demand
         role, everyone = demand.role, lineup
         if demand.weights is not None:
+            self._follow_weights(demand)
             lineup = self._with_weights(lineup, demand.weights)
         paired = role is None and lineup.paired
         if not (lineup.prefill if paired else lineup.alone[role or "regular"]):
             self._lack(ticket, lineup, everyone)
             return
+        if self._books.outliers.unasked and demand.info.stream and ticket.retries is None:
+            lineup = self._rescue.narrowed(lineup, role, paired)
         turns = self.turns
         if not paired and role != "prefill":  # The pairs for which it waited may be gone.
             self.queue.remove(ticket)
@@ -202,21 +210,32 @@ class Dispatcher:
 
     def _grant_to(self, ticket: Ticket, endpoint: Endpoint) -> None:
         candidate = Candidate(endpoint, self._fleet.standing(endpoint.worker), ())
-        self._grant(ticket, None, Claim(candidate, None, ticket.demand.prompt(), self.changes))
+        self._grant(ticket, None, Claim(candidate, None, ticket.demand.prompt(), self._books))
 
     def _grant(self, ticket: Ticket, prefill: Claim | None, main: Claim) -> None:
         demand = ticket.demand
         if prefill is None:
-            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), self._now, 0.0)
+            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), False)
         else:
             to_prefill, to_decode = self._rooms.edits(demand.info, prefill.endpoint, main.endpoint)
-            held_until = monotonic() if self.queue.waits.get(ticket) == "turn" else 0.0
-            lease = Lease(prefill, main, to_prefill, to_decode, self._now, held_until)
+            lease = Lease(prefill, main, to_prefill, to_decode, self.queue.waits.get(ticket) == "turn")
         if demand.split:
-            demand.use_weights(self._weights_of(main.standing))
+            demand.use_weights(self._weights_of(main.standing), lease)
         self.queue.remove(ticket)
         self.leases[lease] = ticket
         ticket.on_granted(lease)
+
+    def _follow_weights(self, demand: Demand) -> None:
+        """A trainer may update the workers under a sample that runs. As on one server, its siblings follow it."""
+        for lease in demand.running:
+            standing = self._fleet.standing(lease.main.worker)
+            if lease.main.worker.process is lease.main.process and not standing.is_fenced:
+                demand.follow_weights(self._weights_of(standing))
+                return
+
+    def has_waiting_samples(self) -> bool:
+        """Whether a request that has begun has more samples to come, which need the present weights."""
+        return any(each.demand.weights is not None and wait != "hold" for each, wait in self.queue.waits.items())
 
     def _with_weights(self, lineup: Lineup, weights: object) -> Lineup:
         return lineup.only(weights, lambda standing: self._weights_of(standing) == weights)
@@ -254,6 +273,7 @@ class Dispatcher:
         if ticket.retries is not None and served:
             ticket.retries.conclude([claim.worker for claim in lease.claims])
         if ticket.demand.split:
+            self._follow_weights(ticket.demand)
             ticket.demand.keep_weights()
 
     def release(self, lease: Lease, served: bool) -> None:
@@ -264,8 +284,7 @@ class Dispatcher:
         if self._direct_aborts is not None:
             self._direct_aborts.released(lease, served)
         if demand.split:
-            if not (served and demand.has_output):
-                demand.give_up_weights()
+            demand.end_sample(lease, keeps_weights=served and demand.has_output)
             if self.queue.waits:  # Another sample may wait to learn which weights it needs.
                 self._wake_soon()
 
@@ -292,14 +311,14 @@ class Dispatcher:
             demand.note_loss(culprit.worker, culprit.process)
             if len(demand.lost_on) >= _MAX_DEATHS and failure.kind in (LOST, STALE):
                 culprit.worker.recheck()
-        return ticket.history(self._fleet).note(failure, culprit.worker, partner.worker if partner else None)
+        return ticket.history(self._fleet).note(failure, culprit, partner)
 
     def contests(self, ticket: Ticket, claim: Claim) -> bool:
         """Whether a refusal should be put to another worker, because this one has served nothing lately."""
         demand = ticket.demand
         if demand.named is not None or demand.info.needs.affinity or not self._args.retries_enabled:
             return False
-        if claim.worker.record.setbacks + 1 < SHAKY or (ticket.retries is not None and ticket.retries.contested):
+        if claim.worker.legs.setbacks + 1 < SHAKY or (ticket.retries is not None and ticket.retries.contested):
             return False
         return bool(self._usable(self._fleet.lineup, demand).peers(claim.worker))
 
@@ -343,7 +362,7 @@ class Dispatcher:
             gate = self._fleet.gate
             self.evict_from_fenced([each for each in self._fleet.running if not gate.has_paused(each.suspended)])
         held, queued = self.queue.lines["hold"], self.queue.lines["queue"]
-        if not self._fleet.gate.reasons:
+        if not self._fleet.gate.reasons or self._fleet.gate.is_only_draining:
             if self._open_lineup is None and self.turns is not None and self.turns.prompts:
                 self._prefill.offer(self._fleet.lineup.prefill)
                 self.turns.wake()
@@ -388,13 +407,17 @@ class Dispatcher:
             self._deny(ticket, Failure(EXPIRED, 503, f"The request was held for --hold-timeout-secs{why}"))
 
     def sweep(self, now: float) -> None:
-        self._now = now
-        self._silence.sweep(now)
+        self._rescue.sweep(now)
         self._backlog.sweep(now)
         if self.turns is not None and self._direct_aborts is not None:
             self._direct_aborts.sweep(now)
+            self._dry_workers.sweep(now)
             self.turns.scheduler.sweep()
             self.turns.wake()
+
+    async def close(self) -> None:
+        await self.labels.close()
+        await self._dry_workers.close()
 
     def backlog_secs(self) -> dict[Role, float]:
         return self._backlog.secs(monotonic())

@@ -16,7 +16,7 @@ Blame = Literal[
     "always",
     "unless repeated",  # An error that follows the request to other workers is the request's own.
     "if accepted",  # The worker is at fault only if another one then serves the request.
-    "if common",  # Of the two workers, the one that such failures have in common is at fault.
+    "both",  # It counts against both workers of the pair, and their other partners show which is at fault.
 ]
 
 
@@ -36,8 +36,8 @@ CANCELLED  = Kind("aborted",    False, "never",           "aborted")        # /a
 LATE_ABORT = Kind("late_abort", True,  "never",           "aborted")        # An abort for an earlier request hit it.
 STALE      = Kind("stale",      True,  "never",           "worker_failed")  # A pooled connection was closed.
 UNREACHED  = Kind("unreached",  True,  "always",          "worker_failed")  # No connection was made, so nothing went.
-HANDSHAKE  = Kind("handshake",  True,  "if common",       "worker_failed")  # Decode could not reach prefill.
-TRANSFER   = Kind("transfer",   True,  "if common",       "worker_failed")  # The KV cache did not reach decode.
+HANDSHAKE  = Kind("handshake",  True,  "both",            "worker_failed")  # Decode could not reach prefill.
+TRANSFER   = Kind("transfer",   True,  "both",            "worker_failed")  # The KV cache did not reach decode.
 NO_RANK    = Kind("no_rank",    True,  "setback",         "worker_failed")  # The rank that should serve it is gone.
 ERROR      = Kind("error",      True,  "unless repeated", "worker_failed")  # The worker gave any other 5xx.
 LOST       = Kind("lost",       True,  "always",          "worker_failed")  # It gave no whole answer.

@@ -1,13 +1,27 @@
 """The right of one attempt to use its workers."""
 
+from time import monotonic
+from typing import Final
+
 from ..fleet.breaker import HALF_OPEN
 from ..fleet.lineup import Candidate
+from ..fleet.outliers import Outliers
 from ..fleet.worker import Worker
 from ..http.upstream import Transfer
 from ..policies import Prompt, Role
 from ..protocol.counts import counts_in
 from .chooser import Chooser
 from .signal import Signal
+
+_now: Final = monotonic  # Compiled code calls this without looking it up in its module.
+
+
+class Books:
+    """Those who hear of the end of each claim."""
+
+    def __init__(self, outliers: Outliers, released: Signal) -> None:
+        self.outliers = outliers
+        self.released = released
 
 
 class Claim:
@@ -16,19 +30,21 @@ class Claim:
     If a policy chose the worker, the policy hears `prefilled` and then `finished`, each once.
     """
 
-    def __init__(self, candidate: Candidate, chooser: Chooser | None, prompt: Prompt, released: Signal) -> None:
+    def __init__(self, candidate: Candidate, chooser: Chooser | None, prompt: Prompt, books: Books) -> None:
         self.endpoint = endpoint = candidate.endpoint
         self.worker = worker = endpoint.worker
         self.role = worker.role
         self.process = worker.process
         self.standing = candidate.standing
+        self.sent_at = _now()
         self.active = True
         self.has_output = False
         self._chooser = chooser
-        self._prompt = prompt
+        self.prompt = prompt
         self._queued = True
         self._on_trial = worker.breaker.state == HALF_OPEN
-        self._released = released
+        self._books = books
+        self._decode: Worker | None = None  # A claim on a prefill worker has this partner.
         endpoint.count(1)
         if self._on_trial:
             worker.breaker.count_trial(1)
@@ -58,15 +74,15 @@ class Claim:
 
     def read_counts(self, answer: bytes) -> None:
         """Prefill has given this good answer."""
-        tokens, cached_tokens = counts_in(answer) if self._prompt.items == 1 else (0, 0)  # A batch has many counts.
-        self._prompt.note_reply(tokens, cached_tokens)
+        tokens, cached_tokens = counts_in(answer) if self.prompt.items == 1 else (0, 0)  # A batch has many counts.
+        self.prompt.note_reply(tokens, cached_tokens)
 
     def begin_stream(self) -> None:
         """The prompt is no longer needed, and a plain worker has shown that its prefill is over."""
-        self._prompt.release_content()
+        self.prompt.release_content()
         if self._chooser is not None and self.role == "regular":
             self._queued = False
-            self._chooser.prefilled(self.endpoint.target, self._prompt)
+            self._chooser.prefilled(self.endpoint.target, self.prompt)
 
     def release(self, served: bool) -> None:
         if not self.active:
@@ -75,16 +91,27 @@ class Claim:
         chooser, target = self._chooser, self.endpoint.target
         self.endpoint.count(-1)
         if served:
-            self.worker.served(last_resort=bool(self.standing.reasons))
+            self._note_served()
         elif not self.has_output:
             self.worker.dropped()
         if self._on_trial:
             self.worker.breaker.count_trial(-1)
         if chooser is not None:
             if self._queued:
-                chooser.prefilled(target, self._prompt)
-            chooser.finished(target, self._prompt)
-        self._released.fire()
+                chooser.prefilled(target, self.prompt)
+            chooser.finished(target, self.prompt)
+        self._books.released.fire()
+
+    def pair_with(self, decode: Worker) -> None:
+        self._decode = decode
+
+    def _note_served(self) -> None:
+        outliers, worker, now = self._books.outliers, self.worker, _now()
+        outliers.served(worker, self._on_trial or bool(self.standing.reasons), self.sent_at, now)
+        if self._decode is not None:
+            outliers.transferred(worker, self._decode, self.sent_at, now)
+        if outliers.awaits_witnesses:
+            outliers.served_prompt(worker, self.prompt.likeness(), now)
 
 
 class Lease:
@@ -94,20 +121,16 @@ class Lease:
     """
 
     def __init__(
-        self,
-        prefill: Claim | None,
-        main: Claim,
-        prefill_edits: bytes,
-        main_edits: bytes,
-        since: float,
-        held_until: float,
+        self, prefill: Claim | None, main: Claim, prefill_edits: bytes, main_edits: bytes, was_held: bool
     ) -> None:
+        if prefill is not None:
+            prefill.pair_with(main.worker)
         self.prefill = prefill
         self.main = main
         self.prefill_edits = prefill_edits
         self.main_edits = main_edits
-        self.since = since
-        self.held_until = held_until  # Its ticket waited for its turn until this time, or else this is 0.
+        self.since = main.sent_at
+        self.was_held = was_held  # Its ticket waited for its turn.
 
     @property
     def label(self) -> bytes | None:

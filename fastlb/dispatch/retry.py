@@ -4,11 +4,12 @@ import random
 from collections import Counter
 from time import monotonic
 
-from ..fleet.breaker import HALF_OPEN, SHAKY
+from ..fleet.breaker import HALF_OPEN
 from ..fleet.lineup import Lineup, Targets
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
-from .failures import DUPLICATE, ERROR, LATE_ABORT, REFUSED, STALE, UNREACHED, Failure, Kind
+from .failures import DUPLICATE, ERROR, LATE_ABORT, REFUSED, STALE, UNREACHED, Failure, Kind, is_timeout
+from .lease import Claim
 
 # The router brought these failures on itself, so they use up no try. Each has the wait that follows it.
 _FREE_WAITS = {STALE: 0.0, LATE_ABORT: 0.0, DUPLICATE: 0.25}
@@ -21,69 +22,64 @@ _CULPRIT_STRIKES, _SETBACK_STRIKES, _PARTNER_STRIKES = 3, 2, 1
 
 
 class Retries:
-    """Decides whether and when a ticket is tried again, which workers it avoids, and who is blamed.
+    """Decides whether and when a ticket is tried again, and which workers it avoids.
 
-    Blame that depends on how the request fares elsewhere is kept back until `conclude`.
+    It tells the judge of each failure. One whose meaning depends on how the request fares elsewhere is kept back until
+    `conclude`.
     """
 
     def __init__(self, fleet: Fleet) -> None:
         self.fresh = False  # Workers close their idle connections all at once, so a retry takes no second one.
         self.contested = False  # A refusal has been put to another worker, which happens once.
         self.exhausted = False  # The last failure would have been retried, had a try been left.
-        self._fleet, self._args = fleet, fleet.args
+        self.moved_from: Worker | None = None  # This worker was silent on the request.
+        self._outliers, self._args = fleet.outliers, fleet.args
         self._tries = 0
         self._last_failure = monotonic()
         self._strikes: Counter[Worker] = Counter()
-        self._suspects: dict[Worker, Kind] = {}
-        self._unmet: list[tuple[Worker, Worker]] = []  # These pairs failed their handshakes.
+        self._suspects: dict[Worker, tuple[Claim, Kind, float]] = {}
 
-    def note(self, failure: Failure, culprit: Worker, partner: Worker | None) -> bool:
-        """Returns whether the culprit is new to this ticket."""
-        kind = failure.kind
+    def note(self, failure: Failure, claim: Claim, partner: Claim | None) -> bool:
+        """`claim` is that of the leg that failed. Returns whether its worker is new to this ticket."""
+        kind, worker, outliers, now = failure.kind, claim.worker, self._outliers, monotonic()
         if kind in _FREE_WAITS:
             return False
-        if kind.blame == "if common" and partner is not None:
-            culprit, partner = self._note_handshake(prefill=partner, decode=culprit)
-        is_new = culprit not in self._strikes
-        self._strikes[culprit] += _CULPRIT_STRIKES
+        is_new = worker not in self._strikes
+        if kind.blame == "both" and partner is not None:
+            self._note_transfer(failure, claim, partner)
+            return is_new
+        self._strikes[worker] += _CULPRIT_STRIKES
         if partner is not None and kind is ERROR:
-            self._strikes[partner] += _PARTNER_STRIKES
+            self._strikes[partner.worker] += _PARTNER_STRIKES
         if kind.blame != "never":
-            culprit.record.set_back()
-        if kind.blame == "always" or (kind.blame == "unless repeated" and culprit.breaker.state == HALF_OPEN):
-            self._blame(culprit)
+            outliers.set_back(worker)
+        if kind.blame == "always" or (kind.blame == "unless repeated" and worker.breaker.state == HALF_OPEN):
+            outliers.failed(worker, None, claim.sent_at, now, now)
         elif kind.blame in ("unless repeated", "if accepted"):
-            self._suspects[culprit] = kind
+            self._suspects[worker] = claim, kind, now
             self.contested = self.contested or kind.blame == "if accepted"
         if kind is REFUSED and self.contested:  # Two workers agree, so the request is at fault.
-            for worker in self._strikes:
-                worker.record.excuse()
+            for each in self._strikes:
+                outliers.excuse(each)
         if kind is UNREACHED:
-            culprit.wanted.set()
+            worker.wanted.set()
         return is_new
 
-    def _note_handshake(self, prefill: Worker, decode: Worker) -> tuple[Worker, Worker]:
-        prefill.record.fail_handshake()
-        decode.record.fail_handshake()
-        self._unmet.append((prefill, decode))
-        if prefill.record.failed_handshakes != decode.record.failed_handshakes:
-            return self._judge_handshakes(prefill, decode)
-        # Nothing tells them apart yet, so the retry changes one of them and keeps the other.
-        changed, kept = (prefill, decode) if self._fleet.lineup.peers(prefill) else (decode, prefill)
-        self._strikes[kept] -= _PARTNER_STRIKES
-        return changed, kept
+    def _note_transfer(self, failure: Failure, claim: Claim, partner: Claim) -> None:
+        """The retry leaves the side that has missed more transfers, or both if nothing tells them apart."""
+        if is_timeout(failure) and partner.worker.waiting:  # The partner is only full.
+            self._strikes[partner.worker] += _CULPRIT_STRIKES
+            return
+        prefill, decode = (claim, partner) if claim.role == "prefill" else (partner, claim)
+        self._outliers.missed_transfer(prefill.worker, decode.worker, monotonic())
+        most = max(len(each.worker.legs.unmet) for each in (prefill, decode))
+        for each in (prefill, decode):
+            if len(each.worker.legs.unmet) == most:
+                self._strikes[each.worker] += _CULPRIT_STRIKES
+                self._suspects[each.worker] = each, failure.kind, monotonic()
 
-    def _judge_handshakes(self, prefill: Worker, decode: Worker) -> tuple[Worker, Worker]:
-        """Returns the likelier culprit and its partner. The innocent side meets other partners, which clears its count.
-
-        Each of these failures has cost a request 15 s, so a few are enough to take the culprit out.
-        """
-        culprit, partner = sorted((prefill, decode), key=lambda worker: -worker.record.failed_handshakes)
-        count = culprit.record.failed_handshakes
-        is_common = count > partner.record.failed_handshakes and count >= min(self._args.cb_failure_threshold, SHAKY)
-        if is_common and any(not peer.record.failed_handshakes for peer in self._fleet.lineup.peers(culprit)):
-            culprit.eject(f"it failed {count} handshakes in a row with its partners")
-        return culprit, partner
+    def note_move(self, worker: Worker) -> None:
+        self.moved_from = worker
 
     def next_wait(self, kind: Kind, culprit_is_new: bool) -> float | None:
         """The seconds until the next attempt, or None if there is none."""
@@ -107,20 +103,16 @@ class Retries:
 
     def candidates(self, targets: Targets, lineup: Lineup) -> Targets:
         workers = [lineup.candidates[target].endpoint.worker for target in targets]
-        strikes = [self._strikes[each] + _SETBACK_STRIKES * bool(each.record.setbacks) for each in workers]
+        troubled = {each for each in workers if each.legs.setbacks or each.legs.cannot_transfer}
+        strikes = [self._strikes[each] + _SETBACK_STRIKES * (each in troubled) for each in workers]
         fewest = min(strikes)
         return tuple(target for target, count in zip(targets, strikes, strict=True) if count == fewest)
 
     def conclude(self, served_by: list[Worker]) -> None:
-        """Blame the suspects if the request was served after all, or if it had its error on one worker alone."""
-        suspects, self._suspects, unmet, self._unmet = self._suspects, {}, self._unmet, []
-        for worker, kind in suspects.items():
-            if served_by or (len(suspects) == 1 and kind.blame == "unless repeated"):
-                self._blame(worker)
-        for worker in served_by if unmet else ():
-            worker.record.meet()
-        for prefill, decode in unmet:
-            self._judge_handshakes(prefill, decode)
-
-    def _blame(self, worker: Worker) -> None:
-        worker.blame(self._fleet.lineup.peers(worker))
+        """Blame the suspects if others have served the request, or if it had its error on one worker alone."""
+        suspects, self._suspects = self._suspects, {}
+        for worker, (claim, kind, at) in suspects.items():
+            if served_by and worker not in served_by:
+                self._outliers.failed(worker, None, claim.sent_at, at, monotonic())
+            elif len(suspects) == 1 and kind.blame == "unless repeated":
+                self._outliers.failed(worker, claim.prompt.likeness(), claim.sent_at, at, monotonic())

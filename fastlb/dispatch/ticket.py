@@ -1,5 +1,6 @@
 """What a request asks of the dispatcher."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from ..fleet.ledger import Process
@@ -43,6 +44,12 @@ class Demand:
         self._body = body
         self._routing_key = routing_key
         self._users = 0
+        self._running: dict[Lease, None] | None = None  # Most requests have one sample, and so never need this.
+
+    @property
+    def running(self) -> Iterable[Lease]:
+        """The leases that the samples of a split request have now."""
+        return self._running or ()
 
     def prompt(self) -> Prompt:
         info = self.info
@@ -51,12 +58,19 @@ class Demand:
             content, info.scope, info.token_ids, key, info.size, info.attachments, info.recomputes, info.priority
         )
 
-    def use_weights(self, weights: object) -> None:
+    def use_weights(self, weights: object, lease: Lease) -> None:
         self.weights = weights
+        self._running = self._running or {}
+        self._running[lease] = None
         self._users += 1
 
-    def give_up_weights(self) -> None:
-        self._users -= 1
+    def follow_weights(self, weights: object) -> None:
+        self.weights = weights
+
+    def end_sample(self, lease: Lease, keeps_weights: bool) -> None:
+        if self._running is not None:
+            del self._running[lease]
+        self._users -= not keeps_weights
         if not self._users:
             self.weights = None
 

@@ -68,6 +68,8 @@ class Gate:
         """Mark a wait of the router's own, which has its own deadline. It does not use up the held requests' time."""
         self._steps += 1
         self.draining += draining
+        if draining:
+            self._changed()
         try:
             yield
         finally:
@@ -84,6 +86,11 @@ class Gate:
     def idle(self) -> bool:
         """Whether workers have a reason not to answer probes."""
         return bool(self.reasons) and not self.draining
+
+    @property
+    def is_only_draining(self) -> bool:
+        """Whether the workers still generate, so that a request that has begun may send its other samples."""
+        return bool(self.draining) and not lasting(self.suspended)
 
     @property
     def why(self) -> str:

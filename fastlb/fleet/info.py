@@ -121,9 +121,16 @@ def _traits_of(settings: dict[str, Any]) -> Traits:
         chunk=chunk if chunk > 0 else int(settings.get("max_prefill_tokens") or Traits().chunk),
         caches=not settings.get("disable_radix_cache"),
         shortest_first=settings.get("schedule_policy") in ("shortest-prefill-first", "uniboost"),
+        in_lockstep=_is_in_lockstep(settings),
         priority_sign=sign if settings.get("enable_priority_scheduling") else 0,
         default_priority=settings.get("default_priority_value"),
     )
+
+
+def _is_in_lockstep(settings: dict[str, Any]) -> bool:
+    """Before `attn_dp_size`, DP attention was a switch on `dp_size`."""
+    ranks = settings.get("dp_size") if settings.get("enable_dp_attention") else 1
+    return any(int(size or 1) > 1 for size in (ranks, settings.get("attn_dp_size"), settings.get("pp_size")))
 
 
 def _adapter_name(entry: object) -> str:

@@ -7,7 +7,6 @@ from typing import Final
 from ..args import RouterArgs
 from ..policies import ROLE_NAMES, Role, Target
 from ..protocol.faults import spelled_label
-from .breaker import SHAKY
 from .cohorts import Cohort, form_cohorts, mismatch, other_role
 from .ledger import Label, Ledger
 from .state import LASTING, PASSING, Reason, Reasons, first_why
@@ -84,7 +83,7 @@ class Lineup:
     def __init__(self, standings: list[Standing], disaggregated: bool, known: dict[Targets, Targets]) -> None:
         self.standings = {standing.worker: standing for standing in standings}
         self.candidates: dict[Target, Candidate] = {}
-        self.shaky = [each.worker for each in standings if each.worker.record.setbacks >= SHAKY]
+        self.shaky = [each.worker for each in standings if each.worker.legs.is_shaky]
         self.needs_auth = [each.worker for each in standings if each.worker.needs_auth]
         self.adapters = frozenset([name for each in standings for name in each.worker.adapters])
         self.top_logprob_limits = {each.worker.info.max_top_logprobs for each in standings}

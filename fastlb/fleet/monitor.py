@@ -7,9 +7,10 @@ from contextlib import suppress
 from time import monotonic
 
 from ..args import RouterArgs
+from ..http.deadline import deadline
 from ..http.upstream import is_our_limit
 from ..policies import ROLE_NAMES
-from .health import HealthCheck
+from .probes import Probes
 from .reader import Reader, UnfitError
 from .restarts import Restarts
 from .sentinel import SentinelConnection
@@ -20,6 +21,7 @@ log = logging.getLogger("fastlb.fleet")
 
 POLL_SECS = 2.5  # This is short enough for the polls to share one connection.
 DEAD_SECS = 60.0  # An HTTP side that has been silent for this long is proof that the worker's requests are lost.
+_LONGEST_LOOK_SECS = 15.0  # If a poll took longer than this, the router itself was stopped for the rest.
 _EAGER_POLL_SECS = 0.5
 _SHORTEST_SECS = 0.05
 _WAIT_GROWTH = 1.25
@@ -37,27 +39,28 @@ class Monitor:
         worker: Worker,
         args: RouterArgs,
         reader: Reader,
-        health: HealthCheck,
+        probes: Probes,
         restarts: Restarts,
         is_awaited: Callable[[], bool],
     ) -> None:
         self.reader = reader
         self.looked = asyncio.Event()  # This is set once the first reading has ended, in whatever way.
-        self._worker, self._args, self._health, self._restarts = worker, args, health, restarts
+        self._worker, self._args, self._probes, self._restarts = worker, args, probes, restarts
         self._is_awaited = is_awaited
         self._turn = asyncio.Lock()
         self._sentinel: SentinelConnection | None = None
         self._was_down = False
-        self._answered_at = monotonic()
+        self._unanswered_secs = 0.0
+        self._looked_at = monotonic()
         self._stopped = False
-        self._task = asyncio.gather(self._watch(), health.run())
+        self._task = asyncio.gather(self._watch(), probes.run())
 
     def stop(self) -> "asyncio.Future[tuple[None, None]]":
         self._stopped = True
         self.looked.set()
         self._task.cancel()
         self._task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._health.stop()
+        self._probes.stop()
         self._drop_sentinel()
         return self._task
 
@@ -90,7 +93,7 @@ class Monitor:
                 in_doubt = afresh or not worker.is_up or Reason.RECHECKING in worker.reasons or self._sentinel is None
                 if in_doubt or not await self._poll():
                     await self._read()
-                self._answered_at = monotonic()
+                self._unanswered_secs = 0.0
                 self._restarts.note_alive(worker)
                 worker.mark(Reason.UNRESPONSIVE, None)
                 with suppress(OSError):
@@ -103,6 +106,7 @@ class Monitor:
                 self._judge(error, heard=(worker.pool.outputs, self.reader.answers) != signs_of_life)
                 worker.mark(Reason.RECHECKING, None)
             finally:
+                self._looked_at = monotonic()
                 self.looked.set()
                 if self._stopped:
                     self._drop_sentinel()
@@ -111,7 +115,7 @@ class Monitor:
         """Returns False if the worker must be read. Raises TimeoutError."""
         try:
             if await self.reader.poll():
-                await self._health.check_readiness(is_new=False)
+                await self._probes.check_readiness(is_new=False)
                 return True
             self._worker.recheck()
         except TimeoutError:
@@ -129,7 +133,7 @@ class Monitor:
         key = worker.client_key
         is_new = await self.reader.read(self._was_down)
         self._was_down = False
-        await self._health.check_readiness(is_new or not worker.is_up)
+        await self._probes.check_readiness(is_new or not worker.is_up)
         if self._sentinel is None:
             raise ConnectionError("it closed a connection while it was being read")
         if not worker.is_up:
@@ -150,18 +154,19 @@ class Monitor:
         if self._was_down or not worker.is_up or Reason.RECHECKING in worker.reasons:
             worker.mark(Reason.DOWN, why)
         if heard:
-            self._answered_at = monotonic()
+            self._unanswered_secs = 0.0
             worker.mark(Reason.UNRESPONSIVE, None)
         elif isinstance(error, TimeoutError) and not self._args.disable_health_check:
             worker.mark(Reason.UNRESPONSIVE, "its HTTP side has stopped answering")
-            if monotonic() - self._answered_at > DEAD_SECS:
+            self._unanswered_secs += min(monotonic() - self._looked_at, _LONGEST_LOOK_SECS)
+            if self._unanswered_secs > DEAD_SECS:
                 worker.mark(Reason.DOWN, why)
                 worker.pool.fail_all(TimeoutError(f"it has answered nothing for {DEAD_SECS:g} s"))
 
     async def _open_sentinel(self) -> None:
         self._sentinel = sentinel = SentinelConnection(self._sentinel_lost)
         try:
-            async with asyncio.timeout(self._args.connect_timeout_secs):
+            async with deadline(self._args.connect_timeout_secs):
                 await self._worker.dialer.reconnect(lambda: sentinel)
         except (OSError, UnicodeError) as error:
             self._sentinel = None

@@ -13,6 +13,7 @@ from ..policies import ROLE_NAMES
 from .adapters import Adapters
 from .info import ServerInfo
 from .ledger import DEFAULT, Label, Ledger, Process, made_up_serial
+from .report import LOADS, Report
 from .restarts import Restarts
 from .state import Reason
 from .worker import Worker
@@ -21,7 +22,6 @@ log = logging.getLogger("fastlb.fleet")
 
 _READ_SECS = 10  # /server_info waits for the scheduler, which may be busy.
 _FIRST_SECS = 5  # Workers that a new router meets within this time count as equally old.
-_PROGRESS = ("decode_moments", "total_prefill_steps", "total_prefill_uncached_tokens")
 
 
 class UnfitError(ValueError):
@@ -50,7 +50,6 @@ class Reader:
         self._worker, self._args, self._ledger = worker, args, ledger
         self._adapters, self._restarts, self._epoch = adapters, restarts, epoch
         self._old_names = False  # Before 0.5.6, the routes were /get_server_info and /get_model_info.
-        self._progress: object = None
         self._outputs = 0
         self._last_relabel: tuple[Process, str] | None = None
 
@@ -100,6 +99,11 @@ class Reader:
         if info.has_lora:
             await self._list_adapters(is_new=False)
         return True
+
+    async def fetch_report(self) -> None:
+        """Ask for the loads alone, beside whatever else is being read."""
+        with suppress(OSError):
+            await self._read_loads()
 
     async def fetch_label(self) -> bool:
         """Bring the ledger up to date now, beside whatever else is being read. Returns whether the worker told it."""
@@ -152,18 +156,14 @@ class Reader:
 
     async def _read_loads(self) -> float | None:
         """Returns the start time of the process, if it tells. Counters that have moved count as output."""
-        fields = (await self._worker.ask(b"/v1/loads?include=core,disagg")).fields()
+        worker, pool = self._worker, self._worker.pool
+        fields = (await worker.ask(LOADS)).fields()
         self.answers += 1
-        ranks = [rank for rank in fields.get("loads") or () if isinstance(rank, dict)]
-        self._worker.note_waiting(sum(map(_waiting, ranks)))
-        progress = [
-            [rank.get(key) for key in (_PROGRESS if _PROGRESS[0] in rank else ["num_used_tokens"])] for rank in ranks
-        ]
-        pool = self._worker.pool
+        worker.note_report(report := Report.of(fields, worker.report, time.monotonic()))
         # Output since the last poll accounts for the counters, and the worker may have frozen after it.
-        if ranks and self._progress not in (None, progress) and self._worker.load and pool.outputs == self._outputs:
+        if report is not None and report.has_stepped and pool.outputs == self._outputs:
             pool.hear()
-        self._progress, self._outputs = progress if ranks else None, pool.outputs
+        self._outputs = pool.outputs
         started = fields.get("process_start_time")
         return float(started) if isinstance(started, int | float) else None
 
@@ -225,11 +225,3 @@ class Reader:
             role, listed = ROLE_NAMES[info.role], ROLE_NAMES[worker.role]
             raise UnfitError(f"it runs as a {role} worker, but was given as a {listed} worker")
         worker.take_role(info.role)
-
-
-def _waiting(rank: dict[str, Any]) -> int:
-    """A decode worker also counts the requests whose KV cache has yet to come, though those wait for prefill."""
-    with suppress(AttributeError, TypeError, ValueError):
-        in_transfer = (rank.get("disaggregation") or {}).get("decode_transfer_queue_reqs") or 0
-        return max(int(rank.get("num_waiting_reqs") or 0) - int(in_transfer), 0)
-    return 0

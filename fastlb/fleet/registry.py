@@ -14,16 +14,17 @@ from ..policies import Role
 from .adapters import Adapters
 from .connect import Connector
 from .gate import Gate
-from .health import HealthCheck
 from .homes import Home, Homes, key_of
 from .ledger import Ledger
 from .lineup import Lineup, Standing, line_up
 from .monitor import Monitor
+from .outliers import Outliers
+from .probes import Probes
 from .reader import Reader, UnfitError
 from .records import Added, Condition, Cordoned, Pause, Records, Removed, StaleAdapters
 from .restarts import Restarts
 from .search import Search
-from .state import PASSING, Reason
+from .state import FAILS_PROBES, PASSING, Reason
 from .worker import Endpoint, Worker
 
 log = logging.getLogger("fastlb.fleet")
@@ -61,6 +62,7 @@ class Fleet:
         self.records = Records()
         self.adapters = Adapters(self.records, args)
         self.homes = Homes()
+        self.outliers = Outliers(args, lambda: self.lineup, self.changed)
         self.health_checks: Counter[tuple[Role, bool]] = Counter()  # This counts the verdicts of probes, by role.
         self.revision = 0  # This grows with every change.
         self._restarts = Restarts()
@@ -139,12 +141,12 @@ class Fleet:
         reader = Reader(
             worker, self.args, self.ledger, self.adapters, self._restarts, self._started, self._fetch_some_labels
         )
-        health = HealthCheck(worker, self.args, self.gate, self.health_checks)
+        probes = Probes(worker, self.args, self.gate, self.health_checks)
 
         def is_awaited() -> bool:
             return not PASSING.isdisjoint(self.standing(worker).reasons) or Reason.NOT_READY in worker.reasons
 
-        monitor = self._monitors[worker] = Monitor(worker, self.args, reader, health, self._restarts, is_awaited)
+        monitor = self._monitors[worker] = Monitor(worker, self.args, reader, probes, self._restarts, is_awaited)
         self.changed()
         return monitor
 
@@ -209,7 +211,7 @@ class Fleet:
             self.ledger.leave(worker.url)
             worker.lose_cache()
             self.changed()
-            if Reason.UNRESPONSIVE in worker.reasons or Reason.UNHEALTHY in worker.reasons:
+            if not FAILS_PROBES.isdisjoint(worker.reasons):
                 worker.close("the worker was removed")  # Nothing watches it any more, and it may never finish.
             log.info("Removed %s", worker.url)
 
@@ -262,6 +264,10 @@ class Fleet:
         with suppress(OSError):
             return worker in self._monitors and await self._monitors[worker].reader.fetch_label()
         return False
+
+    async def fetch_report(self, worker: Worker) -> None:
+        if monitor := self._monitors.get(worker):
+            await monitor.reader.fetch_report()
 
     async def _fetch_some_labels(self) -> None:
         """A trainer updates all workers together, so a few are enough to show that it has."""
@@ -319,7 +325,8 @@ class Fleet:
 
     # Time
 
-    def sweep(self, now: float) -> None:
+    def sweep(self, now: float, was_absent: bool) -> None:
+        self.outliers.sweep(self.workers.values(), was_absent or self.gate.idle, now)
         for worker in (*self.workers.values(), *self.leaving):
             worker.sweep(now)
         for worker in [each for each in self.leaving if not (each.load or each.control.connections)]:

@@ -27,8 +27,9 @@ class Reason(Enum):
     UNPAIRED = auto()  # No worker of the other role has its weights, or all that do have closer partners.
 
     UNRESPONSIVE = auto()  # Its HTTP side has stopped answering.
-    UNHEALTHY = auto()  # It fails its health checks.
-    SILENT = auto()  # It has work and produces nothing, while its peers do.
+    HUNG = auto()  # It fails its health checks, and said that it was ready when that began.
+    UNHEALTHY = auto()  # It fails its health checks, and cannot say whether it is paused.
+    SILENT = auto()  # It owes several requests and produces nothing, while its peers do.
     FAILING = auto()  # Its circuit breaker is open, because it fails where its peers do not.
 
 
@@ -45,6 +46,7 @@ LASTING = _between(Reason.CORDONED, Reason.POD_UNREADY)
 PASSING = _between(Reason.BEHIND, Reason.UNPAIRED)
 # The worker is ejected on suspicion. A request that finds no other worker still tries it.
 SUSPECTED = _between(Reason.UNRESPONSIVE, Reason.FAILING)
+FAILS_PROBES = _between(Reason.UNRESPONSIVE, Reason.UNHEALTHY)
 # Only an admin's call through a router puts the worker back, so a router must not wait for it before it listens.
 NEEDS_ADMIN = frozenset((Reason.CORDONED, Reason.FENCED, Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL))
 

@@ -18,12 +18,14 @@ from ..http.fetch import JSON, Reply, bearer, fetch
 from ..http.upstream import Message, Pool
 from ..policies import Role, Target
 from ..protocol.routes import Access
-from .breaker import CLOSED, HALF_OPEN, OPEN, Breaker, Record
+from .breaker import Breaker
 from .connect import Dialer, ip_of, is_loopback
+from .evidence import Legs, Silence
 from .gate import MEMORY_TAGS, awaited_calls, lasting
 from .info import ServerInfo
 from .ledger import Process, Serial, is_made_up
 from .records import Condition
+from .report import Report
 from .state import Reason, Reasons
 
 log = logging.getLogger("fastlb.fleet")
@@ -32,6 +34,10 @@ ASK_SECS = 5.0  # A route that does not touch the scheduler answers within this 
 # A call to a path that starts so can make an engine abort requests, which it tells of within _ECHO_SECS of its answer.
 _ABORTING: Final = (b"/abort_request", b"/pause_generation", b"/update_weight", b"/release_memory_occupation")
 _ECHO_SECS: Final = 3.0
+_OF_ONE_PROCESS: Final = (
+    *(Reason.HUNG, Reason.UNHEALTHY, Reason.RESTARTED),
+    *(Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL, Reason.SUSPENDED),
+)
 _UNLOGGED: Final = (Reason.RECHECKING, Reason.SWITCHING)
 
 
@@ -85,7 +91,7 @@ class Worker:
         self.listed_role = role  # A role switch leaves this as it is.
         self.reasons: Reasons = {Reason.DOWN: "it has not answered yet"}
         self.load = 0
-        self.waiting = 0  # At its last poll, this many requests waited for the engine itself.
+        self.report: Report | None = None  # Its last /v1/loads said this.
 
         self.dialer = dialer
         pool = partial(Pool, dialer.connect, connect_secs=args.connect_timeout_secs, path=address.path)
@@ -99,6 +105,7 @@ class Worker:
         self.needs_auth = False  # The worker wants a key that only clients have.
         self.client_key = b""  # A client's key is borrowed for reading the worker, and for nothing else.
         self.wanted = asyncio.Event()  # Its monitor polls it as soon as this is set.
+        self.needs_probe = asyncio.Event()  # It is probed as soon as this is set.
 
         self.process: Process | None = None
         self.info = ServerInfo()
@@ -107,9 +114,8 @@ class Worker:
         self.loaded: dict[str, bytes] = {}  # The router has loaded these adapters, each with this body.
         self.suspended: set[str] = set()
         self.released: set[str] = set()  # This process has released these memory tags together with the fleet.
-        self.record = Record(args, owner.changed)
+        self.legs, self.silence = Legs(args.cb_failure_threshold), Silence()
         self.breaker = Breaker(args, self.mark)
-        self.heard_at = 0.0
         self.dropped_at: float | None = None  # A leg to it last ended with no output at this time.
 
         self.endpoints: list[Endpoint] = []
@@ -120,7 +126,6 @@ class Worker:
         self.has_predecessor = False  # Another prefill process has served from its bootstrap address.
         self.given_host: str | None = None
         self.given_port: int | None = None
-        self._outputs = 0
         self._aborting_calls = 0
         self._told_to_abort_at = -inf
         self._args = args
@@ -157,9 +162,9 @@ class Worker:
         is_first = self.process is None
         self.process, self.loaded, self.suspended, self.released = process, {}, set(), set()
         self.lose_cache()
-        self.record = Record(self._args, self._owner.changed)
-        self.breaker.close()
-        for reason in (Reason.UNHEALTHY, Reason.ROLE_UNKNOWN, Reason.REFUSED_CALL, Reason.SUSPENDED, Reason.RESTARTED):
+        self.legs, self.silence = Legs(self._args.cb_failure_threshold), Silence()
+        self.breaker.close(monotonic())
+        for reason in _OF_ONE_PROCESS:
             self.mark(reason, None)
         self._owner.begun(self, is_first)
 
@@ -220,40 +225,21 @@ class Worker:
     def count(self, step: int) -> None:
         self.load += step
 
-    def note_waiting(self, requests: int) -> None:
-        self.waiting = requests
+    def note_report(self, report: Report | None) -> None:
+        self.report = report
+
+    @property
+    def waiting(self) -> int:
+        """At its last poll, this many requests waited for its own compute or memory."""
+        return 0 if self.report is None else self.report.waiting
 
     def dropped(self) -> None:
         self.dropped_at = monotonic()
-
-    def served(self, last_resort: bool) -> None:
-        self.record.serve()
-        if self.breaker.state != CLOSED:
-            self.breaker.succeeded(last_resort)
-
-    def blame(self, peers: "list[Worker]") -> None:
-        """Count a failure. `peers` are the other workers of its role that are in service."""
-        if self.breaker.state == OPEN:
-            return
-        self.record.fail()
-        if self.breaker.state == HALF_OPEN:
-            self.eject("it failed again on trial")
-        elif why := self.record.verdict([peer.record for peer in peers]):
-            self.eject(why)
-
-    def eject(self, why: str) -> None:
-        if not (self._args.disable_circuit_breaker or self.breaker.state == OPEN):
-            self.record.forget_failures()
-            self.breaker.open(Reason.FAILING, f"its circuit breaker is open: {why}")
 
     def sweep(self, now: float) -> None:
         self.pool.sweep(now)
         self.probes.sweep(now)
         self.control.sweep(now)
-        if self.pool.outputs != self._outputs:
-            self._outputs, self.heard_at = self.pool.outputs, now
-            if self.breaker.reason is Reason.SILENT:
-                self.breaker.close()
 
     # What it says
 
@@ -386,6 +372,5 @@ class Worker:
         return self._aborting_calls > 0 or now - self._told_to_abort_at < _ECHO_SECS
 
     def close(self, why: str) -> None:
-        self.breaker.close()
         for pool in (self.pool, self.probes, self.control):
             pool.close(ConnectionAbortedError(why))

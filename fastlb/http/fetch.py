@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from .deadline import deadline
 from .response import Response
 from .upstream import Message, Pool, Transfer
 
@@ -62,7 +63,7 @@ async def fetch(pool: Pool, message: Message, timeout: float) -> Reply:
     transfer = _Fetch(message)
     pool.send(transfer)
     try:
-        async with asyncio.timeout(timeout):
+        async with deadline(timeout):
             return await transfer.reply
     except TimeoutError:
         raise TimeoutError(f"no answer within {timeout:g} s") from None

@@ -13,6 +13,8 @@ _SMALL_CHUNKS: Final = 4
 MOST_CHUNKS: Final = 16  # Behind a deeper queue, a prompt could be evicted before its siblings run.
 _DOUBT: Final = 0.2  # This share of the unanswered work counts as backlog, whatever the clock says.
 
+_HANDSHAKE_SECS: Final = 0.2  # A request that nothing holds up has reached prefill's queue after this time.
+
 # These stand in while no speed is known.
 BLIND_SECS = 1.0
 _SLOWEST_SPEED: Final = 500.0
@@ -78,6 +80,9 @@ class Pace:
             self._pipe = (self._delivered - flight.delivered) * self._round_trip / latency
         self._delivered += min(work, chunk)  # A long prompt was not computed within another's round trip.
         self._sample_work += work
+        if latency > 0 and 0 < self.speed < work / latency:  # No worker is slower than one reply has shown.
+            self.speed = work / latency
+            self._samples = [max(each, self.speed) for each in self._samples]
         if self._sample_work >= _SAMPLE_CHUNKS * chunk and now > self._sample_from:
             self._take_sample(now)
         if self.speed:
@@ -91,6 +96,14 @@ class Pace:
         self._largest = min(self._largest, self._unconfirmed)
         if self.speed:
             self._clock = min(self._clock, now + self.unanswered / self.speed)
+
+    def run_dry(self, at: float, now: float) -> None:
+        if self._last_send < at - _HANDSHAKE_SECS:
+            self._confirmed, self._largest, self._clock = self._sent, 0, now
+
+    def has_passed(self, flight: Flight) -> bool:
+        """Whether the worker has computed a later request, or has run dry, since this one was sent."""
+        return flight.position <= self._confirmed
 
     def borrow(self, speed: float, now: float) -> None:
         """Take another worker's speed until this one's is measured. With none it would draw most of a burst."""
@@ -127,7 +140,7 @@ class Pace:
         if self.unanswered <= min(_SMALL_WORK * self.flying, _SMALL_CHUNKS * chunk) + 2 * self._pipe + allowance:
             return -inf
         if not self.speed:
-            return -inf if self.unanswered <= MOST_CHUNKS * chunk else self._last_send + BLIND_SECS
+            return -inf if self._unconfirmed <= MOST_CHUNKS * chunk else self._last_send + BLIND_SECS
         lag = max(self._behind(chunk) - allowance, 0.0)  # A worker that has slowed down is fed more slowly.
         return self._clock + (lag - allowance - _LEAD_CHUNKS * chunk) / self.speed
 

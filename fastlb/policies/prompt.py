@@ -1,5 +1,9 @@
 """What a policy sees of a request."""
 
+from typing import Final
+
+_SAMPLE: Final = 64
+
 
 class Prompt:
     """What a policy may know of one attempt at one request.
@@ -32,10 +36,21 @@ class Prompt:
         self.answered = False
         self.tokens = 0  # This stays 0 if the reply does not count the prompt's tokens.
         self.cached_tokens = 0
+        self._likeness: bytes | None = None
 
     def note_reply(self, tokens: int, cached_tokens: int) -> None:
         self.answered, self.tokens, self.cached_tokens = True, tokens, cached_tokens
 
+    def likeness(self) -> bytes:
+        """A sample from the first half of the content, so prompts that share most of it nearly always agree in this."""
+        if self._likeness is None:
+            content = self.content
+            end = len(content) if len(content) < 2 * _SAMPLE else 1 << len(content).bit_length() - 2
+            start = 0 if len(content) < 2 * _SAMPLE else end - _SAMPLE
+            self._likeness = content[start:end] if isinstance(content, bytes) else bytes(content[start:end])
+        return self._likeness
+
     def release_content(self) -> None:
         """The router calls this when a stream begins, so that a long stream does not keep its prompt in memory."""
+        self.likeness()
         self.content = b""

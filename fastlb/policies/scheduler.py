@@ -53,7 +53,7 @@ class Scheduler(Placer):
     def offer(self, targets: Sequence[Target], may_hold: bool = True) -> None:
         """These are all the prefill targets in service. One that must always be open would draw every held job."""
         self._everyone = targets
-        holds = may_hold and not any(target.traits.shortest_first or target.traits.pooled for target in targets)
+        holds = may_hold and all(_gains_from_order(target) for target in targets)
         if holds != self._holds:
             self._holds = holds
             self._all_changed(self._clock())
@@ -157,14 +157,24 @@ class Scheduler(Placer):
             self._unpark(job)
         super().end(job, answered, tokens, cached_tokens)
 
+    def ran_dry(self, target: Target, at: float) -> None:
+        """The worker itself says that it had nothing to compute at this time, so what it had then waits elsewhere."""
+        if (account := self.ranking.accounts.get(target)) is not None:
+            account.pace.run_dry(at, self._clock())
+            self._changed(account, self._clock())
+
     def sweep(self) -> None:
         """A sibling that is stalled, or whose worker is out, must not keep the others from other workers."""
         if self._parked:
             now = self._clock()
             self._offer(self._everyone, now)
-            for job in [job for job in self._parked if not job.account.place or now > self._overdue_at.get(job, inf)]:
+            for job in [job for job in self._parked if self._is_stalled(job, now)]:
                 self._writers.pop(job.number, None)
                 self._unpark(job)
+
+    def _is_stalled(self, job: Job, now: float) -> bool:
+        is_passed = job.state == SENT and job.account.pace.has_passed(job)
+        return is_passed or not job.account.place or now > self._overdue_at.get(job, inf)
 
     def backlog_secs(self) -> float | None:
         """The time that the workers need for all that is held or unanswered, once the speed of some is known."""
@@ -243,6 +253,11 @@ def _first(heap: list[Entry]) -> Entry | None:
     while heap and heap[0][3].state == ENDED:
         heappop(heap)
     return heap[0] if heap else None
+
+
+def _gains_from_order(target: Target) -> bool:
+    traits = target.traits
+    return not (traits.shortest_first or traits.pooled or traits.in_lockstep)
 
 
 def _urgency(target: Target, priority: int | None) -> int:

@@ -11,6 +11,7 @@ class Traits:
     caches: bool = True  # It keeps a prefix cache.
     pooled: bool = False  # Several ranks stand behind the target, and the engine chooses among them.
     shortest_first: bool = False  # It lets short prompts past a long one that has begun, which no router can.
+    in_lockstep: bool = False  # Its ranks or its pipeline's stages share each step, which is full only under a backlog.
     priority_sign: int = 0  # This is 1 if low values of `priority` go first, -1 if high ones do, and 0 if none counts.
     default_priority: int | None = None
 

@@ -51,7 +51,7 @@ def _only_the_sick_are_out(run):
 def _the_router_only_forwards(run):
     """Unless an engine has given a request up or is sick, the router neither ends it nor sends it again."""
     for record in run.records:
-        if record.aborts or record.ended_at is None or any(worker is run.sick for worker, _, _ in record.legs):
+        if record.aborts or record.ended_at is None or _met_the_sick(run, record):
             if any("not active" in message for message in record.aborts):
                 yield f"went to a rank that is gone: {record}"
             continue
@@ -60,6 +60,12 @@ def _the_router_only_forwards(run):
         legs = Counter(worker.role for worker, _, _ in record.legs)
         if max(legs.values(), default=0) > record.ask.samples:
             yield f"sent again: {record}"
+
+
+def _met_the_sick(run, record):
+    """A worker that has just died never sees its leg."""
+    died_at = run.sick.hit_at if run.sick and run.scenario.fault[1] == "dies" else None
+    return any(worker is run.sick or (died_at and abs(time - died_at) < 1) for worker, time, _ in record.legs)
 
 
 def _rollouts_end(run):
@@ -74,7 +80,8 @@ def _the_sick_are_found(run):
         return
     fault, since = run.scenario.fault[1], run.sick.hit_at
     if _undisturbed_seconds(run, since, run.out_at or run.recovered_at) > OUT_WITHIN[fault]:
-        yield f"the worker that {fault} was hit at {since - run.zero:.1f} s, and out at {(run.out_at or 0) - run.zero:.1f} s"
+        hit, out = since - run.zero, (run.out_at or run.recovered_at) - run.zero
+        yield f"the worker that {fault} first met a request at {hit:.1f} s, and was in service until {out:.1f} s"
     for record in run.records if fault == "hangs" else ():
         for worker, sent_at, ends in record.legs:
             has_output = record.ask.streams and any(time <= since for time in record.first_tokens.values())

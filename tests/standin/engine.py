@@ -33,6 +33,7 @@ class Engine:
     notice_secs: float = 0  # A real engine takes up to 4 s to notice that an unstreamed request's client has gone.
     counts_steps: bool = False  # /v1/loads shows its progress.
     extra_info: dict = field(default_factory=dict)  # /server_info also says this.
+    extra_load: dict = field(default_factory=dict)  # Each rank of /v1/loads also says this.
     version: str = "1.0.1"
     api_key: str | None = None
     admin_key: str | None = None
@@ -89,6 +90,7 @@ class Engine:
         self.jobs, self.pending_aborts, self.sessions = set(), set(), set()
         self.cache, self.groups, self.responses = {}, {}, {}
         self.adapters = {name: f"/adapters/{name}" for name in self.lora_paths}
+        self.has_failed_probe = False  # A real engine then says that it is not ready, until a probe passes.
         self.in_bracket, self.memory_released = False, set()
         self.pause_mode, self.unpaused, self.update_lock = None, asyncio.Event(), asyncio.Lock()
         self.unpaused.set()

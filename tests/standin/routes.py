@@ -55,11 +55,12 @@ async def health(engine, call):
     if engine.status != "up":
         return await call.reply(status=503)
     await engine.admit()  # The probe is a generation.
+    engine.has_failed_probe = False
     await call.reply()
 
 
 async def ready(engine, call):
-    await call.reply(status=503 if engine.pause_mode or engine.status != "up" else 200)
+    await call.reply(status=503 if engine.pause_mode or engine.status != "up" or engine.has_failed_probe else 200)
 
 
 async def ping(engine, call):
@@ -125,7 +126,10 @@ async def loads(engine, call):
     if call.query.get("format") == "prometheus":
         return await metrics(engine, call)
     load = {"num_running_reqs": len(engine.jobs), "num_used_tokens": 0, "num_total_tokens": 0}
-    load["num_waiting_reqs"] = sum(not job.sequences[0].kv for job in engine.jobs)
+    load["num_waiting_reqs"] = waiting = sum(job.waits_for_partner for job in engine.jobs)
+    queue = "prefill_bootstrap_queue_reqs" if engine.role == "prefill" else "decode_transfer_queue_reqs"
+    load["disaggregation"] = {queue: waiting}
+    load |= engine.extra_load
     load |= {"decode_moments": [engine.steps]} if engine.counts_steps else {}
     ranks = [{"dp_rank": rank, **load} for rank in range(engine.dp_size)]
     head = {"timestamp": "2026-01-01T00:00:00+00:00", "version": engine.version}

@@ -105,6 +105,7 @@ class Job:
 
     def __init__(self, engine, call, body):
         self.engine, self.call = engine, call
+        self.waits_for_partner = False
         items, is_batch = _split_batch(body)
         self.n = (items[0].get("sampling_params") or {}).get("n", 1)
         if not isinstance(self.n, int) or not 1 <= self.n <= 4096:
@@ -171,6 +172,11 @@ class Job:
             return task.result()
         finally:
             task.cancel()
+
+    async def _wait_for_partner(self, event):
+        self.waits_for_partner = True
+        await self._wait(event.wait())
+        self.waits_for_partner = False
 
     async def _step(self, tokens):
         if self.call.fault is not self.engine.no_fault:
@@ -246,7 +252,7 @@ class Job:
 
     async def _send(self, sequence, room):
         room.prefill_job = self
-        await self._wait(room.decode_arrived.wait())
+        await self._wait_for_partner(room.decode_arrived)
         await self._step(0)
         sequence.kv = room.kv = self._compute(sequence)
         room.transferred.set()
@@ -257,7 +263,7 @@ class Job:
         await self._step(0)
         room.decode_arrived.set()
         try:
-            await self._wait(room.transferred.wait())
+            await self._wait_for_partner(room.transferred)
         except Aborted:
             if room.prefill_job:
                 room.prefill_job.abort("Aborted by decode-side abort notification.")

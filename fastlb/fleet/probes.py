@@ -7,6 +7,7 @@ from time import monotonic
 
 from ..args import RouterArgs
 from ..policies import Role
+from . import outliers
 from .gate import Gate
 from .state import Reason
 from .worker import Worker
@@ -14,19 +15,25 @@ from .worker import Worker
 # An engine that is starting or draining refuses a health probe at once. A paused one holds it for 20 s, or passes it.
 _AT_ONCE_SECS = 0.5
 _HELD_SECS = 25
+_FAILING_SECS = 5  # A probe that has had no answer for this long has begun to fail, whatever its time limit.
 
 
-class HealthCheck:
+class Probes:
     """Sets the reasons that come from probes. It sends none under --disable-health-check.
 
     A failed probe is only a suspicion, so nothing here ends a running request. Probes are skipped, and their results
     dropped, while the router itself keeps the worker from generating.
+
+    An engine says that it is not ready both when it is paused and once a probe has failed for 20 s. So only what it
+    said before then tells a hang from a pause.
     """
 
     def __init__(self, worker: Worker, args: RouterArgs, gate: Gate, verdicts: Counter[tuple[Role, bool]]) -> None:
         self._worker, self._args, self._gate, self._verdicts = worker, args, gate, verdicts
         self._has_ready = True  # SGLang has /ready since 0.5.20.
         self._outputs = 0
+        self._was_ready = False  # Its probes fail, and it said that it was ready when they began to.
+        self._is_ready = False
         self._asking: asyncio.Task[None] | None = None
 
     @property
@@ -40,8 +47,11 @@ class HealthCheck:
         if self._args.disable_health_check or (self._is_excused and not is_new):
             return
         status = (await worker.ask(b"/ready")).status if self._has_ready or is_new else 404
-        self._has_ready = status != 404
-        if self._gate.closings != closings and not is_new:
+        self._has_ready, self._is_ready = status != 404, status == 200
+        worker.silence.note_ready_route(self._has_ready)
+        if is_new:
+            self._was_ready = False
+        if (self._gate.closings != closings and not is_new) or (status == 503 and self._was_ready):
             return
         if status == 503:
             if Reason.NOT_READY not in worker.reasons:
@@ -77,24 +87,69 @@ class HealthCheck:
             self._worker.mark(Reason.NOT_READY, None)
 
     async def run(self) -> None:
-        """Probe the worker whenever it has produced nothing for an interval."""
-        worker, args, gate = self._worker, self._args, self._gate
+        """Probe the worker if it has produced nothing for an interval, or for some seconds in which it had work."""
+        worker, args = self._worker, self._args
         streak = 0  # This many results in a row have contradicted the worker's state.
         while not args.disable_health_check:
-            outputs = worker.pool.outputs
-            await asyncio.sleep(args.health_check_interval_secs)
-            if worker.process is None or self._is_excused or Reason.PAUSED in worker.reasons:
-                continue
-            closings = gate.closings
-            good = worker.pool.outputs != outputs or await self._probe(args.health_check_timeout_secs) == 200
-            good = good or worker.pool.outputs != outputs
-            if gate.closings != closings or self._is_excused or Reason.PAUSED in worker.reasons:
+            outputs, is_out = worker.pool.outputs, Reason.HUNG in worker.reasons or Reason.UNHEALTHY in worker.reasons
+            await self._wait_until_due(is_in_doubt=bool(streak) or is_out or self._was_ready)
+            if (good := await self._check(outputs)) is None:
                 continue
             self._verdicts[worker.role, good] += 1
-            streak = 0 if good == (Reason.UNHEALTHY not in worker.reasons) else streak + 1
-            if streak >= (args.health_success_threshold if good else args.health_failure_threshold):
+            is_out = Reason.HUNG in worker.reasons or Reason.UNHEALTHY in worker.reasons
+            streak = streak + 1 if good == is_out else 0
+            if good and streak >= args.health_success_threshold:
                 streak = 0
-                worker.mark(Reason.UNHEALTHY, None if good else "it fails its health checks")
+                worker.mark(Reason.HUNG, None)
+                worker.mark(Reason.UNHEALTHY, None)
+            elif not good and streak >= args.health_failure_threshold and monotonic() >= worker.silence.step_ends:
+                streak = 0
+                if self._was_ready:
+                    worker.mark(Reason.HUNG, "it is hung: it fails its health checks, and was not paused")
+                else:
+                    worker.mark(Reason.UNHEALTHY, "it fails its health checks")
+
+    async def _wait_until_due(self, is_in_doubt: bool) -> None:
+        interval, soonest = self._args.health_check_interval_secs, outliers.SILENT_SECS / 10
+        await asyncio.sleep(min(interval, soonest))
+        self._worker.needs_probe.clear()
+        if interval > soonest and not is_in_doubt:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(interval - soonest):
+                    await self._worker.needs_probe.wait()
+
+    async def _check(self, outputs: int) -> bool | None:
+        """Whether the worker has produced anything since it had this count, or does so now. None is no verdict."""
+        worker, closings = self._worker, self._gate.closings
+        if not self._may_probe:
+            return None
+        good = worker.pool.outputs != outputs or await self._passes_probe() or worker.pool.outputs != outputs
+        if self._gate.closings != closings or not self._may_probe:
+            return None
+        if good:
+            self._was_ready = False
+            worker.silence.pass_probe(monotonic())
+        return good
+
+    @property
+    def _may_probe(self) -> bool:
+        """On a decode worker whose memory is all reserved, a probe would wait in the queue like any other request."""
+        worker, report = self._worker, self._worker.report
+        is_full = worker.role == "decode" and report is not None and report.is_idling and report.waiting > 0
+        return not (worker.process is None or self._is_excused or Reason.PAUSED in worker.reasons or is_full)
+
+    async def _passes_probe(self) -> bool:
+        probe = asyncio.create_task(self._probe(self._args.health_check_timeout_secs))
+        try:
+            await asyncio.wait([probe], timeout=_FAILING_SECS)
+            if not (self._was_ready or (probe.done() and probe.result() == 200)):
+                self._is_ready = False
+                with suppress(OSError):
+                    await self.check_readiness(is_new=False)
+                self._was_ready = self._is_ready
+            return await probe == 200
+        finally:
+            probe.cancel()
 
     async def _probe(self, timeout: float) -> int | None:
         with suppress(OSError):

@@ -1,0 +1,123 @@
+"""Telling the judge what silent workers owe, and moving those requests once their worker is out."""
+
+import re
+from collections import defaultdict
+
+from xxhash import xxh3_64_intdigest
+
+from ..fleet import outliers
+from ..fleet.breaker import OPEN
+from ..fleet.lineup import Lineup
+from ..fleet.registry import Fleet
+from ..fleet.state import Reason
+from ..fleet.worker import Worker
+from ..policies import Prompt, Role
+from ..policies.work import TEXT_BYTES_PER_TOKEN
+from .failures import EVICTED, Failure
+from .lease import Lease
+from .ticket import Ticket
+
+HUNG_SECS = 60.0  # No step takes this long, so by then even an unstreamed request has no work to lose.
+_SLOWEST_PREFILL = 2000  # A prompt may take a second for each this many bytes, which is far slower than any GPU.
+_MOST_DEBTS = 8  # This many prompts of each worker are read in one sweep.
+_LARGEST_READ = 2**20
+_MEDIA = re.compile(rb'"(?:input_)?(?:image|video|audio|file)(?:_url)?"')
+
+
+class Rescue:
+    """Silence proves nothing: a long answer, a long prefill and a pause all sound the same.
+
+    So a request moves only if its worker is out and would have told of a pause, and only to peers that produce. A
+    stream that has no first token moves once. An unstreamed request may be almost done, so it moves only from a
+    scheduler that is hung.
+    """
+
+    def __init__(self, fleet: Fleet, leases: dict[Lease, Ticket]) -> None:
+        self._fleet, self._leases = fleet, leases
+        self._next_sweep = 0.0
+
+    def sweep(self, now: float) -> None:
+        fleet, beat = self._fleet, outliers.SILENT_SECS / 10
+        if fleet.args.disable_health_check or now < self._next_sweep:
+            return
+        self._next_sweep = now + beat / 2
+        fleet.outliers.unasked.clear()
+        silent = {worker for worker in fleet.workers.values() if worker.load and now - worker.silence.since > beat}
+        for worker, leases in self._owed_by(silent).items():
+            overdue = [lease for lease in leases if now - lease.since > beat and lease in self._leases]
+            fleet.outliers.owes(worker, self._debts(overdue), self._step_secs(worker, leases), now)
+            self._clear_earlier_workers(worker, overdue, now)
+            if worker.reasons and worker.silence.tells_pauses and fleet.outliers.has_producing_peer(worker, now):
+                self._move(worker, leases, now)
+
+    def narrowed(self, lineup: Lineup, role: Role | None, paired: bool) -> Lineup:
+        """The lineup for a stream, which goes to a worker that is silent on too few requests to be judged.
+
+        A policy may never choose that worker again. If it is well it answers, and if not, the stream can move.
+        """
+        worker = self._fleet.outliers.unasked.popitem()[0]
+        only = lineup.only((worker,), lambda each: each.worker is worker or each.worker.role != worker.role)
+        is_usable = only.paired == lineup.paired and (only.prefill if paired else only.alone[role or "regular"])
+        return only if is_usable and not worker.reasons else lineup
+
+    def _owed_by(self, workers: set[Worker]) -> dict[Worker, list[Lease]]:
+        """The leases that have had no output, for each worker, oldest first."""
+        owed: defaultdict[Worker, list[Lease]] = defaultdict(list)
+        for lease in self._leases if workers else ():
+            for claim in lease.claims if not lease.main.has_output else ():
+                if claim.active and claim.worker in workers:
+                    owed[claim.worker].append(lease)
+        return owed
+
+    def _debts(self, leases: list[Lease]) -> list[int]:
+        """The oldest requests start the worker's clock, and the latest show that it goes on."""
+        some = leases if len(leases) <= _MOST_DEBTS else leases[: _MOST_DEBTS // 2] + leases[-_MOST_DEBTS // 2 :]
+        prompts = [lease.main.prompt for lease in some if not self._moved_from(lease)]
+        return [xxh3_64_intdigest(prompt.content) for prompt in prompts if not _may_be_loading(prompt)]
+
+    def _step_secs(self, worker: Worker, leases: list[Lease]) -> float:
+        """The time that the step may take which began when the worker fell silent."""
+        if worker.role == "decode":
+            return 0
+        begun = worker.silence.since + outliers.SILENT_SECS / 10
+        size = sum(len(lease.main.prompt.content) for lease in leases if lease.since <= begun)
+        return _prefill_secs(min(size, worker.info.traits.chunk * TEXT_BYTES_PER_TOKEN))
+
+    def _moved_from(self, lease: Lease) -> Worker | None:
+        ticket = self._leases.get(lease)
+        return None if ticket is None or ticket.retries is None else ticket.retries.moved_from
+
+    def _clear_earlier_workers(self, worker: Worker, leases: list[Lease], now: float) -> None:
+        """A request that its second worker is silent on too is the cause, and the first was not."""
+        if worker.report is not None and not worker.report.has_queue:
+            for lease in leases:
+                earlier = self._moved_from(lease)
+                is_long = now - max(lease.since, worker.silence.since) > outliers.SILENT_SECS
+                if earlier is not None and earlier.role == worker.role and earlier is not worker and is_long:
+                    self._fleet.outliers.clear(earlier, now)
+
+    def _move(self, worker: Worker, leases: list[Lease], now: float) -> None:
+        silent_for, is_hung = now - worker.silence.since, Reason.HUNG in worker.reasons
+        is_silent = worker.breaker.reason is Reason.SILENT and worker.breaker.state == OPEN
+        is_out = is_hung or is_silent or Reason.UNRESPONSIVE in worker.reasons
+        if not (is_out and self._fleet.args.retries_enabled) or silent_for < outliers.SILENT_SECS:
+            return
+        failure = Failure(EVICTED, 504, "The worker has produced nothing, and was taken out.", None, worker.role)
+        for lease in leases:
+            ticket = self._leases.get(lease)
+            if ticket is None or ticket.demand.named is not None or ticket.demand.info.needs.affinity:
+                continue
+            has_waited = now - lease.since > _prefill_secs(len(lease.main.prompt.content))
+            is_first_move = ticket.demand.info.stream and has_waited and not self._moved_from(lease)
+            if is_first_move or (is_hung and silent_for > HUNG_SECS):
+                ticket.history(self._fleet).note_move(worker)
+                ticket.on_evicted(failure)
+
+
+def _prefill_secs(size: int) -> float:
+    return min(size / _SLOWEST_PREFILL, HUNG_SECS)
+
+
+def _may_be_loading(prompt: Prompt) -> bool:
+    """An engine loads media, and tokenizes a huge prompt, before its scheduler sees the request."""
+    return bool(prompt.attachments) or len(prompt.content) > _LARGEST_READ or bool(_MEDIA.search(prompt.content))

@@ -1,0 +1,222 @@
+"""The judge of sickness: which workers do much worse than their peers. It does no I/O, and is told the time."""
+
+from collections.abc import Callable, Iterable
+from math import inf
+from typing import Final
+
+from ..args import RouterArgs
+from .breaker import CLOSED, HALF_OPEN, OPEN
+from .evidence import SHAKY, Lapse, count
+from .lineup import Lineup
+from .state import LASTING, PASSING, Reason
+from .worker import Worker
+
+SILENT_SECS = 10.0  # All times of silence are parts or multiples of this one.
+_FEWEST_FOR_A_RATE: Final = 10  # Fewer failures than this say too little, unless they come in a row.
+_WORSE: Final = 4  # A worker is blamed only if it fails this many times as often as its peers.
+_MOST_WITNESSES: Final = 4096
+
+
+class Outliers:
+    """Hears how legs end and what workers owe, and says whether a worker is well, shaky or out.
+
+    A shaky worker has lately served nothing. It may be nobody's fault, so it only gets no more than its share. A worker
+    is taken out on evidence: it fails, cannot transfer or stays silent, on several different requests, while its peers
+    do well. No more than a third of a role is out on such evidence at once.
+    """
+
+    def __init__(self, args: RouterArgs, lineup: Callable[[], Lineup], changed: Callable[[], None]) -> None:
+        self.unasked: dict[Worker, None] = {}  # These are silent on too few requests, and should get one more.
+        self._args, self._lineup, self._changed = args, lineup, changed
+        self._witnesses: dict[object, list[tuple[Worker, Lapse]]] = {}
+
+    # Legs
+
+    def served(self, worker: Worker, is_trial: bool, sent_at: float, now: float) -> None:
+        legs = worker.legs
+        was_shaky = legs.setbacks >= SHAKY
+        legs.serve(sent_at, now)
+        if was_shaky:
+            self._changed()
+        if is_trial:
+            worker.breaker.succeed(now)
+
+    @property
+    def awaits_witnesses(self) -> bool:
+        return bool(self._witnesses)
+
+    def served_prompt(self, worker: Worker, likeness: bytes, now: float) -> None:
+        """Prompts like this one can be served, so other workers' failures on them are their own."""
+        self._confirm((worker.role, likeness), worker, inf, now)
+
+    def set_back(self, worker: Worker) -> None:
+        """It did not serve a leg: it failed, was busy or refused."""
+        worker.legs.set_back()
+        if worker.legs.setbacks == SHAKY:
+            self._changed()
+
+    def excuse(self, worker: Worker) -> None:
+        """Its last setback was the request's fault."""
+        if worker.legs.setbacks >= SHAKY:
+            self._changed()
+        worker.legs.excuse()
+
+    def failed(self, worker: Worker, likeness: bytes | None, sent_at: float, at: float, now: float) -> None:
+        """`likeness` is that of the prompt, if the request may be at fault."""
+        if worker.breaker.state == HALF_OPEN:
+            self._eject(worker, Reason.FAILING, "it failed again on trial", now)
+        elif worker.breaker.state == CLOSED:
+            lapse = Lapse(sent_at, at, None if likeness is None else (worker.role, likeness))
+            worker.legs.lapses.append(lapse)
+            self._await_witness(worker, lapse)
+            self._judge_legs(worker, now)
+
+    # Transfers
+
+    def transferred(self, prefill: Worker, decode: Worker, sent_at: float, now: float) -> None:
+        for worker in (prefill, decode):
+            if worker.legs.unmet:
+                if worker.legs.is_shaky:
+                    self._changed()
+                worker.legs.meet()
+        if self._witnesses:
+            self._confirm(prefill, decode, sent_at, now)
+            self._confirm(decode, prefill, sent_at, now)
+
+    def missed_transfer(self, prefill: Worker, decode: Worker, now: float) -> None:
+        """Either side reports it, whichever is broken. So it counts against both, and their other pairs decide."""
+        for worker, partner in ((prefill, decode), (decode, prefill)):
+            lapse = Lapse(now, now, partner)
+            worker.legs.unmet.append(lapse)
+            self._await_witness(worker, lapse)
+            if len(worker.legs.unmet) == SHAKY:
+                self._changed()
+        for worker, partner in ((prefill, decode), (decode, prefill)):
+            if worker.breaker.state == HALF_OPEN and len(worker.legs.unmet) > len(partner.legs.unmet):
+                self._eject(worker, Reason.FAILING, "it failed again on trial", now)
+            self._judge_legs(worker, now)
+
+    def _await_witness(self, worker: Worker, lapse: Lapse) -> None:
+        if lapse.witness is not None and len(self._witnesses) < _MOST_WITNESSES:
+            waiting = self._witnesses.setdefault(lapse.witness, [])
+            waiting.append((worker, lapse))
+            del waiting[:-_MOST_WITNESSES]
+
+    def _confirm(self, witness: object, good: Worker, sent_at: float, now: float) -> None:
+        """The witness has done well with the `good` worker, so it is not why others had failed before `sent_at`."""
+        waiting = self._witnesses.pop(witness, [])
+        if later := [(worker, lapse) for worker, lapse in waiting if lapse.at > sent_at]:
+            self._witnesses[witness] = later
+        confirmed = [(worker, lapse) for worker, lapse in waiting if lapse.at <= sent_at and worker is not good]
+        for _, lapse in confirmed:
+            lapse.confirm()
+        for worker in dict(confirmed):
+            self._judge_legs(worker, now)
+
+    # The verdict on legs
+
+    def _judge_legs(self, worker: Worker, now: float) -> None:
+        if worker.breaker.state != CLOSED or worker not in self._lineup().standings:
+            return
+        legs, threshold = worker.legs, self._args.cb_failure_threshold
+        legs.forget(now - self._args.cb_window_duration_secs)
+        unmet, in_a_row, in_span = list(legs.unmet), legs.in_a_row(), legs.in_span()
+        if count(unmet) >= min(threshold, SHAKY) and self._some_peer_transfers(worker, unmet[0].at):
+            legs.convict_of_transfers()
+            why = f"it failed {len(unmet)} handshakes or transfers in a row, while its partners worked with others"
+        elif count(in_a_row) >= threshold and self._is_worse(worker, in_a_row):
+            why = f"it failed {len(in_a_row)} requests in a row"
+        elif count(in_span) >= max(threshold, _FEWEST_FOR_A_RATE) and self._is_worse(worker, in_span):
+            why = f"it failed {len(in_span)} of its latest requests"
+        else:
+            return
+        self._eject(worker, Reason.FAILING, why, now)
+
+    def _some_peer_transfers(self, worker: Worker, since: float) -> bool:
+        peers = self._lineup().peers(worker)
+        return any(not peer.legs.unmet and peer.silence.heard_at >= since - SILENT_SECS for peer in peers)
+
+    def _is_worse(self, worker: Worker, lapses: list[Lapse]) -> bool:
+        """Whether the better half of its peers has done far better since the first of these failures.
+
+        A burst of bad requests, or a blip of the network, fails many at once. So some must have been sent after others
+        had failed. And where the requests may be at fault, the peers must have served as many from that same time.
+        """
+        first = min([lapse.at for lapse in lapses])
+        if len(lapses) > 1 and all(lapse.sent_at < first for lapse in lapses):
+            return False
+        doubted = min(len([lapse for lapse in lapses if lapse.was_doubted]), _FEWEST_FOR_A_RATE)
+        rate = count(lapses) / worker.legs.tally(first, False)[1]
+        tallies = [peer.legs.tally(first, bool(doubted)) for peer in self._lineup().peers(worker)]
+        tallies = sorted([tally for tally in tallies if tally[1]], key=lambda tally: tally[0] / tally[1])
+        better = tallies[: len(tallies) // 2 + 1]
+        failed, ended = sum([tally[0] for tally in better]), sum([tally[1] for tally in better])
+        return failed * _WORSE < ended * rate and ended * rate >= doubted - 1
+
+    def _eject(self, worker: Worker, reason: Reason, why: str, now: float) -> None:
+        if reason is Reason.FAILING and self._args.disable_circuit_breaker:
+            return
+        standings = self._lineup().needed(worker.role)
+        role = [each.worker for each in standings if LASTING.isdisjoint(each.reasons) and each.worker is not worker]
+        if len([each for each in role if each.breaker.state == OPEN]) < max((len(role) + 1) // 3, 1):
+            worker.legs.forget(inf)
+            worker.breaker.open(reason, f"its circuit breaker is open: {why}" if reason is Reason.FAILING else why, now)
+
+    # Silence
+
+    def sweep(self, workers: Iterable[Worker], is_excused: bool, now: float) -> None:
+        """With `is_excused`, the router itself is why nothing was heard: it has paused the fleet, or was stopped."""
+        for worker in workers:
+            silence, breaker = worker.silence, worker.breaker
+            if silence.follow(worker.pool.outputs, worker.load > 0, SILENT_SECS, now):
+                if breaker.reason is Reason.SILENT:
+                    breaker.close(now)
+            elif is_excused or not PASSING.isdisjoint(worker.reasons):
+                silence.restart()
+            elif worker.load and now - max(silence.since, silence.heard_at) > SILENT_SECS / 2:
+                worker.needs_probe.set()
+            breaker.sweep(now)
+            if len(worker.legs.lapses) >= min(self._args.cb_failure_threshold, _FEWEST_FOR_A_RATE) or worker.legs.unmet:
+                self._judge_legs(worker, now)  # Its peers may have done well in the meantime.
+        oldest = now - self._args.cb_window_duration_secs
+        for witness in [witness for witness, waiting in self._witnesses.items() if waiting[-1][1].at < oldest]:
+            del self._witnesses[witness]
+
+    def owes(self, worker: Worker, prompts: list[int], step_secs: float, now: float) -> None:
+        """A worker that shows no progress has not begun to answer some requests.
+
+        `prompts` are the hashes of those that an engine starts on at once. One step on them may take `step_secs`.
+        """
+        silence, report = worker.silence, worker.report
+        silence.allow_step(silence.since + step_secs)
+        if report is None or report.has_queue:
+            silence.debts.clear()
+            return
+        for prompt in prompts:
+            silence.debts.setdefault(prompt, now)
+        times = list(silence.debts.values())
+        is_enough = len(times) >= SHAKY and times[-1] - times[0] >= SILENT_SECS / 4
+        if worker.breaker.state == HALF_OPEN:
+            is_enough = bool(times)
+        if worker.breaker.state == OPEN or not self.has_producing_peer(worker, now):
+            return
+        if not is_enough:
+            if now - silence.since >= SILENT_SECS / 2:
+                self.unasked[worker] = None
+        elif prompts and now - times[0] >= SILENT_SECS and now >= silence.step_ends:
+            why = f"it has produced nothing for {SILENT_SECS:g} s and reports no queue, while its peers produce"
+            self._eject(worker, Reason.SILENT, why, now)
+
+    def has_producing_peer(self, worker: Worker, now: float) -> bool:
+        """Whether some peer has been heard since this worker fell silent, and has not fallen silent itself."""
+        since = worker.silence.since
+        return any(
+            peer.silence.heard_at > since and now - peer.silence.since < SILENT_SECS / 2
+            for peer in self._lineup().peers(worker)
+        )
+
+    def clear(self, worker: Worker, now: float) -> None:
+        """A request that it was silent on has met the same on another worker, and so is the cause."""
+        if worker.breaker.reason is Reason.SILENT:
+            worker.silence.restart()
+            worker.breaker.close(now)
