@@ -65,12 +65,12 @@ class Aborts:
         return self._fleet.gate.has_paused(worker.suspended) or Reason.PAUSED in worker.reasons
 
     async def drain(self, named: Worker | None) -> None:
-        """With new requests held: wait until nothing runs, except what is paused and so would never end."""
+        """With new requests held: wait until nothing runs, except what is paused or hung, and so would never end."""
         fleet, limit = self._fleet, self._fleet.args.hold_timeout_secs
 
         def busy() -> list[Worker]:
             workers = [named] if named else fleet.running
-            return [each for each in workers if each.load and not self.is_paused(each)]
+            return [each for each in workers if each.load and not (self.is_paused(each) or Reason.HUNG in each.reasons)]
 
         def is_settled() -> bool:
             if busy() or any(Reason.RECHECKING in each.reasons for each in fleet.workers.values()):

@@ -262,8 +262,6 @@ class Dispatcher:
 
     def _deny(self, ticket: Ticket, failure: Failure) -> None:
         self.queue.remove(ticket)
-        if ticket.retries is not None:
-            ticket.retries.conclude([])
         ticket.on_denied(failure)
 
     # A lease's end
@@ -271,7 +269,7 @@ class Dispatcher:
     def accept(self, ticket: Ticket, lease: Lease, served: bool) -> None:
         """The ticket's output goes to the client, so it will not be tried again. It may be a refusal."""
         if ticket.retries is not None and served:
-            ticket.retries.conclude([claim.worker for claim in lease.claims])
+            ticket.retries.served([claim.worker for claim in lease.claims])
         if ticket.demand.split:
             self._follow_weights(ticket.demand)
             ticket.demand.keep_weights()
@@ -290,7 +288,7 @@ class Dispatcher:
 
     def retry(self, ticket: Ticket, lease: Lease | None, failure: Failure) -> None:
         """Submit a ticket again after its back-off, or deny it with this failure."""
-        culprit_is_new = lease is not None and self._note(ticket, lease, failure)
+        culprit_is_new = lease is not None and self._note(ticket, lease, failure, may_retry=True)
         wait = ticket.history(self._fleet).next_wait(failure.kind, culprit_is_new)
         if wait is None:
             self._deny(ticket, failure)
@@ -301,17 +299,16 @@ class Dispatcher:
 
     def blame(self, ticket: Ticket, lease: Lease, failure: Failure) -> None:
         """Judge a failure that leads to no retry."""
-        self._note(ticket, lease, failure)
-        ticket.history(self._fleet).conclude([])
+        self._note(ticket, lease, failure, may_retry=False)
 
-    def _note(self, ticket: Ticket, lease: Lease, failure: Failure) -> bool:
+    def _note(self, ticket: Ticket, lease: Lease, failure: Failure, may_retry: bool) -> bool:
         culprit, partner = lease.sides(failure.role)
         demand = ticket.demand
         if failure.kind in (LOST, STALE, ERROR, TRANSFER):
             demand.note_loss(culprit.worker, culprit.process)
             if len(demand.lost_on) >= _MAX_DEATHS and failure.kind in (LOST, STALE):
                 culprit.worker.recheck()
-        return ticket.history(self._fleet).note(failure, culprit, partner)
+        return ticket.history(self._fleet).note(failure, culprit, partner, may_retry)
 
     def contests(self, ticket: Ticket, claim: Claim) -> bool:
         """Whether a refusal should be put to another worker, because this one has served nothing lately."""

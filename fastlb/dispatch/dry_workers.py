@@ -5,31 +5,44 @@ from ..fleet.worker import Worker
 from ..http.tasks import TaskSet
 from ..policies.scheduler import Scheduler
 
+GIVE_WAY_SECS = 5.0
+
 
 class DryWorkers:
     """The scheduler takes what it has sent for work. But a prompt may wait for decode's memory, or for its media.
 
-    Replies cannot show that, so while requests are held, a worker that has gone quiet is asked for its loads.
+    Replies cannot show that, so while requests are held, a worker that has gone quiet is asked for its loads. If the
+    queue has let it run dry, the queue gives way: for some seconds, and for as long as that worker waits for decode.
     """
 
     def __init__(self, fleet: Fleet, scheduler: Scheduler | None) -> None:
         self._fleet, self._scheduler = fleet, scheduler
         self._asked: set[Worker] = set()
+        self._dry: dict[Worker, float] = {}  # The queue gives way for each of these until this time at least.
         self._tasks = TaskSet()
 
     def sweep(self, now: float) -> None:
-        if self._scheduler is not None and self._scheduler.held:
-            for worker in self._fleet.lineup.workers("prefill"):
-                if worker.report is not None and worker.silence.heard_at < now and worker not in self._asked:
-                    self._asked.add(worker)
-                    self._tasks.spawn(self._ask(worker, self._scheduler))
+        if (scheduler := self._scheduler) is None:
+            return
+        self._dry = {worker: until for worker, until in self._dry.items() if now < until or _waits_for_decode(worker)}
+        scheduler.give_way(bool(self._dry))
+        for worker in self._fleet.lineup.workers("prefill") if scheduler.held else ():
+            if worker.report is not None and worker.silence.heard_at < now and worker not in self._asked:
+                self._asked.add(worker)
+                self._tasks.spawn(self._ask(worker, scheduler))
 
     async def _ask(self, worker: Worker, scheduler: Scheduler) -> None:
         await self._fleet.fetch_report(worker)
         self._asked.remove(worker)
         if (report := worker.report) is not None and report.is_idling:
             for endpoint in worker.endpoints:
-                scheduler.ran_dry(endpoint.target, report.earlier_at)
+                if scheduler.ran_dry(endpoint.target, report.idle_at):
+                    self._dry[worker] = report.at + GIVE_WAY_SECS
 
     async def close(self) -> None:
         await self._tasks.cancel()
+
+
+def _waits_for_decode(worker: Worker) -> bool:
+    report = worker.report
+    return bool(worker.load) and report is not None and report.waiting_for_partner > report.waiting

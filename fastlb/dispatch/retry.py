@@ -4,7 +4,6 @@ import random
 from collections import Counter
 from time import monotonic
 
-from ..fleet.breaker import HALF_OPEN
 from ..fleet.lineup import Lineup, Targets
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
@@ -22,24 +21,24 @@ _CULPRIT_STRIKES, _SETBACK_STRIKES, _PARTNER_STRIKES = 3, 2, 1
 
 
 class Retries:
-    """Decides whether and when a ticket is tried again, and which workers it avoids.
-
-    It tells the judge of each failure. One whose meaning depends on how the request fares elsewhere is kept back until
-    `conclude`.
-    """
+    """Decides whether and when a ticket is tried again, and which workers it avoids. It tells the judge of failures."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.fresh = False  # Workers close their idle connections all at once, so a retry takes no second one.
-        self.contested = False  # A refusal has been put to another worker, which happens once.
         self.exhausted = False  # The last failure would have been retried, had a try been left.
         self.moved_from: Worker | None = None  # This worker was silent on the request.
-        self._outliers, self._args = fleet.outliers, fleet.args
+        self._fleet, self._outliers, self._args = fleet, fleet.outliers, fleet.args
         self._tries = 0
         self._last_failure = monotonic()
         self._strikes: Counter[Worker] = Counter()
-        self._suspects: dict[Worker, tuple[Claim, Kind, float]] = {}
+        self._refuser: Claim | None = None
 
-    def note(self, failure: Failure, claim: Claim, partner: Claim | None) -> bool:
+    @property
+    def contested(self) -> bool:
+        """Whether a refusal has been put to another worker, which happens once."""
+        return self._refuser is not None
+
+    def note(self, failure: Failure, claim: Claim, partner: Claim | None, may_retry: bool) -> bool:
         """`claim` is that of the leg that failed. Returns whether its worker is new to this ticket."""
         kind, worker, outliers, now = failure.kind, claim.worker, self._outliers, monotonic()
         if kind in _FREE_WAITS:
@@ -53,11 +52,13 @@ class Retries:
             self._strikes[partner.worker] += _PARTNER_STRIKES
         if kind.blame != "never":
             outliers.set_back(worker)
-        if kind.blame == "always" or (kind.blame == "unless repeated" and worker.breaker.state == HALF_OPEN):
-            outliers.failed(worker, None, claim.sent_at, now, now)
-        elif kind.blame in ("unless repeated", "if accepted"):
-            self._suspects[worker] = claim, kind, now
-            self.contested = self.contested or kind.blame == "if accepted"
+        if kind.blame == "always":
+            outliers.failed(worker, claim.sent_at, now)
+        elif kind.blame == "unless repeated":
+            is_retried = may_retry and self._args.retries_enabled
+            outliers.erred(worker, claim.prompt.likeness(), failure.message, is_retried, claim.sent_at, now)
+        elif kind.blame == "if accepted":
+            self._refuser = claim
         if kind is REFUSED and self.contested:  # Two workers agree, so the request is at fault.
             for each in self._strikes:
                 outliers.excuse(each)
@@ -66,17 +67,17 @@ class Retries:
         return is_new
 
     def _note_transfer(self, failure: Failure, claim: Claim, partner: Claim) -> None:
-        """The retry leaves the side that has missed more transfers, or both if nothing tells them apart."""
+        """The retry changes the side that has missed more transfers and keeps the other, which shows who is right."""
         if is_timeout(failure) and partner.worker.waiting:  # The partner is only full.
             self._strikes[partner.worker] += _CULPRIT_STRIKES
             return
-        prefill, decode = (claim, partner) if claim.role == "prefill" else (partner, claim)
-        self._outliers.missed_transfer(prefill.worker, decode.worker, monotonic())
-        most = max(len(each.worker.legs.unmet) for each in (prefill, decode))
-        for each in (prefill, decode):
-            if len(each.worker.legs.unmet) == most:
-                self._strikes[each.worker] += _CULPRIT_STRIKES
-                self._suspects[each.worker] = each, failure.kind, monotonic()
+        prefill, decode = (claim.worker, partner.worker) if claim.role == "prefill" else (partner.worker, claim.worker)
+        self._outliers.missed_transfer(prefill, decode, claim.sent_at, monotonic())
+        lead = len(decode.legs.unmet) - len(prefill.legs.unmet)
+        changes_decode = lead > 0 or (lead == 0 and self._fleet.lineup.peers(decode))  # Prefill may be warm by now.
+        changed, kept = (decode, prefill) if changes_decode else (prefill, decode)
+        self._strikes[changed] += _CULPRIT_STRIKES
+        self._strikes[kept] -= _PARTNER_STRIKES
 
     def note_move(self, worker: Worker) -> None:
         self.moved_from = worker
@@ -108,11 +109,7 @@ class Retries:
         fewest = min(strikes)
         return tuple(target for target, count in zip(targets, strikes, strict=True) if count == fewest)
 
-    def conclude(self, served_by: list[Worker]) -> None:
-        """Blame the suspects if others have served the request, or if it had its error on one worker alone."""
-        suspects, self._suspects = self._suspects, {}
-        for worker, (claim, kind, at) in suspects.items():
-            if served_by and worker not in served_by:
-                self._outliers.failed(worker, None, claim.sent_at, at, monotonic())
-            elif len(suspects) == 1 and kind.blame == "unless repeated":
-                self._outliers.failed(worker, claim.prompt.likeness(), claim.sent_at, at, monotonic())
+    def served(self, workers: list[Worker]) -> None:
+        """A refusal was the worker's fault if others have now served the request."""
+        if self._refuser is not None and self._refuser.worker not in workers:
+            self._outliers.failed(self._refuser.worker, self._refuser.sent_at, monotonic())

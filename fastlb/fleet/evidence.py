@@ -15,10 +15,11 @@ class Lapse:
     with one witness count once, until that witness has done well with another worker.
     """
 
-    def __init__(self, sent_at: float, at: float, witness: object) -> None:
+    def __init__(self, sent_at: float, at: float, witness: object, is_untested: bool, words: str = "") -> None:
         self.sent_at, self.at = sent_at, at
-        self.was_doubted = witness is not None
         self.witness = witness  # None means that the failure is known to be the worker's own.
+        self.is_untested = is_untested  # No retry shows whether the request would fail on a peer too.
+        self.words = words  # The worker's error began with these.
 
     def confirm(self) -> None:
         self.witness = None
@@ -37,11 +38,12 @@ class Legs:
         self.lapses: deque[Lapse] = deque(maxlen=max(most_lapses, SPAN))
         self.unmet: deque[Lapse] = deque(maxlen=SPAN)  # These transfers have failed since its last good one.
         self.setbacks = 0  # It has not served this many legs in a row, for whatever cause.
+        self.fails_often = False
         self.cannot_transfer = False
 
     @property
     def is_shaky(self) -> bool:
-        return self.setbacks >= SHAKY or len(self.unmet) >= SHAKY
+        return self.setbacks >= SHAKY or len(self.unmet) >= SHAKY or self.fails_often
 
     def serve(self, sent_at: float, now: float) -> None:
         self._sent.append(sent_at)
@@ -61,8 +63,11 @@ class Legs:
     def convict_of_transfers(self) -> None:
         self.cannot_transfer = True
 
-    def forget(self, before: float) -> None:
-        for lapse in [lapse for lapse in self.lapses if lapse.at < before]:
+    def note_rate(self, fails_often: bool) -> None:
+        self.fails_often = fails_often
+
+    def forget(self, before: float, words: str | None = None) -> None:
+        for lapse in [lapse for lapse in self.lapses if lapse.at < before or lapse.words == words]:
             self.lapses.remove(lapse)
 
     def in_a_row(self) -> list[Lapse]:

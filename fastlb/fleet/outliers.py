@@ -1,5 +1,6 @@
 """The judge of sickness: which workers do much worse than their peers. It does no I/O, and is told the time."""
 
+import re
 from collections.abc import Callable, Iterable
 from math import inf
 from typing import Final
@@ -15,6 +16,8 @@ SILENT_SECS = 10.0  # All times of silence are parts or multiples of this one.
 _FEWEST_FOR_A_RATE: Final = 10  # Fewer failures than this say too little, unless they come in a row.
 _WORSE: Final = 4  # A worker is blamed only if it fails this many times as often as its peers.
 _MOST_WITNESSES: Final = 4096
+_WORDS: Final = 40  # Two errors are the same if they agree in this many first characters, apart from numbers and ids.
+_NUMBERS: Final = re.compile(r"\w*\d\w*")
 
 
 class Outliers:
@@ -28,6 +31,7 @@ class Outliers:
     def __init__(self, args: RouterArgs, lineup: Callable[[], Lineup], changed: Callable[[], None]) -> None:
         self.unasked: dict[Worker, None] = {}  # These are silent on too few requests, and should get one more.
         self._args, self._lineup, self._changed = args, lineup, changed
+        self._errors: dict[tuple[str, str], dict[Worker, float]] = {}  # Each worker last gave this error then.
         self._witnesses: dict[object, list[tuple[Worker, Lapse]]] = {}
 
     # Legs
@@ -61,12 +65,31 @@ class Outliers:
             self._changed()
         worker.legs.excuse()
 
-    def failed(self, worker: Worker, likeness: bytes | None, sent_at: float, at: float, now: float) -> None:
-        """`likeness` is that of the prompt, if the request may be at fault."""
+    def failed(self, worker: Worker, sent_at: float, now: float) -> None:
+        """It failed in a way that no request can cause."""
+        self._count(worker, Lapse(sent_at, now, None, False), now)
+
+    def erred(
+        self, worker: Worker, likeness: bytes, message: str, is_retried: bool, sent_at: float, now: float
+    ) -> None:
+        """It gave an error that may be the request's own. It is, if several peers have lately given the same."""
+        words = _NUMBERS.sub("", message[:_WORDS])
+        givers = self._errors.pop((worker.role, words), {})
+        oldest = now - self._args.cb_window_duration_secs
+        givers = {giver: at for giver, at in givers.items() if at >= oldest} | {worker: now}
+        self._errors[worker.role, words] = givers
+        if len(self._errors) > _MOST_WITNESSES:
+            del self._errors[next(iter(self._errors))]
+        if len(givers) > 1 and len(givers) > min((len(self._lineup().peers(worker)) + 1) // 2, SHAKY):
+            for giver in givers:
+                giver.legs.forget(oldest, words)
+        else:
+            self._count(worker, Lapse(sent_at, now, (worker.role, likeness), not is_retried, words), now)
+
+    def _count(self, worker: Worker, lapse: Lapse, now: float) -> None:
         if worker.breaker.state == HALF_OPEN:
             self._eject(worker, Reason.FAILING, "it failed again on trial", now)
         elif worker.breaker.state == CLOSED:
-            lapse = Lapse(sent_at, at, None if likeness is None else (worker.role, likeness))
             worker.legs.lapses.append(lapse)
             self._await_witness(worker, lapse)
             self._judge_legs(worker, now)
@@ -83,10 +106,11 @@ class Outliers:
             self._confirm(prefill, decode, sent_at, now)
             self._confirm(decode, prefill, sent_at, now)
 
-    def missed_transfer(self, prefill: Worker, decode: Worker, now: float) -> None:
+    def missed_transfer(self, prefill: Worker, decode: Worker, sent_at: float, now: float) -> None:
         """Either side reports it, whichever is broken. So it counts against both, and their other pairs decide."""
         for worker, partner in ((prefill, decode), (decode, prefill)):
-            lapse = Lapse(now, now, partner)
+            lapse = Lapse(sent_at, now, partner, True)
+            worker.legs.lapses.append(lapse)
             worker.legs.unmet.append(lapse)
             self._await_witness(worker, lapse)
             if len(worker.legs.unmet) == SHAKY:
@@ -103,11 +127,11 @@ class Outliers:
             del waiting[:-_MOST_WITNESSES]
 
     def _confirm(self, witness: object, good: Worker, sent_at: float, now: float) -> None:
-        """The witness has done well with the `good` worker, so it is not why others had failed before `sent_at`."""
+        """The witness has done well with the `good` worker, so it is not why others failed on earlier requests."""
         waiting = self._witnesses.pop(witness, [])
-        if later := [(worker, lapse) for worker, lapse in waiting if lapse.at > sent_at]:
+        if later := [(worker, lapse) for worker, lapse in waiting if lapse.sent_at > sent_at]:
             self._witnesses[witness] = later
-        confirmed = [(worker, lapse) for worker, lapse in waiting if lapse.at <= sent_at and worker is not good]
+        confirmed = [(worker, lapse) for worker, lapse in waiting if lapse.sent_at <= sent_at and worker is not good]
         for _, lapse in confirmed:
             lapse.confirm()
         for worker in dict(confirmed):
@@ -121,6 +145,9 @@ class Outliers:
         legs, threshold = worker.legs, self._args.cb_failure_threshold
         legs.forget(now - self._args.cb_window_duration_secs)
         unmet, in_a_row, in_span = list(legs.unmet), legs.in_a_row(), legs.in_span()
+        if (count(in_span) >= SHAKY) != legs.fails_often:  # With only its share, its bad clients reach its peers too.
+            legs.note_rate(not legs.fails_often)
+            self._changed()
         if count(unmet) >= min(threshold, SHAKY) and self._some_peer_transfers(worker, unmet[0].at):
             legs.convict_of_transfers()
             why = f"it failed {len(unmet)} handshakes or transfers in a row, while its partners worked with others"
@@ -140,12 +167,14 @@ class Outliers:
         """Whether the better half of its peers has done far better since the first of these failures.
 
         A burst of bad requests, or a blip of the network, fails many at once. So some must have been sent after others
-        had failed. And where the requests may be at fault, the peers must have served as many from that same time.
+        had failed, or they must go on for long.
+        Where the requests may be at fault, the peers must have served as many from that same time.
         """
         first = min([lapse.at for lapse in lapses])
-        if len(lapses) > 1 and all(lapse.sent_at < first for lapse in lapses):
+        doubted = min(len([lapse for lapse in lapses if lapse.is_untested]), _FEWEST_FOR_A_RATE)
+        is_lasting = not doubted and lapses[-1].at - first > SILENT_SECS
+        if len(lapses) > 1 and all(lapse.sent_at < first for lapse in lapses) and not is_lasting:
             return False
-        doubted = min(len([lapse for lapse in lapses if lapse.was_doubted]), _FEWEST_FOR_A_RATE)
         rate = count(lapses) / worker.legs.tally(first, False)[1]
         tallies = [peer.legs.tally(first, bool(doubted)) for peer in self._lineup().peers(worker)]
         tallies = sorted([tally for tally in tallies if tally[1]], key=lambda tally: tally[0] / tally[1])
@@ -168,15 +197,15 @@ class Outliers:
         """With `is_excused`, the router itself is why nothing was heard: it has paused the fleet, or was stopped."""
         for worker in workers:
             silence, breaker = worker.silence, worker.breaker
-            if silence.follow(worker.pool.outputs, worker.load > 0, SILENT_SECS, now):
-                if breaker.reason is Reason.SILENT:
-                    breaker.close(now)
-            elif is_excused or not PASSING.isdisjoint(worker.reasons):
+            has_progress = silence.follow(worker.pool.outputs, worker.load > 0, SILENT_SECS, now)
+            if breaker.reason is Reason.SILENT and (has_progress or Reason.HUNG in worker.reasons):
+                breaker.close(now)  # A hang explains the silence, and the probes will tell when it is over.
+            if is_excused or not PASSING.isdisjoint(worker.reasons):
                 silence.restart()
             elif worker.load and now - max(silence.since, silence.heard_at) > SILENT_SECS / 2:
                 worker.needs_probe.set()
             breaker.sweep(now)
-            if len(worker.legs.lapses) >= min(self._args.cb_failure_threshold, _FEWEST_FOR_A_RATE) or worker.legs.unmet:
+            if worker.legs.lapses or worker.legs.unmet or worker.legs.fails_often:
                 self._judge_legs(worker, now)  # Its peers may have done well in the meantime.
         oldest = now - self._args.cb_window_duration_secs
         for witness in [witness for witness, waiting in self._witnesses.items() if waiting[-1][1].at < oldest]:
@@ -188,7 +217,7 @@ class Outliers:
         `prompts` are the hashes of those that an engine starts on at once. One step on them may take `step_secs`.
         """
         silence, report = worker.silence, worker.report
-        silence.allow_step(silence.since + step_secs)
+        silence.allow_step(0.0 if report is not None and report.is_idling else silence.since + step_secs)
         if report is None or report.has_queue:
             silence.debts.clear()
             return
@@ -198,7 +227,7 @@ class Outliers:
         is_enough = len(times) >= SHAKY and times[-1] - times[0] >= SILENT_SECS / 4
         if worker.breaker.state == HALF_OPEN:
             is_enough = bool(times)
-        if worker.breaker.state == OPEN or not self.has_producing_peer(worker, now):
+        if worker.breaker.state == OPEN or Reason.HUNG in worker.reasons or not self.has_producing_peer(worker, now):
             return
         if not is_enough:
             if now - silence.since >= SILENT_SECS / 2:
@@ -208,12 +237,15 @@ class Outliers:
             self._eject(worker, Reason.SILENT, why, now)
 
     def has_producing_peer(self, worker: Worker, now: float) -> bool:
-        """Whether some peer has been heard since this worker fell silent, and has not fallen silent itself."""
-        since = worker.silence.since
-        return any(
-            peer.silence.heard_at > since and now - peer.silence.since < SILENT_SECS / 2
-            for peer in self._lineup().peers(worker)
-        )
+        """Whether some peer has been heard since this worker fell silent, or shows that it only waits for partners."""
+
+        def produces(peer: Worker) -> bool:
+            silence, report = peer.silence, peer.report
+            if report is not None and report.is_idling and report.has_queue and peer.role != "regular":
+                return True
+            return silence.heard_at > worker.silence.since and now - silence.since < SILENT_SECS / 2
+
+        return any(produces(peer) for peer in self._lineup().peers(worker))
 
     def clear(self, worker: Worker, now: float) -> None:
         """A request that it was silent on has met the same on another worker, and so is the cause."""

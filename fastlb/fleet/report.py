@@ -1,6 +1,6 @@
 """What a worker's /v1/loads says about its queues and its progress."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 LOADS = b"/v1/loads?include=core,disagg,queues"
@@ -9,17 +9,16 @@ PROGRESS = ("decode_moments", "total_prefill_steps", "total_prefill_uncached_tok
 
 @dataclass(frozen=True)
 class Report:
-    """One reading, summed over the ranks. A scheduler renews it between steps, so it may be as old as one step."""
+    """One reading, summed over the ranks. A scheduler renews its part between steps, and often while it idles."""
 
+    at: float
     waiting: int  # These requests wait for the worker's own compute or memory.
     waiting_for_partner: int
     has_queue: bool  # Some request waits for either, for its transfer to end or for its grammar.
     progress: object  # This changes with every step.
-    times: tuple[object, ...]  # Each scheduler last renewed its part at this time.
-    has_stepped: bool  # The worker has taken a step since the reading before.
-    is_idling: bool  # It has taken none, though its schedulers have run.
-    at: float
-    earlier_at: float  # The reading before came at this time.
+    renewed_at: float | None  # The oldest part is from this time, by the worker's clock.
+    has_stepped: bool = False  # The worker has taken a step since the reading before.
+    idle_at: float = 0.0  # It has taken none, though its schedulers still ran at this time. Otherwise this is 0.
 
     @classmethod
     def of(cls, fields: dict[str, Any], earlier: "Report | None", now: float) -> "Report | None":
@@ -27,21 +26,31 @@ class Report:
         if not ranks:
             return None
 
-        def total(section: str, *names: str) -> int:
+        def numbers(section: str, *names: str) -> list[float]:
             parts = [rank.get(section) if section else rank for rank in ranks]
             values = [part.get(name) for part in parts if isinstance(part, dict) for name in names]
-            return sum(int(value) for value in values if isinstance(value, int | float))
+            return [value for value in values if isinstance(value, int | float)]
 
-        queued = total("", "num_waiting_reqs")
-        for_partner = total("disaggregation", "prefill_bootstrap_queue_reqs", "decode_transfer_queue_reqs")
-        others = total("disaggregation", "prefill_inflight_queue_reqs", "decode_prealloc_queue_reqs")
-        has_queue = bool(queued or for_partner or others or total("queues", "grammar"))
-        progress = [
-            [rank.get(key) for key in (PROGRESS if PROGRESS[0] in rank else ["num_used_tokens"])] for rank in ranks
-        ]
-        times = tuple(rank.get("timestamp") for rank in ranks)
-        has_stepped = earlier is not None and progress != earlier.progress
-        has_run = earlier is not None and all(new != old for new, old in zip(times, earlier.times, strict=False))
-        waiting = max(queued - for_partner, 0)
-        is_idling, earlier_at = has_run and not has_stepped, now if earlier is None else earlier.at
-        return cls(waiting, for_partner, has_queue, progress, times, has_stepped, is_idling, now, earlier_at)
+        queued = int(sum(numbers("", "num_waiting_reqs")))
+        for_partner = int(sum(numbers("disaggregation", "prefill_bootstrap_queue_reqs", "decode_transfer_queue_reqs")))
+        others = numbers("disaggregation", "prefill_inflight_queue_reqs", "decode_prealloc_queue_reqs")
+        has_queue = any([queued, for_partner, *others, *numbers("queues", "grammar")])
+        counters = PROGRESS if PROGRESS[0] in ranks[0] else ("num_used_tokens",)
+        progress = [rank.get(name) for rank in ranks for name in counters]
+        renewed_at = min(numbers("", "timestamp"), default=None)
+        report = cls(now, max(queued - for_partner, 0), for_partner, has_queue, progress, renewed_at)
+        return report if earlier is None else report._after(earlier)
+
+    def _after(self, earlier: "Report") -> "Report":
+        if self.progress != earlier.progress:
+            return replace(self, has_stepped=True)
+        if self.renewed_at is None or earlier.renewed_at is None:  # With no clock, only its queues can show it.
+            only_waits = all(each.waiting_for_partner and not each.waiting for each in (earlier, self))
+            return replace(self, idle_at=earlier.at if only_waits else 0.0)
+        if self.renewed_at <= earlier.renewed_at:
+            return self
+        return replace(self, idle_at=min(earlier.at + self.renewed_at - earlier.renewed_at, self.at))
+
+    @property
+    def is_idling(self) -> bool:
+        return bool(self.idle_at)

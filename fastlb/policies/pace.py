@@ -7,10 +7,13 @@ from typing import Final
 _SAMPLE_CHUNKS: Final = 8  # One sample of speed covers this much work.
 _SAMPLES: Final = 8
 _LEAD_CHUNKS: Final = 0.125  # A worker opens with this much work left, which covers the next request's handshake.
+_LEAD_TRIPS: Final = 0.7  # Where steps are short, it needs this much of its shortest round trip instead.
 _SLACK_CHUNKS: Final = 1.6  # Replies lag the work by about this much, besides two round trips.
+_OPEN_CHUNKS: Final = 1  # Until a step is full, a request that is sent joins it, and order gains nothing.
 _SMALL_WORK: Final = 512  # Prompts up to this size are never held until they fill _SMALL_CHUNKS, so steps stay full.
 _SMALL_CHUNKS: Final = 4
 MOST_CHUNKS: Final = 16  # Behind a deeper queue, a prompt could be evicted before its siblings run.
+_OUTDATED: Final = 0.8  # A speed that is under this share of what one reply proves dates from a warm-up or a stall.
 _DOUBT: Final = 0.2  # This share of the unanswered work counts as backlog, whatever the clock says.
 
 _HANDSHAKE_SECS: Final = 0.2  # A request that nothing holds up has reached prefill's queue after this time.
@@ -80,14 +83,18 @@ class Pace:
             self._pipe = (self._delivered - flight.delivered) * self._round_trip / latency
         self._delivered += min(work, chunk)  # A long prompt was not computed within another's round trip.
         self._sample_work += work
-        if latency > 0 and 0 < self.speed < work / latency:  # No worker is slower than one reply has shown.
-            self.speed = work / latency
-            self._samples = [max(each, self.speed) for each in self._samples]
         if self._sample_work >= _SAMPLE_CHUNKS * chunk and now > self._sample_from:
             self._take_sample(now)
         if self.speed:
             self._clock = max(self._clock, now + (self._unconfirmed - self._slack(chunk)) / self.speed)
         self.drop(flight, now)
+
+    def prove_speed(self, flight: Flight, work: int, now: float) -> None:
+        """No worker is slower than one reply has shown, whose `work` is known from its counts."""
+        latency = now - flight.sent_at
+        if 0 < self.speed * latency < _OUTDATED * work:
+            self.speed = work / latency
+            self._samples = [self.speed]
 
     def drop(self, flight: Flight, now: float) -> None:
         self.flying -= 1
@@ -97,9 +104,12 @@ class Pace:
         if self.speed:
             self._clock = min(self._clock, now + self.unanswered / self.speed)
 
-    def run_dry(self, at: float, now: float) -> None:
-        if self._last_send < at - _HANDSHAKE_SECS:
+    def run_dry(self, at: float, now: float) -> bool:
+        """The worker was idle at this time. Returns whether that shows that it is computing none of its requests."""
+        is_shown = self._last_send < at - _HANDSHAKE_SECS
+        if is_shown:
             self._confirmed, self._largest, self._clock = self._sent, 0, now
+        return is_shown
 
     def has_passed(self, flight: Flight) -> bool:
         """Whether the worker has computed a later request, or has run dry, since this one was sent."""
@@ -137,12 +147,14 @@ class Pace:
 
     def opens(self, chunk: int, allowance: float) -> float:
         """When the worker should get its next request. It may be sent `allowance` more than it needs."""
-        if self.unanswered <= min(_SMALL_WORK * self.flying, _SMALL_CHUNKS * chunk) + 2 * self._pipe + allowance:
+        small = min(max(_SMALL_WORK * self.flying, _OPEN_CHUNKS * chunk), _SMALL_CHUNKS * chunk)
+        if self.unanswered <= small + 2 * self._pipe + allowance:
             return -inf
         if not self.speed:
             return -inf if self._unconfirmed <= MOST_CHUNKS * chunk else self._last_send + BLIND_SECS
         lag = max(self._behind(chunk) - allowance, 0.0)  # A worker that has slowed down is fed more slowly.
-        return self._clock + (lag - allowance - _LEAD_CHUNKS * chunk) / self.speed
+        lead = max(_LEAD_CHUNKS * chunk / self.speed, _LEAD_TRIPS * self._round_trip if self._samples else 0.0)
+        return self._clock + (lag - allowance) / self.speed - lead
 
     def overdue_at(self, now: float) -> float:
         """By this time, the request that was sent last has been answered unless it is stalled."""

@@ -27,6 +27,7 @@ MARKS_PER_WORKER = 2**13
 MIN_MARKS, MAX_MARKS = 2**15, 2**18
 
 WORTH_WAITING: Final = 256  # A sibling waits for no fewer tokens than this.
+_IN_LOCKSTEP: Final = 8  # Where a reply takes several steps, it must save this many times the sibling's own tokens.
 _TESTS_THE_CACHE: Final = 2048  # A shorter match may be a template's header, or less than a page of the cache.
 
 
@@ -128,7 +129,10 @@ class Placer:
         return sibling
 
     def _sibling(self, job: Job, account: Account, path: Path, cached: int) -> Job | None:
-        enough = max(WORTH_WAITING, job.tokens_in(job.size - cached))
+        traits = account.target.traits
+        enough = max(WORTH_WAITING, job.tokens_in(job.size - cached) * (_IN_LOCKSTEP if traits.in_lockstep else 1))
+        if traits.in_lockstep and job.tokens > 2 * traits.chunk:  # It finds most chunks of a twin ahead of it cached.
+            return None
         for prefix in reversed(path.prefixes):
             writer = self._writers.get(prefix.writer)
             shared = min(path.prefixes[prefix], cached)
@@ -180,7 +184,10 @@ class Placer:
         """Release a bound job's charge for prefill. Only a prefill worker's good reply counts as `answered`."""
         account, now = job.account, self._clock()
         if answered:
-            work = self._learn(job, tokens, cached_tokens) if tokens else job.work
+            work = job.work
+            if tokens:
+                work = self._learn(job, tokens, cached_tokens)
+                account.pace.prove_speed(job, work, now)
             account.pace.answer(job, work, account.target.traits.chunk, now)
         elif job.state == SENT:
             account.pace.drop(job, now)

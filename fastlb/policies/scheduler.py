@@ -37,8 +37,9 @@ class Scheduler(Placer):
         self.held: dict[Job, Prompt] = {}
         self.wake_at = inf  # After `due` has returned None, nothing is due before this time unless a job ends.
         self._everyone: Sequence[Target] = ()
-        self._holds = False
+        self._may_hold = self._holds = False
         self._sends_all = False
+        self._gives_way = False
         self._shared: list[Entry] = []
         self._pinned: dict[Account, list[Entry]] = {}
         self._opening: list[tuple[float, int, Account]] = []  # This heap has each account of `_pinned` at least once.
@@ -52,17 +53,28 @@ class Scheduler(Placer):
 
     def offer(self, targets: Sequence[Target], may_hold: bool = True) -> None:
         """These are all the prefill targets in service. One that must always be open would draw every held job."""
-        self._everyone = targets
-        holds = may_hold and all(_gains_from_order(target) for target in targets)
-        if holds != self._holds:
-            self._holds = holds
-            self._all_changed(self._clock())
+        self._everyone, self._may_hold = targets, may_hold
+        self._reconsider()
 
     def send_all(self) -> None:
         """Make every job due until none is held."""
         self._sends_all = True
         for sibling in list(self._parked):
             self._unpark(sibling)
+
+    def give_way(self, gives_way: bool) -> None:
+        """While this is set, nothing is held."""
+        if gives_way != self._gives_way:
+            self._gives_way = gives_way
+            self._reconsider()
+            if gives_way:
+                self.send_all()
+
+    def _reconsider(self) -> None:
+        holds = self._may_hold and not self._gives_way and all(_gains_from_order(each) for each in self._everyone)
+        if holds != self._holds:
+            self._holds = holds
+            self._all_changed(self._clock())
 
     # Arrival and release
 
@@ -73,7 +85,7 @@ class Scheduler(Placer):
         if self.held:
             job = self._jobs.get(prompt)
         else:
-            self._sends_all = False
+            self._sends_all = self._gives_way
         if job is not None and job.state == PINNED and not job.account.place:  # It may no longer use its worker.
             self.withdraw(prompt)
             job = None
@@ -91,9 +103,12 @@ class Scheduler(Placer):
                 self._hold(job, prompt)
                 self._changed(job.account, now)
                 return None
+        was_crowded = bool(self._parked) and _is_crowded(job.account)
         target = self._send(job, now)
         if self._parked and job in self._parked:
             self._overdue_at[job] = job.account.pace.overdue_at(now)
+        if self._parked and not was_crowded and _is_crowded(job.account):
+            self.sweep()
         return target
 
     def _defer(self, job: Job, prompt: Prompt, now: float) -> None:
@@ -110,7 +125,8 @@ class Scheduler(Placer):
 
     def _waits(self, job: Job, sibling: Job | None, now: float) -> bool:
         """Park or pin a job that has just been placed, if it should not go yet."""
-        if sibling is not None and not self._sends_all and (sibling.state == SENT or sibling.urgency <= job.urgency):
+        may_park = not (self._sends_all or _is_crowded(job.account))
+        if sibling is not None and may_park and (sibling.state == SENT or sibling.urgency <= job.urgency):
             job.state = PARKED
             self._parked.setdefault(sibling, []).append(job)
             if sibling.state == SENT and sibling not in self._overdue_at:
@@ -157,11 +173,14 @@ class Scheduler(Placer):
             self._unpark(job)
         super().end(job, answered, tokens, cached_tokens)
 
-    def ran_dry(self, target: Target, at: float) -> None:
-        """The worker itself says that it had nothing to compute at this time, so what it had then waits elsewhere."""
-        if (account := self.ranking.accounts.get(target)) is not None:
-            account.pace.run_dry(at, self._clock())
-            self._changed(account, self._clock())
+    def ran_dry(self, target: Target, at: float) -> bool:
+        """The worker says that it had nothing to compute at this time. Returns whether it was closed all the same."""
+        account, now = self.ranking.account_of(target), self._clock()
+        was_closed = account.opens > at
+        if not account.pace.run_dry(at, now):
+            return False
+        self._changed(account, now)
+        return was_closed
 
     def sweep(self) -> None:
         """A sibling that is stalled, or whose worker is out, must not keep the others from other workers."""
@@ -174,7 +193,7 @@ class Scheduler(Placer):
 
     def _is_stalled(self, job: Job, now: float) -> bool:
         is_passed = job.state == SENT and job.account.pace.has_passed(job)
-        return is_passed or not job.account.place or now > self._overdue_at.get(job, inf)
+        return is_passed or _is_crowded(job.account) or not job.account.place or now > self._overdue_at.get(job, inf)
 
     def backlog_secs(self) -> float | None:
         """The time that the workers need for all that is held or unanswered, once the speed of some is known."""
@@ -253,6 +272,11 @@ def _first(heap: list[Entry]) -> Entry | None:
     while heap and heap[0][3].state == ENDED:
         heappop(heap)
     return heap[0] if heap else None
+
+
+def _is_crowded(account: Account) -> bool:
+    """Whether so much is ahead of a sibling that its prefix could be evicted before it runs."""
+    return 0 < account.target.cache_tokens < 2 * account.pace.unanswered
 
 
 def _gains_from_order(target: Target) -> bool:

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from tests.standin import FailInside, Hold, Refuse
-from tests.support import STREAMED, error_message, is_whole, sampling, stays_pending, until
+from tests.support import STREAMED, error_message, is_whole, sampling, stays_pending, tell, until
 
 from .trainer import BASE, BEGIN, DISK, END, UPDATE, Trainer, failed, succeeded
 
@@ -228,14 +228,19 @@ async def test_update_weight_version_reaches_the_fleet(train):
     assert {engine.weight_version for engine in fleet.engines} == {"v7"}
 
 
-async def test_samples_of_one_request_share_one_version(train):
+@pytest.mark.parametrize("is_direct", [False, True], ids=["through the router", "directly"])
+async def test_samples_of_one_request_share_one_version(train, is_direct):
     fleet, trainer = await train(1, 1, retry_initial_backoff_ms=600)
     fleet.decode.inject(Refuse(503))
     answer = fleet.generate(**sampling(n=2))
     await until(lambda: sum(call.answered for call in fleet.decode.generations) >= 2)  # one done, one backing off
-    await trainer.batch("a")
-    reply = await answer
-    assert reply.status == 503 and "weights changed" in error_message(reply)
+    if is_direct:
+        await tell(fleet.engines, "/update_weights_from_disk", model_path="/new", weight_version="2")
+        await fleet.generate()  # Its label tells the router of the update.
+        assert "weights changed" in error_message(await answer)
+    else:
+        await trainer.batch("a")
+        assert [sample["meta_info"]["weight_version"] for sample in (await answer).json] == ["default"] * 2
 
 
 async def test_disk_update_inside_the_clients_own_bracket(train):

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.standin import FailInside, Hold
+from tests.standin import FailInside, Hold, Stall
 from tests.support import CHAT, error_message, essence, sampling, until
 
 from .support import SMALL_STEPS, held, is_aborted, is_finished, prompt, release
@@ -36,8 +36,10 @@ async def test_priority_counts_where_the_engines_use_it(busy, enabled, order):
         {"disable_prefill_queue": True},
         {"policy": "round_robin"},
         {"engine": {"extra_info": SMALL_STEPS["extra_info"] | {"schedule_policy": "shortest-prefill-first"}}},
+        {"engine": {"extra_info": SMALL_STEPS["extra_info"] | {"pp_size": 2}}},
+        {"engine": {"extra_info": SMALL_STEPS["extra_info"] | {"enable_dp_attention": True}, "dp_size": 2}},
     ],
-    ids=["the flag", "another policy", "shortest-prefill-first"],
+    ids=["the flag", "another policy", "shortest-prefill-first", "a pipeline", "DP attention"],
 )
 async def test_what_turns_the_queue_off(deploy, options):
     pair = await deploy(**{"engine": SMALL_STEPS} | options)
@@ -70,6 +72,40 @@ async def test_siblings_go_when_their_first_copy_ends_badly(pair, ending):
     async with asyncio.timeout(3):
         assert all(map(is_finished, await asyncio.gather(*siblings)))
     await asyncio.wait([first])
+
+
+async def test_a_prompt_that_waits_for_decode_does_not_idle_its_prefill_worker(deploy, monkeypatch):
+    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
+    pair = await deploy(engine=SMALL_STEPS)
+    no_room = pair.decode.inject(Hold())
+    long = pair.generate(text=prompt(0, 20_000))
+    await no_room.hit.wait()
+    async with asyncio.timeout(10):
+        assert is_finished(await pair.generate(text=prompt(1, 200)))
+    no_room.release()
+    assert is_finished(await long)
+
+
+async def test_no_sibling_waits_for_a_leader_that_is_not_computing(pair):
+    loading = pair.prefill.inject(Stall())
+    leader = pair.generate(text=prompt(0, 40_000) + "What is in this video?")
+    await loading.hit.wait()
+    async with asyncio.timeout(10):
+        assert is_finished(await pair.generate(text=prompt(0, 40_000) + "Who wrote this?"))
+    loading.release()
+    assert is_finished(await leader)
+
+
+@pytest.mark.parametrize("call", ["/update_weights_from_disk", "/release_memory_occupation"])
+async def test_a_drain_waits_for_the_held_samples_of_a_request_that_has_begun(pair, call):
+    hold = pair.prefill.inject(Hold())
+    group = pair.generate(text=prompt(0, 4000), **sampling(n=4))
+    await until(lambda: held(pair) == 3)
+    change = pair.post(call, {"model_path": "/new"})
+    await until(lambda: pair.router._fleet.gate.draining)
+    hold.release()
+    assert len({answer["text"] for answer in (await group).json}) == 1
+    assert (await change).status == 200
 
 
 async def test_no_sibling_waits_where_the_cache_is_off(deploy):

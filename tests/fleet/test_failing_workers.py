@@ -134,6 +134,73 @@ async def test_failed_handshakes_are_retried_and_blamed_on_the_worker_that_they_
     assert await fleet.healthy() == [engine for engine in fleet.engines if engine is not sick]
 
 
+class Poison(Fault):
+    """Fails the streams of one client after their first token."""
+
+    async def on_request(self, call):
+        if b"poison" in call.body:
+            call.fault = FailInside(500, "Grammar accept_token failed", after=2)
+
+
+@pytest.mark.parametrize("form", ["equal", "alike", "unrelated"])
+@pytest.mark.parametrize("counts", [(2, 4, 0), (0, 0, 4)], ids=["pairs", "plain"])
+async def test_one_clients_streams_that_fail_take_nobody_out(deploy, caplog, counts, form):
+    fleet = await deploy(*counts, engine=SLOW)
+    for engine in fleet.decodes + fleet.plains:
+        engine.inject(Poison(), times=None)
+    for burst in range(4):
+        texts = {"equal": "poison " * 99, "alike": "poison " * 99 + "{at}", "unrelated": "{burst} {at} poison"}
+        bad = [fleet.generate(text=texts[form].format(at=at, burst=burst), stream=True) for at in range(16)]
+        assert await crowd(fleet, 32, clients=8, stream=True) == 0
+        assert all("Grammar" in reply.text for reply in await asyncio.gather(*bad))
+    assert "is out" not in caplog.text
+
+
+async def test_failures_take_out_no_more_than_a_third_of_a_role(deploy):
+    fleet = await deploy(0, 0, 7, engine=SLOW)
+    for engine in fleet.plains[:3]:
+        engine.inject(CutAfterFirstToken(), times=None)
+    await crowd(fleet, 600, stream=True)
+    assert len(await fleet.healthy()) == 5 and set(fleet.plains[3:]) <= set(await fleet.healthy())
+
+
+class NoTransfer(Fault):
+    """Prefill reports each transfer to one decode engine as failed."""
+
+    def __init__(self, decode):
+        super().__init__()
+        self.decode = decode
+
+    async def on_request(self, call):
+        await asyncio.sleep(0.01)
+        if any(each.json["bootstrap_room"] == call.json["bootstrap_room"] for each in self.decode.generations):
+            call.fault = FailInside(500, "Prefill transfer failed for request: Decode instance could be dead")
+
+
+@pytest.mark.parametrize("has_breaker", [True, False])
+@pytest.mark.parametrize("prefills", [1, 3])
+async def test_decode_worker_that_cannot_receive_is_out_or_else_avoided(deploy, caplog, prefills, has_breaker):
+    fleet = await deploy(prefills, 4, engine=SLOW, disable_circuit_breaker=not has_breaker)
+    for engine in fleet.prefills:
+        engine.inject(NoTransfer(fleet.decode), times=None)
+    assert await crowd(fleet, 120, clients=8) == 0
+    tries = len(fleet.decode.generations)
+    assert tries <= 120 // 4 + 8  # It never got more than its share, and what was under way.
+    assert await crowd(fleet, 120, clients=8) == 0
+    assert len(fleet.decode.generations) - tries <= (0 if has_breaker else 2)
+    assert await fleet.healthy() == [each for each in fleet.engines if each is not fleet.decode or not has_breaker]
+    assert caplog.text.count("is out") == has_breaker
+
+
+@pytest.mark.parametrize("is_full", [True, False])
+async def test_bootstrap_that_times_out_blames_nobody_while_decode_reports_a_queue(deploy, is_full):
+    timeout = "Prefill bootstrap failed with exception Request 1 timed out after 300.0s in KVPoll.Bootstrapping"
+    fleet = await deploy(2, 1, engine={"extra_load": {"num_waiting_reqs": 99} if is_full else {}}, policy="round_robin")
+    fleet.prefill.inject(FailInside(500, timeout), times=None)
+    assert await crowd(fleet, 40, clients=1) == 0
+    assert await fleet.healthy() == (fleet.engines if is_full else fleet.engines[1:])
+
+
 async def test_handshake_that_always_fails_is_an_error_and_no_abort(deploy):
     pair = await deploy(retry_max_retries=2)
     pair.prefill.bootstrap_blocked = True

@@ -195,7 +195,8 @@ async def test_worker_that_restarts_as_something_else_serves_nothing(deploy, cha
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-async def test_requests_stuck_on_a_frozen_worker_move_to_a_healthy_one(deploy, role):
+async def test_requests_stuck_on_a_frozen_worker_move_to_a_healthy_one(deploy, brisk, monkeypatch, role):
+    monkeypatch.setattr("fastlb.fleet.worker.ASK_SECS", 0.3)
     checks = {"health_check_timeout_secs": 0.15, "health_failure_threshold": 2, **CHECKED}
     fleet = await deploy(2, 2, policy="round_robin", **checks)
     getattr(fleet, role).inject(Stall(), "*", times=None)

@@ -1,6 +1,7 @@
 """Silence is a reason for suspicion, and no proof."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -11,6 +12,35 @@ from tests.support import STREAMED, is_whole, sampling, stays_pending, tell, unt
 pytestmark = pytest.mark.usefixtures("brisk")
 
 SILENT = "produced nothing"
+PROBING = {"health_check_timeout_secs": 0.15}
+
+
+def sendings(fleet, text):
+    return [call.json["text"] for engine in fleet.decodes + fleet.plains for call in engine.generations].count(text)
+
+
+async def send_until_out(fleet, engine, why=SILENT, **fields):
+    """Send different streams until the worker is out. Returns their tasks, by their prompts."""
+    tasks = {}
+
+    async def is_out():
+        text = f"prompt {len(tasks)}"
+        tasks[text] = fleet.generate(text=text, **{"stream": True} | fields)
+        await asyncio.sleep(0.02)
+        return await fleet.is_out(engine, why)
+
+    await until(is_out)
+    return tasks
+
+
+async def are_whole(tasks):
+    return all([is_whole(await task, text) for text, task in tasks.items()])
+
+
+async def stay_in_service(fleet, seconds=1.5):
+    for _ in range(int(seconds / 0.05)):
+        assert await fleet.healthy() == fleet.engines
+        await asyncio.sleep(0.05)
 
 
 @asynccontextmanager
@@ -38,11 +68,7 @@ async def test_silent_worker_gets_nothing_new_and_its_waiting_streams_move(deplo
     fleet = await deploy(*counts, policy="round_robin")
     sick = getattr(fleet, role)
     sick.inject(*((Hold(), None) if fault == "never generates" else (Stall(), "*")), times=None)
-    answers = []
-    while not await fleet.is_out(sick, SILENT):
-        answers.append(fleet.generate(stream=True))
-        await asyncio.sleep(0.02)
-    assert all(map(is_whole, await asyncio.gather(*answers)))
+    assert await are_whole(await send_until_out(fleet, sick))
     assert await fleet.share(sick) == 0
     assert len(await fleet.healthy()) == len(fleet.engines) - 1
     assert f"{sick.url} is out: it has {SILENT}" in caplog.text
@@ -50,12 +76,12 @@ async def test_silent_worker_gets_nothing_new_and_its_waiting_streams_move(deplo
 
 async def test_unstreamed_request_stays_on_a_silent_worker_which_is_back_once_it_answers(deploy):
     fleet = await deploy(0, 0, 2, policy="round_robin")
-    hold = fleet.plain.inject(Hold(after=3))
+    hold = fleet.plain.inject(Hold(), times=None)
     answer = fleet.generate(text="long")
     await hold.hit.wait()
+    assert await are_whole(await send_until_out(fleet, fleet.plain))
     async with producing(fleet, fleet.plains[1]):
-        await until(lambda: fleet.is_out(fleet.plain, SILENT))
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(2)
     hold.release()
     assert is_whole(await answer, "long")
     assert [call.json["text"] for engine in fleet.engines for call in engine.generations].count("long") == 1
@@ -72,20 +98,155 @@ async def test_worker_whose_counters_move_is_not_silent(deploy):
             await asyncio.sleep(0.05)
 
 
-async def test_long_prefill_is_never_restarted(deploy):
+async def test_long_prefill_takes_nobody_out_and_restarts_nothing(deploy):
     fleet, prompt = await deploy(2, 2, policy="round_robin"), "long " * 20_000
-    hold = fleet.prefill.inject(Hold())
-    answer = fleet.generate(text=prompt, stream=True)
+    hold = fleet.prefill.inject(Hold(), times=None)  # The others wait behind it.
+    tasks = {prompt: fleet.generate(text=prompt, stream=True)}
     await hold.hit.wait()
-    fleet.prefill.inject(Hold(), times=None)  # The others wait behind it, and may move.
-    others = []
-    while not await fleet.is_out(fleet.prefill, SILENT):
-        others.append(fleet.generate(stream=True))
-        await asyncio.sleep(0.02)
-    assert all(map(is_whole, await asyncio.gather(*others)))
+    for at in range(10):
+        tasks[f"prompt {at}"] = fleet.generate(text=f"prompt {at}", stream=True)
+        await stay_in_service(fleet, 0.15)
     hold.release()
-    assert is_whole(await answer, prompt)
-    assert [call.json["text"] for engine in fleet.prefills for call in engine.generations].count(prompt) == 1
+    assert await are_whole(tasks) and {sendings(fleet, text) for text in tasks} == {1}
+
+
+VIDEO = {"type": "video_url", "video_url": {"url": "https://media.example/a.mp4"}}
+SLOW_STARTS = {
+    "one prompt": [("/generate", {"text": "slow"})],
+    "copies of a prompt": [("/generate", {"text": "slow"})] * 12,
+    "videos beside the text": [("/generate", {"text": f"slow {at}", "video_data": "a.mp4"}) for at in range(12)],
+    "videos in chats": [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"text": f"slow {at}"}, VIDEO]}]})
+        for at in range(12)
+    ],
+}
+
+
+class SlowStart(Stall):
+    """An engine loads media before its scheduler sees the request."""
+
+    async def on_request(self, call):
+        if b"slow" in call.body:
+            await self.wait()
+
+
+@pytest.mark.parametrize("requests", SLOW_STARTS)
+@pytest.mark.parametrize("counts", [(2, 3, 0), (0, 0, 3)], ids=["pairs", "plain"])
+async def test_slow_first_token_takes_nobody_out_and_is_sent_once(deploy, counts, requests):
+    fleet, loading = await deploy(*counts), SlowStart()
+    for engine in fleet.engines:
+        engine.inject(loading, times=None)
+    slow = []
+    for at, (path, body) in enumerate((SLOW_STARTS[requests] + [(None, None)] * 12)[:12]):
+        slow += [fleet.post(path, body | {"stream": True})] if path else []
+        assert is_whole(await fleet.generate(text=f"quick {at}"), f"quick {at}")
+        await stay_in_service(fleet, 0.1)
+    await stay_in_service(fleet, 0.7)
+    loading.release()
+    assert all(reply.status == 200 and reply.complete for reply in await asyncio.gather(*slow))
+    assert sum(b"slow" in call.body for each in fleet.decodes + fleet.plains for call in each.generations) == len(slow)
+
+
+async def test_workers_that_wait_for_a_full_partner_stay_in_service(deploy):
+    fleet = await deploy(4, 1, policy="round_robin")
+    fleet.decode.extra_load = {"num_waiting_reqs": 12}
+    full, tasks = fleet.decode.inject(Hold(), times=None), {}
+    for at in range(12):
+        tasks[f"prompt {at}"] = fleet.generate(text=f"prompt {at}", stream=True)
+        await stay_in_service(fleet, 0.15)
+    full.release()
+    assert await are_whole(tasks) and {sendings(fleet, text) for text in tasks} == {1}
+
+
+@pytest.mark.parametrize("counts", [(2, 2, 0), (0, 0, 2)], ids=["decode", "plain"])
+async def test_worker_that_never_generates_is_found_although_its_clients_give_up(deploy, counts):
+    fleet = await deploy(*counts)
+    sick, sent = fleet.decode or fleet.plain, 0
+    sick.inject(Hold(), times=None)
+    while not await fleet.is_out(sick, SILENT):
+        asyncio.get_running_loop().call_later(0.2, fleet.generate(text=f"prompt {(sent := sent + 1)}").cancel)
+        await asyncio.sleep(0.03)
+    assert len(await fleet.healthy()) == len(fleet.engines) - 1
+
+
+async def test_worker_that_is_silent_on_one_request_is_given_more_although_the_policy_avoids_it(deploy):
+    fleet = await deploy(0, 0, 3)
+    hold = fleet.plain.inject(Hold(), times=None)
+    first = fleet.generate(text="first", stream=True)
+    await hold.hit.wait()
+    assert await are_whole(await send_until_out(fleet, fleet.plain) | {"first": first})
+
+
+async def test_stream_moves_once_and_clears_its_first_worker_if_it_meets_the_same_again(deploy):
+    fleet, loading = await deploy(0, 0, 2, policy="round_robin"), SlowStart()
+    for engine in fleet.plains:
+        engine.inject(loading, times=None)
+    slow = {}
+    while not await fleet.is_out(fleet.plain, SILENT):  # The slow prompts all meet one worker.
+        text = f"slow {len(slow)}"
+        slow[text] = fleet.generate(text=text, stream=True)
+        await until(lambda text=text: sendings(fleet, text))
+        await fleet.generate()
+        await asyncio.sleep(0.05)
+    await fleet.health_becomes(fleet.plain, True)
+    loading.release()
+    assert await are_whole(slow) and max(sendings(fleet, text) for text in slow) == 2
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode", "plain"])
+async def test_hung_scheduler_is_called_hung_and_loses_all_requests_that_have_no_output(deploy, role):
+    fleet = await deploy(*((0, 0, 2) if role == "plain" else (2, 2, 0)), policy="round_robin", **PROBING)
+    (sick := getattr(fleet, role)).hang()
+    tasks = {"first": fleet.generate(text="first")}
+    await until(lambda: sick.jobs)
+    tasks |= await send_until_out(fleet, sick, "hung", stream=False)
+    await until(lambda: sick.has_failed_probe)
+    while not all(task.done() for task in tasks.values()):
+        assert is_whole(await fleet.generate()) and await fleet.is_out(sick, "hung")
+    assert await are_whole(tasks) and len(await fleet.healthy()) == len(fleet.engines) - 1
+    sick.heal()
+    await fleet.health_becomes(sick, True)
+
+
+async def test_router_whose_only_decode_worker_is_hung_stays_unready(deploy):
+    pair = await deploy(health_check_interval_secs=0.05, **PROBING)
+    pair.decode.hang()
+    await until(lambda: pair.decode.has_failed_probe)
+    await until(lambda: pair.is_out(pair.decode, "hung"))
+    await asyncio.sleep(0.3)
+    assert (await pair.get("/readiness")).status == 503
+
+
+@pytest.mark.parametrize("case", ["no /ready", "no health checks", "paused alone"])
+async def test_nothing_moves_without_proof_where_a_hang_may_be_a_pause(deploy, case):
+    options = {"no /ready": {"engine": {"version": "0.5.16"}}, "no health checks": {"disable_health_check": True}}
+    fleet = await deploy(0, 0, 2, policy="round_robin", **options.get(case, {}), **PROBING)
+    hold = fleet.plain.inject(Hold(), times=None)
+    tasks = {f"prompt {at}": fleet.generate(text=f"prompt {at}", stream=at < 4) for at in range(8)}
+    await until(lambda: len(fleet.plain.jobs) == 4)
+    await tell([fleet.plain], "/pause_generation", mode="in_place")
+    async with producing(fleet, fleet.plains[1]):
+        await asyncio.sleep(2.5)
+    assert not await fleet.is_out(fleet.plain, "hung")
+    hold.release()
+    await tell([fleet.plain], "/continue_generation")
+    assert await are_whole(tasks) and {sendings(fleet, text) for text in tasks} == {1}
+
+
+async def test_pause_of_the_router_itself_is_blamed_on_nobody(deploy, monkeypatch, caplog):
+    monkeypatch.setattr("fastlb.fleet.worker.ASK_SECS", 0.3)
+    monkeypatch.setattr("fastlb.fleet.monitor.DEAD_SECS", 0.8)
+    fleet = await deploy(0, 0, 2, policy="round_robin")
+    hold, poll = fleet.plain.inject(Hold(), times=None), fleet.plain.inject(Stall(), "/v1/loads")
+    tasks = {f"prompt {at}": fleet.generate(text=f"prompt {at}", stream=True) for at in range(8)}
+    await poll.hit.wait()
+    await until(lambda: len(fleet.plain.jobs) == 4)
+    time.sleep(1.5)
+    await asyncio.sleep(0.02)
+    poll.release()
+    hold.release()
+    assert await are_whole(tasks) and {sendings(fleet, text) for text in tasks} == {1}
+    assert "is out" not in caplog.text
 
 
 async def test_when_a_whole_role_is_silent_the_router_waits(deploy):
@@ -162,11 +323,10 @@ async def test_busy_scheduler_is_not_taken_for_a_dead_http_side(deploy, monkeypa
 
 async def test_removing_a_worker_that_is_only_slow_lets_its_request_finish(deploy):
     fleet = await deploy(0, 0, 2, policy="round_robin")
-    hold = fleet.plain.inject(Hold(after=3))
+    hold = fleet.plain.inject(Hold(), times=None)
     answer = fleet.generate(text="long")
     await hold.hit.wait()
-    async with producing(fleet, fleet.plains[1]):
-        await until(lambda: fleet.is_out(fleet.plain, "produced nothing"))
+    assert await are_whole(await send_until_out(fleet, fleet.plain))
     await fleet.remove(fleet.plain)
     hold.release()
     assert (await answer).status == 200

@@ -157,3 +157,20 @@ def test_bursts_on_documents_do_about_as_well_as_pinning_each_document(gap):
             requests.append(Request(at, len(blocks) * 512 + 100, (*blocks, blocks[-1] + 1 + question)))
     workload = at_load(Workload([], sorted(requests)), 0.6, WORKERS, ENGINE)
     assert QueueingRouter().play(workload).mean < 1.25 * Router("manual").play(workload).mean
+
+
+@pytest.mark.parametrize("clients", [8, 32])
+def test_a_slow_warm_up_is_soon_forgotten(clients):
+    """Each client sends its next prompt at its first token. The workers stand still for their first 20 s."""
+    requests = [each._replace(at=0, session=at % clients) for at, each in enumerate(unrelated(700, 8000).requests)]
+    warm_up = [
+        each._replace(blocks=tuple(-1 - block for block in each.blocks)) for each in unrelated(16, 20_000).requests
+    ]
+
+    def play(router):
+        for prefill, _ in router.pairs.values():
+            prefill.schedulers[0].stop()
+            router.timeline.at(20, prefill.schedulers[0].resume)
+        return router.play(Workload(warm_up, requests))
+
+    assert play(QueueingRouter()).finish < 1.05 * play(Router()).finish

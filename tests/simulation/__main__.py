@@ -32,7 +32,7 @@ def simulate(seed, shows_log=False):
     try:
         run = Run(scenario, {}, shows_log)
         problems = list(problems_in(run))
-        if scenario.fault is None and not run.rollout_ends:
+        if scenario.is_comparable:
             ours, theirs = figures_of(run), figures_of(Run(scenario, FORWARDING))
             ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
             problems += too_slow(ratios, WORST_FOR_A_SEED)

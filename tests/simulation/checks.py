@@ -65,7 +65,9 @@ def _the_router_only_forwards(run):
 def _met_the_sick(run, record):
     """A worker that has just died never sees its leg."""
     died_at = run.sick.hit_at if run.sick and run.scenario.fault[1] == "dies" else None
-    return any(worker is run.sick or (died_at and abs(time - died_at) < 1) for worker, time, _ in record.legs)
+    return any(
+        worker is run.sick or (died_at and died_at - 1 < time < run.out_at + 1) for worker, time, _ in record.legs
+    )
 
 
 def _rollouts_end(run):

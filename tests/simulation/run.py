@@ -49,6 +49,7 @@ class Run(logging.Handler):
         self.world.set_exception_handler(lambda _, context: self.errors.append(repr(context)))
         self.world.run_until_complete(self._serve(options))
         self.world.close()
+        World.current = None
 
     def emit(self, record):
         if record.exc_info:

@@ -52,6 +52,11 @@ class Scenario:
         return "; ".join([f"{self.fleet} ({sizes}), {self.memory}", self.traffic, *routers, *self.quirks, *events])
 
     @property
+    def is_comparable(self):
+        """A stopped router is at fault itself, and an abort_all ends other requests in each run."""
+        return self.fault is None and not any(name in ("stop the router", "abort all") for _, name, _ in self.calls)
+
+    @property
     def events(self):
         return sorted([*self.calls, *filter(None, [self.fault])])
 
@@ -97,7 +102,7 @@ def _draw_engines(rng, fleet):
 def _with_small_memory(rng, spec, asks, workers):
     """The workers that decode have room for a few percent to a third of the requests at once."""
     sizes = [each.request.tokens + each.request.output_tokens + BLOCK_TOKENS for each in all_turns(asks)]
-    tokens = int(max(max(sizes), sum(sizes) * rng.choice([0.08, 0.15, 0.3]) / workers / spec.ranks))
+    tokens = int(max(2 * max(sizes), sum(sizes) * rng.choice([0.08, 0.15, 0.3]) / workers / spec.ranks))
     return replace(spec, decode_tokens=tokens, cache_tokens=max(tokens, 2 * spec.chunk_tokens))
 
 
@@ -118,38 +123,41 @@ class Prompts:
     def size(self, mean, spread=0.7):
         return 8 + min(int(mean * self._rng.lognormvariate(-(spread**2) / 2, spread)), 8 * mean, 100_000)
 
+    def answer_size(self, mean):
+        return min(self.size(mean), 2 * mean)
+
     def request(self, at, prefix, tokens, output_tokens):
         return Request(at, len(prefix) * BLOCK_TOKENS + tokens, prefix + self.blocks(tokens), output_tokens)
 
 
 def _arrivals(rng, prompts, tokens_per_second, mean_tokens, mean_output, requests):
-    """Requests come at random, at the rate that gives prefill this much to do. They last for 90 s at most."""
+    """Requests come at random, at the rate that gives prefill this much to do. They last for 10 to 150 s."""
     system, at, asks = prompts.blocks(rng.choice([0, 0, 512, 2048])), 0, []
-    while len(asks) < requests and at < 90:
-        request = prompts.request(at, system, prompts.size(mean_tokens), prompts.size(mean_output))
+    while len(asks) < requests and at < 150:
+        request = prompts.request(at, system, prompts.size(mean_tokens), prompts.answer_size(mean_output))
         asks.append(Ask(request, is_chat=rng.random() < 0.5, streams=rng.random() < 0.8))
-        at += rng.expovariate(tokens_per_second / mean_tokens / (1 + mean_tokens / 70_000))
+        at += rng.expovariate(min(tokens_per_second / mean_tokens / (1 + mean_tokens / 70_000), requests / 10))
     return asks
 
 
 def _chats(rng, prompts, tokens_per_second):
-    return _arrivals(rng, prompts, tokens_per_second, rng.choice([500, 2000, 4000, 8000, 16_000]), 150, 240)
+    return _arrivals(rng, prompts, tokens_per_second, rng.choice([500, 2000, 4000, 8000, 16_000]), 150, 700)
 
 
 def _long_answers(rng, prompts, tokens_per_second):
-    return _arrivals(rng, prompts, tokens_per_second / 2, rng.choice([500, 2000, 8000]), 1200, 120)
+    return _arrivals(rng, prompts, tokens_per_second / 2, rng.choice([500, 2000, 8000]), 1200, 300)
 
 
 def _agents(rng, prompts, tokens_per_second):
     system, asks, streams = prompts.blocks(4096), [], rng.random() < 0.5
-    agents, step = 30, rng.choice([1, 2, 6])
+    agents, step = 80, rng.choice([1, 2, 6])
     think = min(agents * step * BLOCK_TOKENS * 2 / tokens_per_second, 10)
     for _ in range(agents):
         blocks, turns = system + prompts.blocks(prompts.size(4000)), []
         for turn in range(rng.randint(3, 9)):
             blocks += prompts.blocks(rng.randint(1, step) * BLOCK_TOKENS)
             at = rng.uniform(0, think * (2 if turn else 4))
-            turns.append(Ask(Request(at, len(blocks) * BLOCK_TOKENS, blocks, prompts.size(80)), True, streams))
+            turns.append(Ask(Request(at, len(blocks) * BLOCK_TOKENS, blocks, prompts.answer_size(80)), True, streams))
             if turn:
                 turns[-2].next_turn = turns[-1]
         asks.append(turns[0])
@@ -160,8 +168,10 @@ def _rl_bursts(rng, prompts, tokens_per_second):
     group, mean_tokens = rng.choice([1, 4, 8]), rng.choice([300, 2000, 8000])
     uses_n, has_rid, streams, asks = rng.random() < 0.4, rng.random() < 0.5, rng.random() < 0.3, []
     for burst in range(2):
-        for number in range(96 // group):
-            request = prompts.request(burst * 30 + number * 0.002, (), prompts.size(mean_tokens), prompts.size(400))
+        for number in range(192 // group):
+            request = prompts.request(
+                burst * 30 + number * 0.002, (), prompts.size(mean_tokens), prompts.answer_size(400)
+            )
             copies, samples = (1, group) if uses_n else (group, 1)
             asks += [Ask(request, False, streams, samples, has_rid) for _ in range(copies)]
     return asks

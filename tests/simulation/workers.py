@@ -97,13 +97,13 @@ class Process(Server):
         worker = self.worker
         if path in ("/generate", "/v1/chat/completions"):
             self._record(body).legs.append((worker, self.engine.timeline.now, connection.begin_leg()))
-            if worker.fault is not None:
+            if worker.fault is not None and not (worker.fault == "never generates" and self.engine.jobs):
                 worker.hit()
             if worker.fault == "errors":
                 connection.reply({"object": "error", "message": "CUDA error", "code": 500}, 500)
             elif worker.fault not in ("freezes", "never generates"):
                 self.generate(connection, body)
-        elif worker.fault == "freezes":
+        elif worker.fault == "freezes" or (worker.fault, path) == ("hangs", "/server_info"):
             pass
         elif handler := getattr(self, f"on_{path[1:]}", None):
             connection.on_close = lambda: None

@@ -10,7 +10,7 @@ from ssl import SSLContext
 from typing import Any
 
 from . import routes
-from .faults import Fault
+from .faults import Fault, Hold
 from .native import flat_error
 from .wire import Connection
 
@@ -43,6 +43,7 @@ class Engine:
     incremental: bool = False  # --incremental-streaming-output
     context_length: int = 1 << 20
     token_delay: float = 0
+    probe_secs: float = 0.6  # A real engine gives a probe up after 20 s.
     keep_alive: float = 5
     ssl: SSLContext | None = None
 
@@ -90,6 +91,7 @@ class Engine:
         self.jobs, self.pending_aborts, self.sessions = set(), set(), set()
         self.cache, self.groups, self.responses = {}, {}, {}
         self.adapters = {name: f"/adapters/{name}" for name in self.lora_paths}
+        self.is_hung, self.renewed_at = False, time.time()
         self.has_failed_probe = False  # A real engine then says that it is not ready, until a probe passes.
         self.in_bracket, self.memory_released = False, set()
         self.pause_mode, self.unpaused, self.update_lock = None, asyncio.Event(), asyncio.Lock()
@@ -141,7 +143,13 @@ class Engine:
         self._faults.append([fault, path, math.inf if times is None else times])
         return fault
 
+    def hang(self):
+        """Stop the scheduler, while the HTTP side goes on. Requests that already run are not affected."""
+        self.is_hung = True
+        return self.inject(Hold(), times=None)
+
     def heal(self):
+        self.is_hung = False
         self._faults.clear()
 
     def _next_fault(self, call):

@@ -1,5 +1,7 @@
 """Every route of an engine, with the key that it wants."""
 
+import asyncio
+import time
 import uuid
 
 from . import admin, dialects, model, native
@@ -54,6 +56,10 @@ def refusal(engine, call):
 async def health(engine, call):
     if engine.status != "up":
         return await call.reply(status=503)
+    if engine.is_hung:
+        give_up = lambda: setattr(engine, "has_failed_probe", engine.is_hung)  # noqa: E731
+        asyncio.get_running_loop().call_later(engine.probe_secs, give_up)
+        await asyncio.Future()
     await engine.admit()  # The probe is a generation.
     engine.has_failed_probe = False
     await call.reply()
@@ -129,7 +135,9 @@ async def loads(engine, call):
     load["num_waiting_reqs"] = waiting = sum(job.waits_for_partner for job in engine.jobs)
     queue = "prefill_bootstrap_queue_reqs" if engine.role == "prefill" else "decode_transfer_queue_reqs"
     load["disaggregation"] = {queue: waiting}
-    load |= engine.extra_load
+    if all(job.waits_for_partner for job in engine.jobs) and not engine.is_hung:  # No step is under way.
+        engine.renewed_at = time.time()
+    load |= {"timestamp": engine.renewed_at} | engine.extra_load
     load |= {"decode_moments": [engine.steps]} if engine.counts_steps else {}
     ranks = [{"dp_rank": rank, **load} for rank in range(engine.dp_size)]
     head = {"timestamp": "2026-01-01T00:00:00+00:00", "version": engine.version}

@@ -220,7 +220,7 @@ async def test_hit_rate_is_what_prefill_reports(pair, path, stream):
 async def test_backlog_grows_where_requests_wait(brisk, pair):
     backlogs = {each.labels["role"]: each.value for each in await pair.samples() if "backlog" in each.name}
     assert backlogs == {"prefill": 0, "decode": 0, "regular": 0}
-    hold = pair.prefill.inject(Hold())
+    hold, pair.decode.extra_load = pair.decode.inject(Hold()), {"num_waiting_reqs": 1}
     answer = pair.generate()
     await until(lambda: pair.metric("fastlb_backlog_seconds", role="decode"))
     hold.release()

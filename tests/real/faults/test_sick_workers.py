@@ -4,8 +4,7 @@ import time
 
 import pytest
 
-from fastlb.dispatch import silence
-from fastlb.fleet.reader import _PROGRESS
+from fastlb.fleet.report import PROGRESS
 from tests.support.waiting import wait_until
 
 from ..harness import pair_router, pd_router
@@ -33,7 +32,7 @@ def test_a_frozen_worker_is_out_until_it_thaws(fleet, trio, expected, part):
 def test_the_counters_of_progress_move_only_while_an_engine_works(fleet, trio):
     def progress():
         loads = decode.loads
-        return [loads[name] for name in _PROGRESS]
+        return [loads[name] for name in PROGRESS]
 
     decode = trio[2]
     with pair_router(fleet) as http, in_background(generate, http, tokens=8000) as answer:
@@ -52,8 +51,7 @@ def test_the_counters_of_progress_move_only_while_an_engine_works(fleet, trio):
         assert answer.result()["meta_info"]["finish_reason"]["type"] == "abort"
 
 
-def test_a_prefill_worker_whose_bootstrap_port_is_closed_is_taken_out(fleet, trio, expected, retries, monkeypatch):
-    monkeypatch.setattr(silence, "SILENT_SECS", 60)  # Otherwise its silence takes it out before decode gives up.
+def test_a_prefill_worker_whose_bootstrap_port_is_closed_is_taken_out(fleet, trio, expected, retries):
     sick, well, decode = trio
     prefill_urls = [(sick.url, closed_port()), (well.url, None)]
     with pd_router(fleet, prefill_urls=prefill_urls, policy="round_robin") as http:

@@ -5,8 +5,7 @@ from concurrent.futures import wait
 
 import pytest
 
-from fastlb.dispatch import silence
-from fastlb.fleet import monitor
+from fastlb.fleet import monitor, outliers
 from tests.support.waiting import wait_until
 
 from ..harness import pair_router, pd_router, router
@@ -129,7 +128,7 @@ def test_a_request_stands_across_a_retracting_pause_and_an_update(fleet, trio, p
 def test_a_direct_pause_cuts_and_restarts_nothing_under_health_checks(
     fleet, trio, plain, expected, retries, monkeypatch
 ):
-    monkeypatch.setattr(silence, "SILENT_SECS", 1)
+    monkeypatch.setattr(outliers, "SILENT_SECS", 1)
     monkeypatch.setattr(monitor, "DEAD_SECS", 1)
     strict = {"health_check_interval_secs": 0.3, "health_check_timeout_secs": 1.5, "health_failure_threshold": 1}
     decode, tokens = trio[2], 250
