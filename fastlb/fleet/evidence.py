@@ -40,6 +40,7 @@ class Legs:
         self.setbacks = 0  # It has not served this many legs in a row, for whatever cause.
         self.fails_often = False
         self.cannot_transfer = False
+        self.mended_at = -inf  # It could not transfer until this time.
 
     @property
     def is_shaky(self) -> bool:
@@ -56,7 +57,9 @@ class Legs:
     def excuse(self) -> None:
         self.setbacks = 0
 
-    def meet(self) -> None:
+    def meet(self, now: float) -> None:
+        if self.cannot_transfer:
+            self.mended_at = now
         self.unmet.clear()
         self.cannot_transfer = False
 

@@ -51,7 +51,7 @@ class Outliers:
 
     def served_prompt(self, worker: Worker, likeness: bytes, now: float) -> None:
         """Prompts like this one can be served, so other workers' failures on them are their own."""
-        self._confirm((worker.role, likeness), worker, inf, now)
+        self._confirm((worker.role, likeness), worker, -inf, inf, now)
 
     def set_back(self, worker: Worker) -> None:
         """It did not serve a leg: it failed, was busy or refused."""
@@ -101,10 +101,10 @@ class Outliers:
             if worker.legs.unmet:
                 if worker.legs.is_shaky:
                     self._changed()
-                worker.legs.meet()
+                worker.legs.meet(now)
         if self._witnesses:
-            self._confirm(prefill, decode, sent_at, now)
-            self._confirm(decode, prefill, sent_at, now)
+            self._confirm(prefill, decode, prefill.legs.mended_at, sent_at, now)
+            self._confirm(decode, prefill, decode.legs.mended_at, sent_at, now)
 
     def missed_transfer(self, prefill: Worker, decode: Worker, sent_at: float, now: float) -> None:
         """Either side reports it, whichever is broken. So it counts against both, and their other pairs decide."""
@@ -126,12 +126,12 @@ class Outliers:
             waiting.append((worker, lapse))
             del waiting[:-_MOST_WITNESSES]
 
-    def _confirm(self, witness: object, good: Worker, sent_at: float, now: float) -> None:
-        """The witness has done well with the `good` worker, so it is not why others failed on earlier requests."""
+    def _confirm(self, witness: object, good: Worker, since: float, until: float, now: float) -> None:
+        """The witness has done well with the `good` worker, so it is not why others failed what was sent meanwhile."""
         waiting = self._witnesses.pop(witness, [])
-        if later := [(worker, lapse) for worker, lapse in waiting if lapse.sent_at > sent_at]:
+        if later := [(worker, lapse) for worker, lapse in waiting if lapse.sent_at > until]:
             self._witnesses[witness] = later
-        confirmed = [(worker, lapse) for worker, lapse in waiting if lapse.sent_at <= sent_at and worker is not good]
+        confirmed = [(each, lapse) for each, lapse in waiting if since <= lapse.sent_at <= until and each is not good]
         for _, lapse in confirmed:
             lapse.confirm()
         for worker in dict(confirmed):
