@@ -10,7 +10,7 @@ OUT_WITHIN = {
     "dies": 1,
     "freezes": 10,
     "hangs": 40,
-    "never generates": 40,
+    "never generates": 15,
     "errors": 60,
     "cuts streams": 60,
     "cannot transfer": 60,
