@@ -36,7 +36,7 @@ class Legs:
         self.served: deque[float] = deque(maxlen=SPAN)  # It served a leg at each of these times.
         self._sent: deque[float] = deque(maxlen=SPAN)  # Those legs were sent at these.
         self.lapses: deque[Lapse] = deque(maxlen=max(most_lapses, SPAN))
-        self.unmet: deque[Lapse] = deque(maxlen=SPAN)  # These transfers have failed since its last good one.
+        self.unmet: list[Lapse] = []  # These transfers have failed since its last good one.
         self.setbacks = 0  # It has not served this many legs in a row, for whatever cause.
         self.fails_often = False
         self.cannot_transfer = False
@@ -56,6 +56,12 @@ class Legs:
 
     def excuse(self) -> None:
         self.setbacks = 0
+
+    def miss(self, lapse: Lapse) -> None:
+        if len(self.unmet) == SPAN:
+            del self.unmet[SPAN // 2]  # The oldest stay, since their witnesses have had the most time to speak.
+        self.unmet.append(lapse)
+        self.lapses.append(lapse)
 
     def meet(self, now: float) -> None:
         if self.cannot_transfer:

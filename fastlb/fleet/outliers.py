@@ -16,6 +16,7 @@ SILENT_SECS = 10.0  # All times of silence are parts or multiples of this one.
 _FEWEST_FOR_A_RATE: Final = 10  # Fewer failures than this say too little, unless they come in a row.
 _WORSE: Final = 4  # A worker is blamed only if it fails this many times as often as its peers.
 _MOST_WITNESSES: Final = 4096
+_HANDSHAKE_AGE_SECS: Final = 30  # A transfer that ends now is taken to have had its handshake within this time.
 _WORDS: Final = 40  # Two errors are the same if they agree in this many first characters, apart from numbers and ids.
 _NUMBERS: Final = re.compile(r"\w*\d\w*")
 
@@ -103,15 +104,15 @@ class Outliers:
                     self._changed()
                 worker.legs.meet(now)
         if self._witnesses:
-            self._confirm(prefill, decode, prefill.legs.mended_at, sent_at, now)
-            self._confirm(decode, prefill, decode.legs.mended_at, sent_at, now)
+            worked_at = max(sent_at, now - _HANDSHAKE_AGE_SECS)
+            self._confirm(prefill, decode, prefill.legs.mended_at, worked_at, now)
+            self._confirm(decode, prefill, decode.legs.mended_at, worked_at, now)
 
     def missed_transfer(self, prefill: Worker, decode: Worker, sent_at: float, now: float) -> None:
         """Either side reports it, whichever is broken. So it counts against both, and their other pairs decide."""
         for worker, partner in ((prefill, decode), (decode, prefill)):
             lapse = Lapse(sent_at, now, partner, True)
-            worker.legs.lapses.append(lapse)
-            worker.legs.unmet.append(lapse)
+            worker.legs.miss(lapse)
             self._await_witness(worker, lapse)
             if len(worker.legs.unmet) == SHAKY:
                 self._changed()
@@ -144,7 +145,7 @@ class Outliers:
             return
         legs, threshold = worker.legs, self._args.cb_failure_threshold
         legs.forget(now - self._args.cb_window_duration_secs)
-        unmet, in_a_row, in_span = list(legs.unmet), legs.in_a_row(), legs.in_span()
+        unmet, in_a_row, in_span = legs.unmet, legs.in_a_row(), legs.in_span()
         if (count(in_span) >= SHAKY) != legs.fails_often:  # With only its share, its bad clients reach its peers too.
             legs.note_rate(not legs.fails_often)
             self._changed()
