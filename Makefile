@@ -3,7 +3,7 @@ BIN := .venv/bin
 HOT_PATH := $(shell $(PYTHON) -c 'import runpy; print(*runpy.run_path("fastlb/compiled.py")["SOURCES"])')
 HOT_TESTS := $(wildcard $(addprefix tests/,$(sort $(notdir $(patsubst %/,%,$(dir $(HOT_PATH)))))))
 
-.PHONY: dependencies install programs demo test test-python test-real test-cluster lint bench docs
+.PHONY: dependencies install programs demo test test-python test-simulation test-real test-cluster lint bench docs
 
 dependencies: .venv/dependencies
 
@@ -36,6 +36,10 @@ test: install programs
 # Only the packages that have compiled modules run differently without them. `make test` runs all cases of each test.
 test-python: dependencies
 	FASTLB_COMPILED=0 $(BIN)/pytest -q -p tests.first_cases $(HOT_TESTS) tests/test_chaos.py
+
+SEEDS ?= 0:300
+test-simulation: dependencies
+	$(BIN)/python -m tests.simulation $(SEEDS)
 
 test-real: install programs
 	$(BIN)/python -m tests.real

@@ -145,7 +145,7 @@ class RouterArgs:
 
     # Health checks
     health_check_endpoint: str = option("/health", "Path that is probed")
-    health_check_interval_secs: float = _secs(60, "Time between probes of a worker that produced no output")
+    health_check_interval_secs: float = _secs(60, "Time between probes of a worker that has no work")
     health_check_timeout_secs: float = _secs(5, "Time that a probe may take")
     health_failure_threshold: int = _count(3, "Failed probes in a row that eject a worker")
     health_success_threshold: int = _count(2, "Good probes in a row that bring it back")

@@ -10,23 +10,50 @@ from tests.support.waiting import wait_until
 from ..harness import pair_router, pd_router
 from .support import SCHEDULER, closed_port, generate, in_background, on_each, reason, request, roll_out, status
 
+FULL_SECS = 40
 
-@pytest.mark.parametrize("part", [SCHEDULER, ""], ids=["scheduler", "whole engine"])
-def test_a_frozen_worker_is_out_until_it_thaws(fleet, trio, expected, part):
+
+def roll_out_until(http, is_done, expected):
+    """Other clients' streams, some of which meet the sick worker."""
+    while not is_done():
+        assert roll_out(http, stream=True) == expected
+
+
+@pytest.mark.parametrize(("part", "why"), [(SCHEDULER, "hung"), ("", "answer")], ids=["scheduler", "whole engine"])
+def test_a_frozen_worker_loses_its_requests_and_is_out_until_it_thaws(fleet, trio, expected, part, why):
     sick, *others = trio
-    with pd_router(fleet, policy="round_robin", cb_timeout_duration_secs=5) as http:
+    with pd_router(fleet, policy="round_robin") as http:
         assert roll_out(http) == expected[0]
-        with sick.frozen(part):
-            with in_background(roll_out, http, stream=True) as streams:  # Two of the four go to the frozen worker.
-                wait_until(lambda: reason(http, sick), patience=15)
-                assert streams.result(timeout=15) == expected[0]
-            assert roll_out(http) == expected[0]
-            assert status(http, sick)["load"] == 0
+        with sick.frozen(part), in_background(roll_out, http) as unstreamed:  # Two of the four go to the frozen worker.
+            wait_until(lambda: status(http, sick)["load"] == 2)
+            with in_background(roll_out_until, http, unstreamed.done, expected[0]) as streams:
+                assert unstreamed.result(timeout=90) == expected[0]
+                streams.result(timeout=15)
+            assert why in reason(http, sick) and status(http, sick)["load"] == 0
             assert [reason(http, engine) for engine in others] == ["", ""]
-        wait_until(lambda: not reason(http, sick), patience=15)
+        wait_until(lambda: not reason(http, sick), patience=30)
         before = sick.requests
         assert roll_out(http) == expected[0]
         assert sick.requests > before and not reason(http, sick)
+
+
+def test_a_decode_worker_whose_memory_is_full_costs_nobody_anything(fleet, trio, retries, caplog):
+    """Each request takes a fifth of decode's memory, for longer than a silent worker is given."""
+    decode, ends_at, queues = trio[2], time.monotonic() + FULL_SECS, []
+
+    def client(number):
+        while time.monotonic() < ends_at:
+            answer = generate(http, "All work and no play. " * 180 + str(number), tokens=500, stream=bool(number % 4))
+            assert answer["meta_info"]["completion_tokens"] == 500
+
+    with pd_router(fleet) as http, in_background(on_each, range(10), client) as clients:
+        wait_until(lambda: decode.loads["num_running_reqs"])
+        while time.monotonic() < ends_at:
+            queues.append(decode.loads["disaggregation"]["decode_prealloc_queue_reqs"])
+            time.sleep(1)
+        clients.result(timeout=120)
+    assert min(queues) > 0
+    assert "is out" not in caplog.text and not retries()
 
 
 def test_the_counters_of_progress_move_only_while_an_engine_works(fleet, trio):
