@@ -1,6 +1,7 @@
 """Virtual time, and a network in memory. The routers run on the loop, and everything else on the timeline."""
 
 import asyncio
+import os
 import random
 import secrets
 import time
@@ -165,6 +166,7 @@ class Port:
 
 def take_over():
     """Give this process the world's clock, chance and network. It must not have imported fastlb yet."""
+    os.environ["FASTLB_COMPILED"] = "0"  # Compiled modules cannot be patched.
     time.monotonic = lambda: World.current.timeline.now if World.current else time.perf_counter()
     time.time = lambda: 1e9 + time.monotonic()
     time.time_ns = lambda: int(time.time() * 1e9)
