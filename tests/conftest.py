@@ -56,7 +56,7 @@ def brisk(monkeypatch):
     monkeypatch.setattr("fastlb.fleet.monitor.POLL_SECS", 0.05)
     monkeypatch.setattr("fastlb.fleet.monitor._EAGER_POLL_SECS", 0.05)
     monkeypatch.setattr("fastlb.fleet.outliers.SILENT_SECS", 0.5)
-    monkeypatch.setattr("fastlb.dispatch.rescue.HUNG_SECS", 1.5)
+    monkeypatch.setattr("fastlb.fleet.outliers.HUNG_SECS", 3.0)
     monkeypatch.setattr("fastlb.router._SWEEP_SECS", 0.05)
 
 

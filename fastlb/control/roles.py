@@ -12,7 +12,7 @@ from ..fleet.info import ServerInfo
 from ..fleet.reader import UnfitError
 from ..fleet.records import Added
 from ..fleet.registry import Fleet
-from ..fleet.state import Reason
+from ..fleet.state import PASSING, Reason
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
@@ -92,8 +92,7 @@ class Roles:
         role = _ROLES.get(word(wish.new_role))
         if role is None or role == (worker.role if worker.process else info.role):
             return
-        lineup = self._fleet.lineup
-        if lineup.prefill and not lineup.only(worker, lambda each: each.worker is not worker).prefill:
+        if self._is_last(worker):
             harm = f"it is the last {worker.role} worker that can serve, so every request would fail"
         elif info.traits.caches and info.has_shared_cache:
             harm = "it would clear its HiCache storage backend, with all that other workers keep there"
@@ -102,6 +101,16 @@ class Roles:
         else:
             return
         raise HttpError(409, f'{worker.url} was not switched: {harm}. Send "force": true to switch it all the same.')
+
+    def _is_last(self, worker: Worker) -> bool:
+        """Whether no other worker of its role is well, or none of those has a partner."""
+        lineup = self._fleet.lineup
+        if worker not in lineup.standings or worker.role == "regular":
+            return False
+        others = [each for each in lineup.standings.values() if each.worker.role == worker.role]
+        if not any(each.worker is not worker and each.reasons.keys() <= PASSING for each in others):
+            return True
+        return bool(lineup.prefill) and not lineup.only(worker, lambda each: each.worker is not worker).prefill
 
     async def _ask_worker(self, request: AdminRequest, worker: Worker, role: Role, switch: _Switch) -> Outcome:
         graphs = {name: getattr(switch, name) for name in ("decode_cuda_graph_bs", "decode_cuda_graph_memory_gb")}

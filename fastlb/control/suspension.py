@@ -98,7 +98,7 @@ class Suspensions:
         scope.suspend(parts)
         outcomes = await self._call(request, dict.fromkeys(workers, document))
         for outcome in outcomes:
-            if outcome.ok and named is None:
+            if outcome.ok:
                 outcome.worker.note_release(parts)
         if _any_may_have(outcomes):
             self._take_out([each for each in outcomes if not (each.ok or each.unsent)], parts, request)
@@ -160,7 +160,7 @@ class Suspensions:
 
 def _resume_for(worker: Worker, request: AdminRequest, tags: frozenset[str]) -> object:
     """The resume for one worker, if it needs one. Before 1.0, an engine exits at a tag that it has not released."""
-    released = tags & (worker.released | worker.suspended)
+    released = tags & (worker.released if Reason.REFUSED_CALL in worker.reasons else worker.released | worker.suspended)
     if released == tags or request.is_forced or (worker.info.version and not worker.info.older_than(1)):
         return request.document()
     return released and {"tags": sorted(released)}

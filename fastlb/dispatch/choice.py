@@ -54,6 +54,8 @@ class Choice:
     ) -> Candidate | None:
         if retries is not None:
             targets = retries.candidates(targets, lineup)
+            for worker in self._turns:  # A retry must not bring a shaky worker's next turn any closer.
+                self._turns[worker] += int(worker.role == chooser.role)
         elif lineup.shaky:
             return self._pick_within_shares(chooser, targets, lineup, prompt)
         return _chosen(chooser, targets, lineup, prompt)

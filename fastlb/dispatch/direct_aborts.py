@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from .lease import Lease
 from .news import News
@@ -67,9 +68,9 @@ class DirectAborts:
     next abort finds them. Each replica holds a hearing of its own requests, and the proof needs them all.
     """
 
-    def __init__(self, turns: Turns, leases: dict[Lease, Ticket], news: News) -> None:
+    def __init__(self, fleet: Fleet, turns: Turns, leases: dict[Lease, Ticket], news: News) -> None:
         self.hearing: Hearing | None = None
-        self._turns, self._leases, self._news = turns, leases, news
+        self._fleet, self._turns, self._leases, self._news = fleet, turns, leases, news
         self._reports: dict[str, int] = {}  # Each of these replicas has had all its requests aborted, this many.
         self._has_reported = False
         news.on_aborts(self._hear_replica)
@@ -96,6 +97,8 @@ class DirectAborts:
             self._close(self.hearing, is_proven=False)
 
     def _hear_replica(self, replica: str, requests: int | None, now: float) -> None:
+        if any(worker.was_told_to_abort(now) for worker in self._fleet.workers.values()):
+            return  # The replica may have heard a call that this router relayed, so it gets no proof from here.
         if self.hearing is None and requests is None:
             self._open(now)
             self._turns.stand_still(_STILL_SECS)

@@ -59,7 +59,7 @@ class Dispatcher:
         placers = {role: chooser.placer for role, chooser in choosers.items() if chooser.placer is not None}
         self.news = News(fleet, placers, self._wake_turns)
         self.turns = None if scheduler is None else Turns(scheduler, self.submit)
-        self._direct_aborts = None if self.turns is None else DirectAborts(self.turns, self.leases, self.news)
+        self._direct_aborts = None if self.turns is None else DirectAborts(fleet, self.turns, self.leases, self.news)
         self._dry_workers = DryWorkers(fleet, scheduler)
         self._backlog = Backlog(fleet, choosers, scheduler, monotonic())
         self._fleet, self._args, self._counters = fleet, args, counters
@@ -176,7 +176,7 @@ class Dispatcher:
             self._lack(ticket, lineup, everyone)
             return
         if self._books.outliers.unasked and demand.info.stream and ticket.retries is None:
-            lineup = self._rescue.narrowed(lineup, role, paired)
+            lineup = self._rescue.narrowed(lineup, demand, paired)
         turns = self.turns
         if not paired and role != "prefill":  # The pairs for which it waited may be gone.
             self.queue.remove(ticket)

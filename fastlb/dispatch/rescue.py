@@ -11,17 +11,16 @@ from ..fleet.lineup import Lineup
 from ..fleet.registry import Fleet
 from ..fleet.state import Reason
 from ..fleet.worker import Worker
-from ..policies import Prompt, Role
+from ..policies import Prompt
 from ..policies.work import TEXT_BYTES_PER_TOKEN
 from .failures import EVICTED, Failure
 from .lease import Lease
-from .ticket import Ticket
+from .ticket import Demand, Ticket
 
-HUNG_SECS = 60.0  # No step takes this long, so by then even an unstreamed request has no work to lose.
 _SLOWEST_PREFILL = 2000  # A prompt may take a second for each this many bytes, which is far slower than any GPU.
 _MOST_DEBTS = 8  # This many prompts of each worker are read in one sweep.
 _LARGEST_READ = 2**20
-_MEDIA = re.compile(rb'"(?:input_)?(?:image|video|audio|file)(?:_url)?"')
+_MEDIA = re.compile(rb'"type"\s*:\s*"(?:input_)?(?:image|video|audio|file|document)(?:_url)?"')
 
 
 class Rescue:
@@ -45,17 +44,20 @@ class Rescue:
         silent = {worker for worker in fleet.workers.values() if worker.load and now - worker.silence.since > beat}
         for worker, leases in self._owed_by(silent).items():
             overdue = [lease for lease in leases if now - lease.since > beat and lease in self._leases]
-            fleet.outliers.owes(worker, self._debts(overdue), self._step_secs(worker, leases), now)
+            fleet.outliers.owes(worker, self._debts(overdue, now), self._step_secs(worker, leases), now)
             self._clear_earlier_workers(worker, overdue, now)
             if worker.reasons and worker.silence.tells_pauses and fleet.outliers.has_producing_peer(worker, now):
                 self._move(worker, leases, now)
 
-    def narrowed(self, lineup: Lineup, role: Role | None, paired: bool) -> Lineup:
+    def narrowed(self, lineup: Lineup, demand: Demand, paired: bool) -> Lineup:
         """The lineup for a stream, which goes to a worker that is silent on too few requests to be judged.
 
-        A policy may never choose that worker again. If it is well it answers, and if not, the stream can move.
+        A policy may never choose that worker again. Only a stream is risked that adds to the evidence and can move.
         """
-        worker = self._fleet.outliers.unasked.popitem()[0]
+        worker, role, prompt = self._fleet.outliers.unasked.popitem()[0], demand.role, demand.prompt()
+        can_move = worker.silence.tells_pauses and self._fleet.args.retries_enabled and _is_free(demand)
+        if not can_move or _may_be_loading(prompt) or xxh3_64_intdigest(prompt.content) in worker.silence.debts:
+            return lineup
         only = lineup.only((worker,), lambda each: each.worker is worker or each.worker.role != worker.role)
         is_usable = only.paired == lineup.paired and (only.prefill if paired else only.alone[role or "regular"])
         return only if is_usable and not worker.reasons else lineup
@@ -69,11 +71,13 @@ class Rescue:
                     owed[claim.worker].append(lease)
         return owed
 
-    def _debts(self, leases: list[Lease]) -> list[int]:
+    def _debts(self, leases: list[Lease], now: float) -> list[int]:
         """The oldest requests start the worker's clock, and the latest show that it goes on."""
         some = leases if len(leases) <= _MOST_DEBTS else leases[: _MOST_DEBTS // 2] + leases[-_MOST_DEBTS // 2 :]
-        prompts = [lease.main.prompt for lease in some if not self._moved_from(lease)]
-        return [xxh3_64_intdigest(prompt.content) for prompt in prompts if not _may_be_loading(prompt)]
+        begun = [
+            each for each in some if now - each.since > outliers.HUNG_SECS or not _may_be_loading(each.main.prompt)
+        ]
+        return [xxh3_64_intdigest(lease.main.prompt.content) for lease in begun if not self._moved_from(lease)]
 
     def _step_secs(self, worker: Worker, leases: list[Lease]) -> float:
         """The time that the step may take which began when the worker fell silent."""
@@ -105,17 +109,22 @@ class Rescue:
         failure = Failure(EVICTED, 504, "The worker has produced nothing, and was taken out.", None, worker.role)
         for lease in leases:
             ticket = self._leases.get(lease)
-            if ticket is None or ticket.demand.named is not None or ticket.demand.info.needs.affinity:
+            if ticket is None or not _is_free(ticket.demand):
                 continue
             has_waited = now - lease.since > _prefill_secs(len(lease.main.prompt.content))
             is_first_move = ticket.demand.info.stream and has_waited and not self._moved_from(lease)
-            if is_first_move or (is_hung and silent_for > HUNG_SECS):
+            if is_first_move or (is_hung and silent_for > outliers.HUNG_SECS):
                 ticket.history(self._fleet).note_move(worker)
                 ticket.on_evicted(failure)
 
 
+def _is_free(demand: Demand) -> bool:
+    """Whether another worker could serve it."""
+    return demand.named is None and not demand.info.needs.affinity
+
+
 def _prefill_secs(size: int) -> float:
-    return min(size / _SLOWEST_PREFILL, HUNG_SECS)
+    return min(size / _SLOWEST_PREFILL, outliers.HUNG_SECS)
 
 
 def _may_be_loading(prompt: Prompt) -> bool:

@@ -32,6 +32,7 @@ class Retries:
         self._last_failure = monotonic()
         self._strikes: Counter[Worker] = Counter()
         self._refuser: Claim | None = None
+        self._excused: Claim | None = None  # Its error was put down to the request.
 
     @property
     def contested(self) -> bool:
@@ -56,7 +57,8 @@ class Retries:
             outliers.failed(worker, claim.sent_at, now)
         elif kind.blame == "unless repeated":
             is_retried = may_retry and self._args.retries_enabled
-            outliers.erred(worker, claim.prompt.likeness(), failure.message, is_retried, claim.sent_at, now)
+            if outliers.erred(worker, claim.prompt.likeness(), failure.message, is_retried, claim.sent_at, now):
+                self._excused = claim
         elif kind.blame == "if accepted":
             self._refuser = claim
         if kind is REFUSED and self.contested:  # Two workers agree, so the request is at fault.
@@ -110,6 +112,7 @@ class Retries:
         return tuple(target for target, count in zip(targets, strikes, strict=True) if count == fewest)
 
     def served(self, workers: list[Worker]) -> None:
-        """A refusal was the worker's fault if others have now served the request."""
-        if self._refuser is not None and self._refuser.worker not in workers:
-            self._outliers.failed(self._refuser.worker, self._refuser.sent_at, monotonic())
+        """What seemed the request's fault was the worker's, if others have now served it."""
+        for claim in (self._refuser, self._excused):
+            if claim is not None and claim.worker not in workers:
+                self._outliers.failed(claim.worker, claim.sent_at, monotonic())

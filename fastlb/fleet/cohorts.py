@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..policies import Role
 from .info import ServerInfo
 from .ledger import Label
-from .transfer import Settings, loosened
+from .transfer import Settings
 
 
 class Cohort(NamedTuple):
@@ -27,10 +27,6 @@ class Cohort(NamedTuple):
         weights = Label(weights.version, checkpoint(weights.path))
         return cls(weights, None if label.is_named else checkpoint(label.path), info.transfer, info.version)
 
-    def loosened(self) -> "Cohort":
-        """Without the differences that an engine may well accept."""
-        return self._replace(transfer=loosened(self.transfer), release=())
-
 
 Kind = tuple[Role, Cohort]
 
@@ -40,7 +36,7 @@ def form_cohorts(kinds: set[Kind]) -> dict[Kind, Cohort]:
     found = {kind: kind[1] for kind in kinds if _has_partner(kind, kinds)}
     left: defaultdict[Kind, list[Kind]] = defaultdict(list)
     for role, cohort in kinds - found.keys():
-        left[role, cohort.loosened()].append((role, cohort))
+        left[role, cohort._replace(release=())].append((role, cohort))
     return found | {kind: loose[1] for loose, alike in left.items() if _has_partner(loose, left) for kind in alike}
 
 
@@ -62,7 +58,7 @@ def mismatch(ours: Cohort, theirs: Cohort) -> str | None:
             " give the workers one --weight-version, or give the router"
             f" --same-weights {ours.checkpoint} {theirs.checkpoint}"
         )
-    if loosened(ours.transfer) == loosened(theirs.transfer):
+    if ours.transfer == theirs.transfer:
         return None
     flags = zip(ours.transfer, theirs.transfer, strict=False)
     differences = [f"its {flag} is {own}, and theirs is {other}" for (flag, own), (_, other) in flags if own != other]

@@ -26,7 +26,9 @@ class Lapse:
 
 
 def count(lapses: list[Lapse]) -> int:
-    return len({lapse if lapse.witness is None else lapse.witness for lapse in lapses})
+    """Partners may be broken together, as behind one firewall. So all that are still in doubt count as one."""
+    prompts = {lapse.witness if isinstance(lapse.witness, tuple) else () for lapse in lapses if lapse.witness}
+    return len(prompts) + len([lapse for lapse in lapses if lapse.witness is None])
 
 
 class Legs:

@@ -12,7 +12,8 @@ from .lineup import Lineup
 from .state import LASTING, PASSING, Reason
 from .worker import Worker
 
-SILENT_SECS = 10.0  # All times of silence are parts or multiples of this one.
+SILENT_SECS = 10.0  # The shorter times of silence are parts of this one.
+HUNG_SECS = 60.0  # No step takes this long, and no media take this long to load.
 _FEWEST_FOR_A_RATE: Final = 10  # Fewer failures than this say too little, unless they come in a row.
 _WORSE: Final = 4  # A worker is blamed only if it fails this many times as often as its peers.
 _MOST_WITNESSES: Final = 4096
@@ -26,7 +27,7 @@ class Outliers:
 
     A shaky worker has lately served nothing. It may be nobody's fault, so it only gets no more than its share. A worker
     is taken out on evidence: it fails, cannot transfer or stays silent, on several different requests, while its peers
-    do well. No more than a third of a role is out on such evidence at once.
+    do well. No more than a third of a role is out for failures at once.
     """
 
     def __init__(self, args: RouterArgs, lineup: Callable[[], Lineup], changed: Callable[[], None]) -> None:
@@ -72,8 +73,8 @@ class Outliers:
 
     def erred(
         self, worker: Worker, likeness: bytes, message: str, is_retried: bool, sent_at: float, now: float
-    ) -> None:
-        """It gave an error that may be the request's own. It is, if several peers have lately given the same."""
+    ) -> bool:
+        """It gave an error that may be the request's own. Returns whether several peers' like errors suggest so."""
         words = _NUMBERS.sub("", message[:_WORDS])
         givers = self._errors.pop((worker.role, words), {})
         oldest = now - self._args.cb_window_duration_secs
@@ -84,8 +85,9 @@ class Outliers:
         if len(givers) > 1 and len(givers) > min((len(self._lineup().peers(worker)) + 1) // 2, SHAKY):
             for giver in givers:
                 giver.legs.forget(oldest, words)
-        else:
-            self._count(worker, Lapse(sent_at, now, (worker.role, likeness), not is_retried, words), now)
+            return True
+        self._count(worker, Lapse(sent_at, now, (worker.role, likeness), not is_retried, words), now)
+        return False
 
     def _count(self, worker: Worker, lapse: Lapse, now: float) -> None:
         if worker.breaker.state == HALF_OPEN:
@@ -188,7 +190,8 @@ class Outliers:
             return
         standings = self._lineup().needed(worker.role)
         role = [each.worker for each in standings if LASTING.isdisjoint(each.reasons) and each.worker is not worker]
-        if len([each for each in role if each.breaker.state == OPEN]) < max((len(role) + 1) // 3, 1):
+        has_room = len([each for each in role if each.breaker.state == OPEN]) < max((len(role) + 1) // 3, 1)
+        if has_room or reason is Reason.SILENT:  # A failure is retried, but a request on a silent worker would hang.
             worker.legs.forget(inf)
             worker.breaker.open(reason, f"its circuit breaker is open: {why}" if reason is Reason.FAILING else why, now)
 
@@ -226,8 +229,8 @@ class Outliers:
             silence.debts.setdefault(prompt, now)
         times = list(silence.debts.values())
         is_enough = len(times) >= SHAKY and times[-1] - times[0] >= SILENT_SECS / 4
-        if worker.breaker.state == HALF_OPEN:
-            is_enough = bool(times)
+        if times and (worker.breaker.state == HALF_OPEN or now - times[0] > HUNG_SECS):
+            is_enough = True
         if worker.breaker.state == OPEN or Reason.HUNG in worker.reasons or not self.has_producing_peer(worker, now):
             return
         if not is_enough:

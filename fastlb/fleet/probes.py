@@ -34,12 +34,19 @@ class Probes:
         self._outputs = 0
         self._was_ready = False  # Its probes fail, and it said that it was ready when they began to.
         self._is_ready = False
+        self._ready_at = 0.0  # It last said at this time that it was ready.
         self._asking: asyncio.Task[None] | None = None
 
     @property
     def _is_excused(self) -> bool:
         worker = self._worker
         return self._gate.idle or bool(worker.suspended) or Reason.SWITCHING in worker.reasons
+
+    @property
+    def _stalled_while_ready(self) -> bool:
+        """If such a worker turns unready, that is because it has failed a probe, perhaps another router's."""
+        report = self._worker.report
+        return report is not None and report.stalled_at < self._ready_at - _FAILING_SECS
 
     async def check_readiness(self, is_new: bool) -> None:
         """Raises OSError."""
@@ -51,6 +58,11 @@ class Probes:
         worker.silence.note_ready_route(self._has_ready)
         if is_new:
             self._was_ready = False
+        if status == 200:
+            self._ready_at = monotonic()
+        elif status == 503 and self._stalled_while_ready:
+            worker.needs_probe.set()
+            return
         if (self._gate.closings != closings and not is_new) or (status == 503 and self._was_ready):
             return
         if status == 503:
@@ -104,7 +116,7 @@ class Probes:
                 worker.mark(Reason.UNHEALTHY, None)
             elif not good and streak >= args.health_failure_threshold and monotonic() >= worker.silence.step_ends:
                 streak = 0
-                if self._was_ready:
+                if self._was_ready or self._stalled_while_ready:
                     worker.mark(Reason.HUNG, "it is hung: it fails its health checks, and was not paused")
                 else:
                     worker.mark(Reason.UNHEALTHY, "it fails its health checks")

@@ -26,11 +26,6 @@ def settings_in(info: dict[str, Any]) -> Settings:
     return tuple((f"--{name.replace('_', '-')}", _spelled(value)) for name, value in values.items())
 
 
-def loosened(settings: Settings) -> Settings:
-    """`auto` means fp8_e4m3 for a checkpoint with a quantized KV cache, and no engine says whether it has one."""
-    return tuple((flag, "auto" if value == "fp8_e4m3" else value) for flag, value in settings)
-
-
 def _spelled(value: object) -> str:
     """gRPC reports every number as a float, and mooncake_tcp is Mooncake with one of its transports chosen."""
     return str(int(value)) if isinstance(value, float) else str(value).removesuffix("_tcp")

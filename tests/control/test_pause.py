@@ -320,3 +320,12 @@ async def test_resume_of_memory_that_the_router_did_not_release_must_be_forced_o
     assert reply.status == 409 and "force" in reply.text
     assert (await fleet.post("/resume_memory_occupation?force=true", {"tags": ["weights"]})).status == 200
     assert not fleet.plain.memory_released
+
+
+@pytest.mark.parametrize("status", [400, 503])
+async def test_old_engine_that_refused_a_release_gets_no_resume_and_stays_out(deploy, status):
+    fleet = await deploy(0, 0, 2, engine={"version": "0.5.23"})
+    fleet.plain.inject(Refuse(status), "/release_memory_occupation")
+    await fleet.post("/release_memory_occupation", {})
+    assert (await fleet.post("/resume_memory_occupation", {})).status == 200
+    assert not fleet.plain.calls_to("/resume_memory_occupation") and await fleet.healthy() == fleet.plains[1:]

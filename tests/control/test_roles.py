@@ -3,7 +3,7 @@
 import pytest
 
 from tests.standin import NO_CACHE, FailInside, Hold, Refuse, Reset
-from tests.support import STREAMED, is_whole, stays_pending, until
+from tests.support import STREAMED, is_whole, stays_pending, tell, until
 
 PATH = "/pd_role_switch"
 NOT_IDLE = {"success": False, "message": "instance is Not Idle; drain it", "safe_to_restore": True}
@@ -201,3 +201,17 @@ async def test_worker_that_is_no_member_is_read_before_it_is_switched(fleet, clu
 async def test_engine_before_1_0_is_switched_with_its_radix_cache(deploy):
     fleet = await deploy(2, 1, engine={"version": "0.5.23"})
     assert (await switch(fleet, fleet.prefill)).status == 200
+
+
+@pytest.mark.parametrize("case", ["its peer is hung", "all are paused"])
+async def test_last_worker_of_a_role_is_kept_whatever_else_is_wrong(deploy, brisk, case):
+    options = {"engine": NO_CACHE, "health_check_interval_secs": 0.05, "health_check_timeout_secs": 0.15}
+    fleet = await deploy(2 if case == "its peer is hung" else 1, 1, **options)
+    if case == "its peer is hung":
+        fleet.prefills[1].hang()
+        await until(lambda: fleet.is_out(fleet.prefills[1], "hung"))
+    else:
+        await tell(fleet.engines, "/pause_generation", mode="in_place")
+        await until(lambda: fleet.is_out(fleet.prefill, "paused"))
+    reply = await switch(fleet, fleet.prefill)
+    assert reply.status == 409 and "the last prefill worker" in reply.text

@@ -5,36 +5,12 @@ from collections import Counter
 
 import pytest
 
-from tests.standin import FailInside, Hold
+from tests.standin import FailInside
 from tests.support import stays_pending, until
 
-from .support import SMALL_STEPS, held, is_aborted, is_finished, prompt, release
+from .support import SMALL_STEPS, decoding, held, is_aborted, is_finished, jobs, prompt, queueing, release
 
 NAMES = {"nameless": lambda at: {}, "rids": lambda at: {"rid": f"r{at}."}}
-
-
-async def decoding(fleet, count):
-    """Start requests that pass prefill, and stay on decode."""
-    holds, tasks = [engine.inject(Hold(after=2), times=None) for engine in fleet.decodes], []
-    for at in range(count):
-        tasks.append(fleet.generate(text=f"short {at}"))
-        await until(lambda: sum(bool(job.sequences[0].output) for job in jobs(fleet.decodes)) == len(tasks))
-    await until(lambda: not jobs(fleet.prefills))
-    return holds, tasks
-
-
-async def queueing(fleet, count):
-    """Fill the one prefill worker, so that `count` requests are held behind one that runs."""
-    hold = fleet.prefill.inject(Hold(), times=None)
-    running = fleet.generate(text=prompt("running"))
-    await hold.hit.wait()
-    waiting = [fleet.generate(text=prompt(at)) for at in range(count)]
-    await until(lambda: held(fleet) == count)
-    return hold, running, waiting
-
-
-def jobs(engines):
-    return [job for engine in engines for job in engine.jobs]
 
 
 @pytest.fixture(autouse=True)

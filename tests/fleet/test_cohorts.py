@@ -52,7 +52,6 @@ COPY = {"model": "/copy", "served_name": "standin/model"}
     [
         {"version": "1.0.2"},
         {"model": "standin/model/", "served_name": "standin/model"},
-        {"extra_info": {"kv_cache_dtype": "fp8_e4m3"}},
         {"extra_info": {"page_size": 1.0, "disaggregation_transfer_backend": "mooncake_tcp"}},
         {"extra_info": {"speculative_algorithm": "EAGLE"}},
     ],
@@ -86,6 +85,7 @@ async def test_the_router_can_be_told_which_paths_hold_the_same_weights(deploy, 
     ("setting", "value"),
     [
         ("page_size", 64),
+        ("kv_cache_dtype", "fp8_e4m3"),
         ("kv_cache_dtype", "fp8_e5m2"),
         ("kv_cache_dtype", "bf16"),
         ("disaggregation_transfer_backend", "nixl"),
@@ -107,12 +107,6 @@ async def test_what_the_engine_refuses_to_transfer_between_is_never_paired(deplo
     await fleet.remove(fleet.prefill)
     assert (await fleet.generate()).status == 503
     assert pairs(cluster) == {old, frozenset((prefill, decode))}
-
-
-async def test_a_kv_type_that_auto_may_not_mean_is_left_out_while_there_are_like_pairs(deploy, cluster):
-    fleet = await deploy()
-    await fleet.add(prefill := await cluster.start("prefill", extra_info={"kv_cache_dtype": "fp8_e4m3"}))
-    assert await fleet.is_out(prefill, "no decode worker is like it") and await fleet.share(prefill) == 0
 
 
 async def test_one_label_makes_a_model_under_several_paths_one_cohort(deploy, cluster):

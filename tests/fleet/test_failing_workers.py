@@ -272,3 +272,30 @@ async def test_pair_serves_as_many_top_logprobs_as_its_engines_allow(deploy, inf
 async def test_session_of_the_radix_cache_is_closed_on_every_worker(pair):
     assert (await pair.post("/close_session", {"session_id": "mine"})).status == 200
     assert all(engine.calls_to("/close_session") for engine in pair.engines)
+
+
+async def test_prefill_workers_that_are_cut_off_together_take_no_decode_worker_out(deploy, caplog):
+    fleet = await deploy(9, 6, engine=SLOW)
+    for engine in fleet.prefills[:3]:
+        engine.bootstrap_blocked = True
+    assert await crowd(fleet, 120, clients=8) == 0
+    assert not any(f"{engine.url} is out" in caplog.text for engine in fleet.decodes)
+
+
+@pytest.mark.parametrize("size", [2, 8])
+async def test_error_that_peers_gave_to_a_bad_request_does_not_shield_a_worker_that_gives_it_to_all(deploy, size):
+    fleet = await deploy(0, 0, size, engine=SLOW)
+    for engine in fleet.plains:
+        engine.inject(Refuse(500, "Internal Server Error"), times=None)
+    assert (await fleet.generate(text="bad")).status == 500
+    for engine in fleet.plains[1:]:
+        engine.heal()
+    assert await crowd(fleet, 200, clients=8) == 0
+    assert await fleet.healthy() == fleet.plains[1:]
+
+
+async def test_retries_give_a_shaky_worker_no_more_than_its_share(deploy):
+    fleet = await deploy(0, 0, 2, engine=SLOW, disable_circuit_breaker=True, retry_initial_backoff_ms=0)
+    fleet.plain.inject(Refuse(500), times=None)
+    assert await crowd(fleet, 200, clients=8) == 0
+    assert len(fleet.plain.generations) <= 200 // 2 + 8

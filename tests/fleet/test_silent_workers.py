@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.standin import Hold, Stall
+from tests.standin import Hold, Refuse, Stall
 from tests.support import STREAMED, is_whole, sampling, stays_pending, tell, until
 
 pytestmark = pytest.mark.usefixtures("brisk")
@@ -341,3 +341,64 @@ async def test_long_outage_does_not_delay_the_return(deploy, monkeypatch):
     await asyncio.sleep(0.2)
     await fleet.plain.start()
     await fleet.health_becomes(fleet.plain, True)
+
+
+TOOL = {"type": "function", "function": {"name": "read", "parameters": {"properties": {"file": {"type": "string"}}}}}
+REQUESTS = {
+    "media": lambda at: ("/generate", {"text": f"prompt {at}", "image_data": "a.png", "stream": True}),
+    "equal prompts": lambda at: ("/generate", {"text": "prompt", "stream": True}),
+    "a tool that takes a file": lambda at: (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": f"prompt {at}"}], "tools": [TOOL], "stream": True},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+async def test_worker_that_never_generates_is_found_under_any_traffic_and_keeps_no_stream(deploy, kind):
+    fleet = await deploy(0, 0, 3)
+    fleet.plain.inject(Hold(), times=None)
+    tasks = []
+    async with producing(fleet, fleet.plains[1]), asyncio.timeout(10):
+        while not await fleet.is_out(fleet.plain, SILENT):
+            tasks.append(fleet.post(*REQUESTS[kind](len(tasks))))
+            await asyncio.sleep(0.05)
+        assert {reply.status for reply in await asyncio.gather(*tasks)} == {200}
+
+
+@pytest.mark.parametrize("options", [{"engine": {"version": "0.5.16"}}, {"disable_retries": True}], ids=str)
+async def test_no_stream_is_risked_on_a_silent_worker_if_it_could_not_move(deploy, options):
+    fleet = await deploy(0, 0, 3, **options)
+    hold, tasks = fleet.plain.inject(Hold(), times=None), {}
+    for at in range(30):
+        tasks[f"prompt {at}"] = fleet.generate(text=f"prompt {at}", stream=True)
+        await asyncio.sleep(0.04)
+    assert len(fleet.plain.generations) == 1
+    hold.release()
+    assert await are_whole(tasks)
+
+
+async def test_silent_worker_is_taken_out_however_many_others_are(deploy):
+    fleet = await deploy(0, 0, 4, policy="round_robin")
+    for sick in fleet.plains[:2]:
+        sick.inject(Hold(), times=None)
+        assert await are_whole(await send_until_out(fleet, sick))
+    assert await fleet.healthy() == fleet.plains[2:]
+
+
+async def test_hung_scheduler_that_has_failed_another_router_s_probe_is_not_called_paused(deploy, monkeypatch):
+    monkeypatch.setattr("fastlb.fleet.probes._FAILING_SECS", 0.1)
+    fleet = await deploy(0, 0, 2, **PROBING)
+    await until(lambda: len(fleet.plain.calls_to("/v1/loads")) > 3)
+    fleet.plain.hang()
+    await asyncio.sleep(0.6)
+    fleet.plain.has_failed_probe = True
+    await until(lambda: fleet.is_out(fleet.plain, "hung"))
+
+
+@pytest.mark.parametrize("loads", [5, {"a": 1}, [{"num_waiting_reqs": 1e308, "timestamp": "x", "queues": []}] * 2])
+async def test_odd_loads_are_no_trouble(deploy, caplog, loads):
+    fleet = await deploy(0, 0, 1)
+    fleet.plain.inject(Refuse(200, {"loads": loads}), "/v1/loads", times=None)
+    await stay_in_service(fleet, 0.3)
+    assert "Traceback" not in caplog.text

@@ -9,7 +9,7 @@ import trustme
 from redis.asyncio import Redis
 
 import fastlb
-from tests.dispatch.support import SMALL_STEPS, held, is_aborted, is_finished, prompt
+from tests.dispatch.support import SMALL_STEPS, decoding, held, is_aborted, is_finished, prompt, queueing
 from tests.standin import Hold
 from tests.support import error_message, is_whole, until
 from tests.support.link import Link
@@ -235,3 +235,20 @@ async def test_replicas_prove_an_abort_all_together(run, monkeypatch, running, e
             hold.release()
         assert set(map(is_aborted, await asyncio.gather(*waiting))) == {everywhere}
         await asyncio.gather(*tasks)
+
+
+async def test_abort_that_one_replica_relayed_is_no_evidence_for_another(run, cluster, monkeypatch):
+    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
+    options = {"policy": "cache_aware"}
+    async with run(1, 1, engine=SMALL_STEPS, **options) as first, run(like=first, **options) as second:
+        await meet(first, second)
+        holds, others = await decoding(second, 2)
+        hold, running, waiting = await queueing(second, 10)
+        await first.add(await cluster.start("decode", **SMALL_STEPS))
+        path = f"/workers/{(await first.worker(first.decode))['id']}/abort_request"
+        assert (await first.post(path, {"abort_all": True})).status == 200
+        assert all(map(is_aborted, await asyncio.gather(*others, running)))
+        await asyncio.sleep(0.3)
+        for each in [*holds, hold]:
+            each.release()
+        assert not any(map(is_aborted, await asyncio.gather(*waiting)))

@@ -78,6 +78,17 @@ def test_the_counters_of_progress_move_only_while_an_engine_works(fleet, trio):
         assert answer.result()["meta_info"]["finish_reason"]["type"] == "abort"
 
 
+def test_an_idle_scheduler_renews_its_loads_unless_it_is_stopped(fleet, trio):
+    for engine in (trio[0], trio[2]):
+        earlier = engine.loads["timestamp"]
+        wait_until(lambda engine=engine, earlier=earlier: engine.loads["timestamp"] > earlier, patience=2)
+        with engine.frozen(SCHEDULER):
+            time.sleep(0.1)
+            earlier = engine.loads["timestamp"]
+            time.sleep(1)
+            assert engine.loads["timestamp"] == earlier
+
+
 def test_a_prefill_worker_whose_bootstrap_port_is_closed_is_taken_out(fleet, trio, expected, retries):
     sick, well, decode = trio
     prefill_urls = [(sick.url, closed_port()), (well.url, None)]
