@@ -110,7 +110,8 @@ def test_abort(routed, n, abort):
 def test_a_role_switch_with_the_wrong_key_keeps_the_worker(fleet, plain):
     with pair_router(fleet, worker_admin_api_key="wrong") as http:
         body = {"worker_url": fleet.urls("decode")[0], "new_role": "prefill"}
-        assert http.post("/pd_role_switch", json=body).status_code == 401
+        assert http.post("/pd_role_switch", json=body).status_code == 409  # It is the last decode worker.
+        assert http.post("/pd_role_switch", json=body | {"force": True}).status_code == 401
         same_answer(plain, http, *generate(text=TEXT))
 
 
