@@ -30,7 +30,7 @@ class AllOrNothing(build_ext):
 
     def compile_extensions(self):
         for package in compiled["MODULES"] if self.inplace else ():
-            (FOLDER / package).mkdir(parents=True)
+            (FOLDER / package).mkdir(parents=True, exist_ok=True)
         # This command has already read the list of extensions, so a new one builds them.
         command = build_ext(
             self.distribution, inplace=self.inplace, build_lib=self.build_lib, build_temp=self.build_temp

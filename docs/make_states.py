@@ -1,10 +1,10 @@
-"""Draws the table of fastlb/relay/state.py into docs/architecture.md. `make docs` runs it."""
+"""Draws the table of fastlb/relay/lifecycle.py into docs/architecture.md. `make docs` runs it."""
 
 import re
 from collections import defaultdict
 from pathlib import Path
 
-from fastlb.relay.state import FROM_ANYWHERE, TABLE
+from fastlb.relay.lifecycle import FROM_ANYWHERE, TABLE
 
 PAGE = Path(__file__).with_name("architecture.md")
 

@@ -18,7 +18,7 @@ from engine_launch.worker import Worker
 from fastlb import RouterArgs
 from fastlb.control.membership import REMOVED
 from fastlb.http.address import Address
-from fastlb.policies import ROLES_BY_WORD
+from fastlb.roles import ROLES_BY_WORD
 
 REJOIN_SECS = 2.0
 # Of the router's options, only these mean something to a machine that joins.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from posixpath import normpath
 from typing import Any
 
+from .foreign_flags import add_peer_flags, is_ignored
 from .http.address import Address
 from .options import add_flag, checked, declared, option, word
-from .peers import add_peer_flags, is_ignored
 from .policies import ASSIGNMENT_MODES, POLICY_NAMES, Policy, PolicyOptions
 
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")

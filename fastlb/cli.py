@@ -6,8 +6,8 @@ import sys
 from typing import NoReturn
 
 from .args import RouterArgs
+from .foreign_flags import add_peer_flags, lacks
 from .launch import launch_router
-from .peers import add_peer_flags, lacks
 from .router import StartupError
 
 

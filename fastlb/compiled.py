@@ -14,13 +14,15 @@ ROOT = Path(__file__).parent
 # This is the only list of compiled modules: setup.py and the Makefile read it. Each package that it names must put
 # `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
-    "dispatch": "admission choice chooser direct_aborts dispatcher lease news queue rooms signal ticket turns",
-    "fleet": "breaker evidence lineup outliers worker",
-    "http": "backlog body chunks client fetch limits outbox request response server template upstream",
-    "policies": "account affinity cache_aware job least_context pace placer prefix_index prompt ranking scheduler"
-    " simple target work",
+    "dispatch": "choice chooser direct_aborts dispatcher gossip lease queue rooms scheduler signal ticket turns",
+    "fleet": "lineup worker",
+    "fleet/health": "breaker evidence outliers",
+    "front": "admission entry",
+    "http": "acceptor body chunks client fetch limits outbox request response server template upstream",
+    "policies": "prompt simple target",
+    "policies/cache_aware": "account affinity job least_context pace placer policy prefix_index ranking work",
     "protocol": "arrays counts dialects events faults fields join merge needs request splice steps values",
-    "relay": "aborts attempt buffers entry exchange joiner labels pump relay request sample state",
+    "relay": "aborts attempt buffers exchange joiner labels lifecycle pump relay request sample",
     "streams": "forwarder",
     "telemetry": "access counters timeline",
 }
@@ -38,10 +40,10 @@ def is_wanted() -> bool:
 
 def is_active() -> bool:
     """Whether this process imports every module of the hot path in its compiled form."""
-    modules = (import_module(f"{__package__}.{source.parent.name}.{source.stem}") for source in SOURCES)
+    modules = (import_module(".".join(source.relative_to(ROOT.parent).with_suffix("").parts)) for source in SOURCES)
     return all(str(module.__file__).endswith(tuple(EXTENSION_SUFFIXES)) for module in modules)
 
 
 def search_path(package: str) -> list[str]:
     """Where to look for a package's modules before its own folder."""
-    return [str(folder() / package.rpartition(".")[2])] if is_wanted() else []
+    return [str(folder() / package.partition(".")[2].replace(".", "/"))] if is_wanted() else []

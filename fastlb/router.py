@@ -13,12 +13,12 @@ from .compiled import is_active as is_compiled
 from .control.endpoints import Control
 from .control.metrics import Metrics
 from .dispatch.dispatcher import Dispatcher
+from .fleet.reasons import NEEDS_ADMIN
 from .fleet.registry import Fleet
-from .fleet.state import NEEDS_ADMIN
+from .front.entry import BeginTrace, HandlerFactory
 from .http import tls
 from .http.deadline import ABSENT_SECS
 from .http.server import Server
-from .relay.entry import BeginTrace, HandlerFactory
 from .relay.relay import Relay
 from .state import State
 from .streams.lender import Lender

@@ -8,8 +8,9 @@ from itertools import count
 from statistics import median
 from time import perf_counter_ns
 
-from fastlb.policies import POLICY_NAMES, PolicyOptions, Prompt, Role, Target, Traits, make_policy
-from fastlb.policies.scheduler import Scheduler
+from fastlb.dispatch.scheduler import Scheduler
+from fastlb.policies import POLICY_NAMES, PolicyOptions, Prompt, Target, Traits, make_policy
+from fastlb.roles import Role
 
 SIZES = {"1 KB": 1024, "256 KB": 256 * 1024}
 FLEETS = (2, 8, 64, 256)

@@ -55,8 +55,8 @@ def brisk(monkeypatch):
     """Shorten the router's fixed times: polls come every 50 ms, and a worker is silent after half a second."""
     monkeypatch.setattr("fastlb.fleet.monitor.POLL_SECS", 0.05)
     monkeypatch.setattr("fastlb.fleet.monitor._EAGER_POLL_SECS", 0.05)
-    monkeypatch.setattr("fastlb.fleet.outliers.SILENT_SECS", 0.5)
-    monkeypatch.setattr("fastlb.fleet.outliers.HUNG_SECS", 3.0)
+    monkeypatch.setattr("fastlb.fleet.health.outliers.SILENT_SECS", 0.5)
+    monkeypatch.setattr("fastlb.fleet.health.outliers.HUNG_SECS", 3.0)
     monkeypatch.setattr("fastlb.router._SWEEP_SECS", 0.05)
 
 

@@ -19,7 +19,7 @@ RECORDS = {
         f"policies/{name}.py": {"account", "job", "job.account", "prefix"}
         for name in ("affinity", "placer", "prefix_index", "ranking", "scheduler")
     },
-    "policies/least_context.py": {"chosen", "context"},
+    "policies/cache_aware/least_context.py": {"chosen", "context"},
 }
 # The bridge fills in protobuf messages and the JSON of its answers.
 SOURCES = [path for path in sorted(ROOT.rglob("*.py")) if path.parent.name != "grpc"]

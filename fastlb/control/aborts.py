@@ -4,8 +4,8 @@ import asyncio
 from time import monotonic
 
 from ..dispatch.dispatcher import Dispatcher
+from ..fleet.reasons import Reason
 from ..fleet.registry import Fleet
-from ..fleet.state import Reason
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply

@@ -6,23 +6,23 @@ from time import monotonic
 
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.registry import Fleet
+from ..front.entry import RouteHandler
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError, ShutdownError
 from ..http.fetch import JSON, Reply
 from ..http.tasks import RequestTask, TaskSet
 from ..protocol.routes import RELAYED, find
-from ..relay.entry import RouteHandler
 from ..relay.relay import Relay
 from ..state import Change, State
 from ..telemetry.counters import Cause
 from .aborts import Aborts
-from .broadcast import Broadcast
+from .all_workers import AllWorkers
 from .groups import WeightGroups
 from .info import Info
 from .membership import Membership, worker_named
+from .one_worker import OneWorker
 from .request import AdminRequest
 from .roles import Roles
-from .single import Single
 from .suspension import Suspensions
 from .weights import UPDATE_PATHS, Weights
 
@@ -68,7 +68,7 @@ class _ControlTask(RequestTask):
         else:
             self.client.respond(reply.status, reply.headers + self._handler.headers_for(self._id), reply.body)
         workers = "".join(f" worker={url}" for url in self._workers)
-        self._handler.record(self._id, reply.status, self._started, cause, "control", workers)
+        self._handler.account_for(self._id, reply.status, self._started, cause, "control", workers)
 
 
 class Control:
@@ -81,18 +81,18 @@ class Control:
         aborts, groups = Aborts(fleet, dispatcher, relay, self._tasks), WeightGroups(fleet)
         self._weights = weights = Weights(fleet, aborts, groups, self._tasks)
         pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(fleet, dispatcher, state)
-        info, members, broadcast = Info(fleet, relay), Membership(fleet), Broadcast(fleet, dispatcher.news)
-        single = Single(fleet, weights, pauses, roles, dispatcher)
+        info, members, every = Info(fleet, relay), Membership(fleet), AllWorkers(fleet, dispatcher.gossip)
+        one = OneWorker(fleet, weights, pauses, roles, dispatcher)
         methods: list[Method] = [
             *(info.liveness, info.readiness, info.ready, info.health_generate, info.server_info),
             *(info.loads, info.total_load, info.engine_loads, info.engine_metrics),
             *(members.list_workers, members.get_worker, members.add_worker, members.remove_worker),
             *(members.readmit_worker, members.list_urls, members.add_url, members.remove_url, members.register),
             *(members.cordon_worker, members.uncordon_worker),
-            *(single.any_worker, single.models, single.model_info, single.open_session, single.close_session),
-            *(single.stored_response, single.named_worker, single.named_only, single.websocket),
-            *(broadcast.every_worker, broadcast.flush_cache, broadcast.check_weights),
-            *(broadcast.load_adapter, broadcast.unload_adapter, aborts.abort, roles.switch_role),
+            *(one.any_worker, one.models, one.model_info, one.open_session, one.close_session),
+            *(one.stored_response, one.named_worker, one.named_only, one.websocket),
+            *(every.every_worker, every.flush_cache, every.check_weights),
+            *(every.load_adapter, every.unload_adapter, aborts.abort, roles.switch_role),
             *(pauses.pause, pauses.unpause, pauses.release_memory, pauses.resume_memory),
             *(weights.init_group, groups.destroy_group, weights.begin_update, weights.end_update),
             *(weights.update_weights, weights.update_version),

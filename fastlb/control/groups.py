@@ -6,9 +6,9 @@ from itertools import accumulate
 import msgspec
 
 from ..fleet.ledger import Serial, is_made_up
+from ..fleet.reasons import Reason
 from ..fleet.records import Group
 from ..fleet.registry import Fleet
-from ..fleet.state import Reason
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply

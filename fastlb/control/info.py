@@ -6,13 +6,13 @@ from typing import Any
 
 import orjson
 
+from ..fleet.reasons import Reason
 from ..fleet.registry import Fleet
-from ..fleet.state import Reason
 from ..fleet.worker import Worker
+from ..front.access import presents
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..protocol.redact import without_keys
-from ..relay.access import presents
 from ..relay.relay import STOPPING, Relay
 from ..telemetry.exposition import Exposition
 from .fanout import QUICK_SECS, Outcome, as_one, failure_of, members, naming

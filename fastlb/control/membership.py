@@ -8,15 +8,15 @@ from uuid import UUID
 
 import msgspec
 
+from ..fleet.reasons import Reason
 from ..fleet.records import Added
 from ..fleet.registry import Fleet
-from ..fleet.state import Reason
 from ..fleet.worker import Worker, id_of
 from ..http.address import Address, bracketed
 from ..http.errors import HttpError
 from ..http.fetch import TEXT, Reply
 from ..options import word
-from ..policies import ROLE_NAMES, ROLES_BY_WORD
+from ..roles import ROLE_NAMES, ROLES_BY_WORD
 from .request import AdminRequest
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]

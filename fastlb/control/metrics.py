@@ -9,13 +9,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from ..dispatch.dispatcher import Dispatcher
-from ..fleet.breaker import CLOSED, HALF_OPEN, OPEN
+from ..fleet.health.breaker import CLOSED, HALF_OPEN, OPEN
+from ..fleet.reasons import SUSPECTED, Reason
 from ..fleet.registry import Fleet
-from ..fleet.state import SUSPECTED, Reason
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import TEXT
-from ..policies import ROLE_NAMES, Role
+from ..roles import ROLE_NAMES, Role
 from ..telemetry.counters import WAITS, Cause, Counters, Histogram, Phase, RouteCounters
 from ..telemetry.stderr import LINES
 

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from ..fleet.worker import Worker
+from ..front.entry import RouteHandler
 from ..http.client import Body
 from ..http.errors import HttpError
 from ..http.fetch import JSON, Reply
@@ -14,7 +15,6 @@ from ..http.tasks import RequestTask
 from ..options import word
 from ..protocol.bodies import BadRequestError, is_blank, read_body
 from ..protocol.routes import Access
-from ..relay.entry import RouteHandler
 from .fanout import QUICK_SECS
 
 T = TypeVar("T")

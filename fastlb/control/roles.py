@@ -10,14 +10,14 @@ import msgspec
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.info import ServerInfo
 from ..fleet.reader import UnfitError
+from ..fleet.reasons import WAIT, Reason
 from ..fleet.records import Added
 from ..fleet.registry import Fleet
-from ..fleet.state import PASSING, Reason
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..options import word
-from ..policies import Role
+from ..roles import Role
 from ..state import State
 from .fanout import Outcome, outcome_of
 from .membership import Port
@@ -108,7 +108,7 @@ class Roles:
         if worker not in lineup.standings or worker.role == "regular":
             return False
         others = [each for each in lineup.standings.values() if each.worker.role == worker.role]
-        if not any(each.worker is not worker and each.reasons.keys() <= PASSING for each in others):
+        if not any(each.worker is not worker and each.reasons.keys() <= WAIT for each in others):
             return True
         return bool(lineup.prefill) and not lineup.only(worker, lambda each: each.worker is not worker).prefill
 

@@ -7,8 +7,8 @@ import msgspec
 
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.gate import DRAIN, MEMORY_TAGS, PAUSE, Gate
+from ..fleet.reasons import Reason
 from ..fleet.registry import Fleet
-from ..fleet.state import Reason
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply

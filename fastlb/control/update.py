@@ -83,7 +83,7 @@ class Update:
             limit = self._step_secs
             outcomes = await fan_out_together(list(processes), call, lambda each, _: limit if each.ok else None)
         results = {processes[each.worker]: (_result_of(each), versions[each.worker]) for each in outcomes}
-        ledger.record(sync, results, tensors, label)
+        ledger.take_batch(sync, results, tensors, label)
         return outcomes
 
     async def finish(self, authorization: bytes, complete: bool) -> list[Outcome]:

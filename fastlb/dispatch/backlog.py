@@ -3,9 +3,9 @@
 from collections import deque
 
 from ..fleet.registry import Fleet
-from ..policies import Role
-from ..policies.scheduler import Scheduler
+from ..roles import Role
 from .chooser import Chooser
+from .scheduler import Scheduler
 
 _WINDOW_SECS = 30
 

@@ -5,7 +5,8 @@ from typing import Final
 from ..args import RouterArgs
 from ..fleet.lineup import Candidate, Lineup, Targets
 from ..fleet.worker import Worker
-from ..policies import Prompt, Role
+from ..policies import Prompt
+from ..roles import Role
 from .chooser import Chooser, PrefillChooser
 from .lease import Books, Claim
 from .retry import Retries

@@ -7,10 +7,11 @@ from typing import Final
 
 from ..args import RouterArgs
 from ..fleet.lineup import Targets
-from ..policies import CacheAware, Policy, PolicyOptions, Prompt, Role, Target, make_policy
-from ..policies.placer import Placer
-from ..policies.scheduler import Scheduler
+from ..policies import CacheAware, Policy, PolicyOptions, Prompt, Target, make_policy
+from ..policies.cache_aware.placer import Placer
+from ..roles import Role
 from ..telemetry.counters import Counters
+from .scheduler import Scheduler
 
 log: Final = logging.getLogger("fastlb.dispatch")
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
+from .gossip import Gossip
 from .lease import Lease
-from .news import News
 from .ticket import Demand, Ticket
 from .turns import Turns
 
@@ -68,20 +68,20 @@ class DirectAborts:
     next abort finds them. Each replica holds a hearing of its own requests, and the proof needs them all.
     """
 
-    def __init__(self, fleet: Fleet, turns: Turns, leases: dict[Lease, Ticket], news: News) -> None:
+    def __init__(self, fleet: Fleet, turns: Turns, leases: dict[Lease, Ticket], gossip: Gossip) -> None:
         self.hearing: Hearing | None = None
-        self._fleet, self._turns, self._leases, self._news = fleet, turns, leases, news
+        self._fleet, self._turns, self._leases, self._gossip = fleet, turns, leases, gossip
         self._reports: dict[str, int] = {}  # Each of these replicas has had all its requests aborted, this many.
         self._has_reported = False
-        news.on_aborts(self._hear_replica)
+        gossip.on_aborts(self._hear_replica)
 
     def hear(self, ticket: Ticket, lease: Lease, now: float) -> None:
         """The lease's workers have aborted it, and it is about to be released."""
         if lease.prefill is None or any(claim.worker.was_told_to_abort(now) for claim in lease.claims):
             return
-        if self.hearing is None and (self._turns.prompts or self._news.audience):
+        if self.hearing is None and (self._turns.prompts or self._gossip.audience):
             self._open(now)
-            self._news.tell_aborts(None)
+            self._gossip.tell_aborts(None)
         if self.hearing is not None:
             if self.hearing.end(lease, ticket.demand, finished=False):
                 self._turns.stand_still(_STILL_SECS)
@@ -117,8 +117,8 @@ class DirectAborts:
         elif hearing.is_complete:
             if not self._has_reported:
                 self._has_reported = True
-                self._news.tell_aborts(len(hearing.aborted))
-            if self._news.audience <= self._reports.keys():
+                self._gossip.tell_aborts(len(hearing.aborted))
+            if self._gossip.audience <= self._reports.keys():
                 self._close(hearing, is_proven=len(hearing.aborted) + sum(self._reports.values()) >= 2)
 
     def _close(self, hearing: Hearing, is_proven: bool) -> None:

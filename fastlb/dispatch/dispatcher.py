@@ -5,24 +5,24 @@ import logging
 from time import monotonic
 from typing import Final
 
-from ..fleet.evidence import SHAKY
+from ..fleet.health.evidence import SHAKY
 from ..fleet.lineup import Candidate, Lineup, Standing
+from ..fleet.reasons import FAIL, WAIT, Reason
 from ..fleet.registry import Fleet
-from ..fleet.state import LASTING, PASSING, Reason
 from ..fleet.worker import Endpoint, Worker
-from ..policies import Role
+from ..front.admission import Admission
 from ..protocol.request import NO_NEEDS, Body, RequestInfo
+from ..roles import Role
 from ..telemetry.counters import Counters
-from .admission import Admission
 from .backlog import Backlog
 from .choice import Choice
 from .chooser import PrefillChooser
 from .direct_aborts import DirectAborts
 from .dry_workers import DryWorkers
 from .failures import ERROR, EVICTED, EXPIRED, LOST, NO_WORKER, REJECTED, STALE, TRANSFER, Failure
+from .gossip import Gossip
 from .labels import LabelCheck
 from .lease import Books, Claim, Lease
-from .news import News
 from .placement import capable, role_for
 from .queue import Queue
 from .rescue import Rescue
@@ -57,9 +57,9 @@ class Dispatcher:
         self.choice = Choice(args, self._prefill, self._books)
         choosers, scheduler = self.choice.choosers, self._prefill.scheduler
         placers = {role: chooser.placer for role, chooser in choosers.items() if chooser.placer is not None}
-        self.news = News(fleet, placers, self._wake_turns)
+        self.gossip = Gossip(fleet, placers, self._wake_turns)
         self.turns = None if scheduler is None else Turns(scheduler, self.submit)
-        self._direct_aborts = None if self.turns is None else DirectAborts(fleet, self.turns, self.leases, self.news)
+        self._direct_aborts = None if self.turns is None else DirectAborts(fleet, self.turns, self.leases, self.gossip)
         self._dry_workers = DryWorkers(fleet, scheduler)
         self._backlog = Backlog(fleet, choosers, scheduler, monotonic())
         self._fleet, self._args, self._counters = fleet, args, counters
@@ -200,10 +200,10 @@ class Dispatcher:
 
     def _grant_pinned(self, ticket: Ticket, endpoint: Endpoint) -> None:
         standing = self._fleet.standing(endpoint.worker)
-        if not LASTING.isdisjoint(standing.reasons):
+        if not FAIL.isdisjoint(standing.reasons):
             endpoint.worker.wanted.set()
             self.retry(ticket, None, Failure(NO_WORKER, 503, f"The worker that holds it cannot serve: {standing.why}."))
-        elif not PASSING.isdisjoint(standing.reasons):
+        elif not WAIT.isdisjoint(standing.reasons):
             self._hold(ticket)
         else:
             self._grant_to(ticket, endpoint)

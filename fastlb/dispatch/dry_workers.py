@@ -3,7 +3,7 @@
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..http.tasks import TaskSet
-from ..policies.scheduler import Scheduler
+from .scheduler import Scheduler
 
 GIVE_WAY_SECS = 5.0
 

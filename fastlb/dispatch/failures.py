@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from ..http.errors import ConnectError, StaleError
 from ..http.fetch import Reply
 from ..http.upstream import is_our_limit
-from ..policies import ROLE_NAMES, Role
 from ..protocol.faults import ABORTED, Fault
+from ..roles import ROLE_NAMES, Role
 from ..telemetry.counters import Cause
 
 Blame = Literal[

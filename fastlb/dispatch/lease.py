@@ -3,13 +3,14 @@
 from time import monotonic
 from typing import Final
 
-from ..fleet.breaker import HALF_OPEN
+from ..fleet.health.breaker import HALF_OPEN
+from ..fleet.health.outliers import Outliers
 from ..fleet.lineup import Candidate
-from ..fleet.outliers import Outliers
 from ..fleet.worker import Worker
 from ..http.upstream import Transfer
-from ..policies import Prompt, Role
+from ..policies import Prompt
 from ..protocol.counts import counts_in
+from ..roles import Role
 from .chooser import Chooser
 from .signal import Signal
 

@@ -2,8 +2,8 @@
 
 from ..fleet.lineup import Lineup, Standing
 from ..http.errors import HttpError
-from ..policies import Role
 from ..protocol.request import Needs
+from ..roles import Role
 
 
 def capable(lineup: Lineup, needs: Needs) -> Lineup:

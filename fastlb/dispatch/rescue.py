@@ -5,14 +5,14 @@ from collections import defaultdict
 
 from xxhash import xxh3_64_intdigest
 
-from ..fleet import outliers
-from ..fleet.breaker import OPEN
+from ..fleet.health import outliers
+from ..fleet.health.breaker import OPEN
 from ..fleet.lineup import Lineup
+from ..fleet.reasons import Reason
 from ..fleet.registry import Fleet
-from ..fleet.state import Reason
 from ..fleet.worker import Worker
 from ..policies import Prompt
-from ..policies.work import TEXT_BYTES_PER_TOKEN
+from ..policies.cache_aware.work import TEXT_BYTES_PER_TOKEN
 from .failures import EVICTED, Failure
 from .lease import Lease
 from .ticket import Demand, Ticket

@@ -6,8 +6,9 @@ from typing import Literal
 from ..fleet.ledger import Process
 from ..fleet.registry import Fleet
 from ..fleet.worker import Endpoint, Worker
-from ..policies import Prompt, Role
+from ..policies import Prompt
 from ..protocol.request import Body, RequestInfo
+from ..roles import Role
 from .failures import Failure
 from .lease import Lease
 from .retry import Retries

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Final
 
 from ..policies import Prompt
-from ..policies.scheduler import TICK_SECS, Scheduler
+from .scheduler import TICK_SECS, Scheduler
 from .ticket import Ticket
 
 _PER_LOOP_TURN: Final = 64  # More would hold up the running streams.

@@ -5,7 +5,7 @@ from collections.abc import Container
 from posixpath import normpath
 from typing import NamedTuple
 
-from ..policies import Role
+from ..roles import Role
 from .info import ServerInfo
 from .ledger import Label
 from .transfer import Settings

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..policies import Role, Traits
+from ..policies import Traits
+from ..roles import Role
 from .ledger import DEFAULT, Label
 from .transfer import Settings, settings_in
 

@@ -16,7 +16,7 @@ from lightkube.resources.core_v1 import Pod
 
 from ..args import RouterArgs
 from ..http.address import Address
-from ..policies import Role
+from ..roles import Role
 from . import registry
 
 log = logging.getLogger("fastlb.fleet")

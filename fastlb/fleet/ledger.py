@@ -293,7 +293,7 @@ class Ledger:
                 return label.version
         return PARTIAL
 
-    def record(
+    def take_batch(
         self, sync: Sync, results: dict[Process, tuple[Result, str | None]], tensors: list[str], label: Label
     ) -> None:
         """Take each process's result for one batch, with the version that it was sent."""

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from ..args import RouterArgs
-from ..policies import ROLE_NAMES, Role, Target
+from ..policies import Target
 from ..protocol.faults import spelled_label
+from ..roles import ROLE_NAMES, Role
 from .cohorts import Cohort, form_cohorts, mismatch, other_role
 from .ledger import Label, Ledger
-from .state import LASTING, PASSING, Reason, Reasons, first_why
+from .reasons import FAIL, WAIT, Reason, Reasons, first_why
 from .worker import Endpoint, Worker
 
 Targets = tuple[Target, ...]
@@ -59,9 +60,9 @@ class Standing:
     def grade(self) -> int:
         if not self.reasons:
             return _IN_SERVICE
-        if not LASTING.isdisjoint(self.reasons):
+        if not FAIL.isdisjoint(self.reasons):
             return _NONE
-        return _LAST_RESORT if PASSING.isdisjoint(self.reasons) else _EXPECTED
+        return _LAST_RESORT if WAIT.isdisjoint(self.reasons) else _EXPECTED
 
 
 class Candidate:

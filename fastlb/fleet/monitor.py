@@ -9,12 +9,12 @@ from time import monotonic
 from ..args import RouterArgs
 from ..http.deadline import deadline
 from ..http.upstream import is_our_limit
-from ..policies import ROLE_NAMES
-from .probes import Probes
+from ..roles import ROLE_NAMES
+from .health.probes import Probes
 from .reader import Reader, UnfitError
+from .reasons import Reason
 from .restarts import Restarts
 from .sentinel import SentinelConnection
-from .state import Reason
 from .worker import Worker
 
 log = logging.getLogger("fastlb.fleet")

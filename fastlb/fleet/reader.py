@@ -9,13 +9,13 @@ from typing import Any
 import orjson
 
 from ..args import RouterArgs
-from ..policies import ROLE_NAMES
+from ..roles import ROLE_NAMES
 from .adapters import Adapters
 from .info import ServerInfo
 from .ledger import DEFAULT, Label, Ledger, Process, made_up_serial
+from .reasons import Reason
 from .report import LOADS, Report
 from .restarts import Restarts
-from .state import Reason
 from .worker import Worker
 
 log = logging.getLogger("fastlb.fleet")

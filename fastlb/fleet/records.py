@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import msgspec
 
-from ..policies import Role
+from ..roles import Role
 from .ledger import SavedLedger, Serial
 
 _MAX_DELETED = 4096

@@ -10,21 +10,21 @@ from typing import NamedTuple, Protocol
 
 from ..args import RouterArgs
 from ..http.address import Address
-from ..policies import Role
+from ..roles import Role
 from .adapters import Adapters
 from .connect import Connector
 from .gate import Gate
+from .health.outliers import Outliers
+from .health.probes import Probes
 from .homes import Home, Homes, key_of
 from .ledger import Ledger
 from .lineup import Lineup, Standing, line_up
 from .monitor import Monitor
-from .outliers import Outliers
-from .probes import Probes
 from .reader import Reader, UnfitError
+from .reasons import FAILS_PROBES, WAIT, Reason
 from .records import Added, Condition, Cordoned, Pause, Records, Removed, StaleAdapters
 from .restarts import Restarts
 from .search import Search
-from .state import FAILS_PROBES, PASSING, Reason
 from .worker import Endpoint, Worker
 
 log = logging.getLogger("fastlb.fleet")
@@ -144,7 +144,7 @@ class Fleet:
         probes = Probes(worker, self.args, self.gate, self.health_checks)
 
         def is_awaited() -> bool:
-            return not PASSING.isdisjoint(self.standing(worker).reasons) or Reason.NOT_READY in worker.reasons
+            return not WAIT.isdisjoint(self.standing(worker).reasons) or Reason.NOT_READY in worker.reasons
 
         monitor = self._monitors[worker] = Monitor(worker, self.args, reader, probes, self._restarts, is_awaited)
         self.changed()

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from time import monotonic
 
 from .ledger import Process
-from .state import Reason
+from .reasons import Reason
 from .worker import Worker
 
 # Decode workers keep a dead prefill worker's transfer ports until it has missed two heartbeats, 5 s apart.

@@ -16,17 +16,18 @@ from ..http.address import Address, bracketed
 from ..http.errors import StaleError
 from ..http.fetch import JSON, Reply, bearer, fetch
 from ..http.upstream import Message, Pool
-from ..policies import Role, Target
+from ..policies import Target
 from ..protocol.routes import Access
-from .breaker import Breaker
+from ..roles import Role
 from .connect import Dialer, ip_of, is_loopback
-from .evidence import Legs, Silence
 from .gate import MEMORY_TAGS, awaited_calls, lasting
+from .health.breaker import Breaker
+from .health.evidence import Legs, Silence
 from .info import ServerInfo
 from .ledger import Process, Serial, is_made_up
+from .reasons import Reason, Reasons
 from .records import Condition
 from .report import Report
-from .state import Reason, Reasons
 
 log = logging.getLogger("fastlb.fleet")
 

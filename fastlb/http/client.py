@@ -29,7 +29,7 @@ _BRACE: Final = 123  # Nearly every body starts with this byte, and then needs n
 _IDLE: Final = 0
 _HEAD: Final = 1
 _BODY: Final = 2
-_PUT_OFF: Final = 3  # The rest of a read, which is in the backlog, waits for the next turn of the loop.
+_PUT_OFF: Final = 3  # The rest of a read, which is in `_unread`, waits for the next turn of the loop.
 _BUSY: Final = 4
 _CLOSING: Final = 5
 _SERVING: Final = (_BODY, _PUT_OFF, _BUSY)
@@ -92,7 +92,7 @@ class ClientConnection(asyncio.Protocol):
         self._upload: Upload | None = None
         self._body_left = self._most_lines = 0
         self._charged = 0  # This many bytes of the current body count against the server's limit.
-        self._backlog = b""  # Pipelined requests wait here until the current one is answered.
+        self._unread = b""  # Pipelined requests wait here until the current one is answered.
         self._keep_alive = False
         self._unsent = 0
         self._unsent_since = 0.0
@@ -121,8 +121,8 @@ class ClientConnection(asyncio.Protocol):
             elif state == _HEAD:
                 self._read_head(data)
             elif state != _CLOSING:
-                self._backlog += data
-                if len(self._backlog) > MAX_HEAD:
+                self._unread += data
+                if len(self._unread) > MAX_HEAD:
                     self.transport.pause_reading()
         except HttpError as error:
             if isinstance(error, ProtocolError):
@@ -188,13 +188,13 @@ class ClientConnection(asyncio.Protocol):
         earned = self._deadline + len(payload) / _SLOWEST_UPLOAD
         self._deadline = min(earned, self._limits.now + self._limits.timeout)
         if at < len(data):  # The decoder has had its share of this turn.
-            self._state, self._backlog = _PUT_OFF, data[at:]
+            self._state, self._unread = _PUT_OFF, data[at:]
             self.transport.pause_reading()
             asyncio.get_running_loop().call_soon(self._read_on)
 
     def _read_on(self) -> None:
         if self._state == _PUT_OFF and not self.transport.is_closing():
-            self._state, rest, self._backlog = _BODY, self._backlog, b""
+            self._state, rest, self._unread = _BODY, self._unread, b""
             self._most_lines += _LINES_PER_TURN
             self.transport.resume_reading()
             self.data_received(rest)
@@ -204,7 +204,7 @@ class ClientConnection(asyncio.Protocol):
         self._limits.charge(size, self._charged)
 
     def _serve(self, handler: Handler, body: Body, rest: bytes) -> None:
-        self._state, self._backlog, self._keep_alive = _BUSY, rest, self.head.keep_alive
+        self._state, self._unread, self._keep_alive = _BUSY, rest, self.head.keep_alive
         handler.serve(self, body)
 
     def _refuse(self, error: HttpError) -> None:
@@ -295,11 +295,11 @@ class ClientConnection(asyncio.Protocol):
         self.release_body()
         self._report_progress()
         if not self._keep_alive:
-            if self._state == _CLOSING or self._backlog:
+            if self._state == _CLOSING or self._unread:
                 self._linger()
             else:
                 self.close()
-        elif self._backlog or self.full:
+        elif self._unread or self.full:
             asyncio.get_running_loop().call_soon(self._next_request)
         else:
             self._state, self._deadline = _IDLE, self._limits.now + _IDLE_SECS
@@ -308,11 +308,11 @@ class ClientConnection(asyncio.Protocol):
         if self.full:  # A client that does not read its answers gets no more of them.
             self._waits_for_room = True
         elif not self.transport.is_closing():
-            backlog, self._backlog = self._backlog, b""
+            unread, self._unread = self._unread, b""
             self._state, self._deadline = _IDLE, self._limits.now + _IDLE_SECS
             self._report_progress()
-            self.data_received(backlog)
-            if len(self._backlog) <= MAX_HEAD and not self.transport.is_closing():
+            self.data_received(unread)
+            if len(self._unread) <= MAX_HEAD and not self.transport.is_closing():
                 self.transport.resume_reading()
 
     def _linger(self) -> None:
@@ -392,7 +392,7 @@ class ClientConnection(asyncio.Protocol):
         elif unsent:
             if now - self._unsent_since > stall_secs:
                 self.transport.abort()
-        elif len(self._backlog) > MAX_HEAD and not self.transport.is_closing() and self._has_hung_up():
+        elif len(self._unread) > MAX_HEAD and not self.transport.is_closing() and self._has_hung_up():
             self.transport.abort()
         elif self._state != _BUSY and now > self._deadline:
             if self._state in (_HEAD, _BODY, _PUT_OFF):

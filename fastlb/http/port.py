@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+from .acceptor import Acceptor
 from .address import bracketed
-from .backlog import Backlog
 
 _BACKLOG = 65535  # The kernel lowers this number to net.core.somaxconn.
 # uvloop accepts one connection from a descriptor in each turn, and requests cost less in batches. So it watches this
@@ -42,7 +42,7 @@ class Port:
         self._protocol = protocol
         self._servers: list[Any] = []  # The server types of uvloop and asyncio differ.
         self._sockets: list[socket.socket] = []  # These are copies, since the loop keeps its own to itself.
-        self._backlog = Backlog(protocol, self._tls)
+        self._acceptor = Acceptor(protocol, self._tls)
 
     async def bind(self, host: str, port: int) -> None:
         """Raises OSError."""
@@ -51,11 +51,11 @@ class Port:
         if host == "::":
             where = {"sock": _bound_for_both_families(port, self._shared)}
         create = partial(asyncio.get_running_loop().create_server, backlog=_BACKLOG, start_serving=False, **self._tls)
-        self._servers = [await create(self._backlog.loop_accepted, **where)]
+        self._servers = [await create(self._acceptor.loop_accepted, **where)]
         self._sockets = [each.dup() for each in self._servers[0].sockets]
         for each in self._sockets * (_WATCHES - 1):
             self._servers.append(await create(self._protocol, sock=each.dup()))
-        self._backlog.watch(self._sockets)
+        self._acceptor.watch(self._sockets)
         host, port = self._sockets[0].getsockname()[:2]
         self.url = f"{'https' if self.is_secure else 'http'}://{bracketed(host)}:{port}"
 
@@ -74,9 +74,9 @@ class Port:
             for each in self._sockets:
                 _steer(each, 1 if self._is_first(each) else 0)
             await asyncio.sleep(_HANDSHAKE_SECS)
-        self._backlog.accept(_BACKLOG)
+        self._acceptor.accept(_BACKLOG)
         self._close_sockets()
-        await self._backlog.adopted()
+        await self._acceptor.adopted()
 
     def _is_first(self, listener: socket.socket) -> bool:
         """The kernel does not say which place a listener has in the port's list, so a connection has to show it."""
@@ -84,12 +84,12 @@ class Port:
         with suppress(OSError), socket.socket(listener.family) as probe:
             probe.settimeout(_HANDSHAKE_SECS)
             probe.connect(listener.getsockname())
-            return probe.getsockname() in self._backlog.accept(_BACKLOG)
+            return probe.getsockname() in self._acceptor.accept(_BACKLOG)
         return True  # It is usually the oldest router that stops.
 
     async def close(self) -> None:
         self._close_sockets()
-        await self._backlog.close()
+        await self._acceptor.close()
 
     def _close_sockets(self) -> None:
         for each in (*self._servers, *self._sockets):

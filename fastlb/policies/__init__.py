@@ -4,8 +4,9 @@ from ..compiled import search_path
 
 __path__[:0] = search_path(__name__)  # Python tries the compiled modules first, if the install built them.
 
-from .base import ROLE_NAMES, ROLES_BY_WORD, Policy, Prompt, Role, Target
-from .cache_aware import CacheAware, DecodeCacheAware
+from ..roles import Role
+from .base import Policy, Prompt, Target
+from .cache_aware.policy import CacheAware, DecodeCacheAware
 from .consistent_hashing import ConsistentHashing
 from .manual import Manual
 from .options import ASSIGNMENT_MODES, PolicyOptions
@@ -15,13 +16,10 @@ from .target import Traits
 __all__ = [
     "ASSIGNMENT_MODES",
     "POLICY_NAMES",
-    "ROLES_BY_WORD",
-    "ROLE_NAMES",
     "CacheAware",
     "Policy",
     "PolicyOptions",
     "Prompt",
-    "Role",
     "Target",
     "Traits",
     "make_policy",

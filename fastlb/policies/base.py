@@ -2,18 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal
 
 from .prompt import Prompt
 from .target import Target
 
-__all__ = ["ROLES_BY_WORD", "ROLE_NAMES", "Policy", "Prompt", "Role", "Target"]
-
-Role = Literal["prefill", "decode", "regular"]
-
-# Messages and docs use these words. The API keeps "regular", which is sglang-router's word.
-ROLE_NAMES: dict[Role, str] = {"prefill": "prefill", "decode": "decode", "regular": "plain"}
-ROLES_BY_WORD: dict[str, Role] = {word: role for role, name in ROLE_NAMES.items() for word in (role, name)}
+__all__ = ["Policy", "Prompt", "Target"]
 
 
 class Policy(ABC):

@@ -18,9 +18,9 @@ from ..protocol.faults import WINDOW, Fault, abort_in, fault_in
 from ..protocol.merge import Merge
 from .buffers import Buffer, appended, content_of, cut_at_event, size_of
 from .labels import Labels
+from .lifecycle import Event
 from .pump import Pump
 from .request import Request
-from .state import Event
 
 _MAX_HELD: Final = 2**20  # Past this many bytes of held output, the main leg is no longer read.
 # A leg that reports its partner's failure waits for the partner's own word, which may come a whole forward pass later.

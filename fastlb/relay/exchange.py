@@ -7,6 +7,7 @@ from typing import Final, Protocol
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.failures import CANCELLED, Failure
 from ..dispatch.ticket import Demand
+from ..front.entry import RouteHandler
 from ..http.client import ClientConnection
 from ..http.errors import RETRY_AFTER
 from ..http.fetch import EVENT_STREAM, JSON, Reply
@@ -16,7 +17,6 @@ from ..protocol.dialects import DIALECTS
 from ..protocol.faults import fault_in
 from ..telemetry.counters import Cause, Phase
 from .aborts import SentAborts
-from .entry import RouteHandler
 from .joiner import Joiner
 from .request import Request
 from .sample import Listener as SampleListener
@@ -278,7 +278,7 @@ class Exchange(SampleListener):
             sample.close()
         self._dispatcher.leave(self._demand)
         workers = _served_by(closing) if self._handler.is_logged else ""
-        self._handler.record(self.request.id, status, self.started, cause, phase, workers, self.request.timeline)
+        self._handler.account_for(self.request.id, status, self.started, cause, phase, workers, self.request.timeline)
 
 
 class RankCheckingExchange(Exchange):

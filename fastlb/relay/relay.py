@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from ..args import RouterArgs
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.ticket import Demand
+from ..front.entry import RouteHandler
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError, ShutdownError
 from ..protocol import samples
 from ..protocol.bodies import BadRequestError
 from ..protocol.dialects import DIALECTS, read_request
 from .aborts import SendAbort, SentAborts
-from .entry import RouteHandler
 from .exchange import Exchange, Owner, RankCheckingExchange
 from .request import Request
 from .sample import Sample

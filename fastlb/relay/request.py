@@ -1,10 +1,10 @@
 """What all samples and attempts of one request share."""
 
 from ..dispatch.lease import Claim
+from ..front.entry import RouteHandler
 from ..http.upstream import Message
 from ..protocol.dialects import Dialect
 from ..protocol.request import Body, RequestInfo
-from .entry import RouteHandler
 
 
 class Request:

@@ -12,13 +12,13 @@ from ..dispatch.lease import Claim, Lease
 from ..dispatch.ticket import Demand, Ticket, Wait
 from ..http.fetch import Reply
 from ..http.upstream import WorkerConnection
-from ..policies import Role
+from ..roles import Role
 from ..telemetry.counters import Phase
 from .aborts import SendAbort, SentAborts
 from .attempt import Attempt
 from .attempt import Listener as AttemptListener
+from .lifecycle import STEPS, Event, State
 from .request import Request
-from .state import STEPS, Event, State
 
 # A failed try is a warning, unless the client or the router itself has brought it about.
 _LEVELS: Final = {

@@ -57,8 +57,8 @@ class FileStore:
     async def save(self, batch: Batch) -> None:
         await self._call(lambda: self._write(batch))
 
-    async def publish(self, news: bytes) -> None:
-        """Two routers share a file only for a moment, so they do without each other's news."""
+    async def publish(self, gossip: bytes) -> None:
+        """Two routers share a file only for a moment, so they do without each other's gossip."""
 
     async def beat(self) -> dict[str, float]:
         self._others, batch = await self._call(self._poll)

@@ -15,7 +15,7 @@ from .store import LIVE_SECS, Batch, RefusedError, Row, Store, StoreError
 log = logging.getLogger("fastlb.state")
 
 BEAT_SECS = 1.0
-BATCH_SECS = 0.01  # Homes, and news, leave at most this often.
+BATCH_SECS = 0.01  # Homes, and gossip, leave at most this often.
 _RETRY_SECS = 0.25
 _CHUNK = 2000  # One turn of the loop handles this many homes.
 
@@ -27,10 +27,10 @@ class Owner(Protocol):
     def beaten(self) -> None:
         """The link has counted the replicas, or has lost the store."""
 
-    def published(self, replica: str, news: bytes) -> None: ...
+    def published(self, replica: str, gossip: bytes) -> None: ...
 
     async def broadcast(self) -> None:
-        """Publish this router's news until cancelled."""
+        """Publish this router's gossip until cancelled."""
 
 
 class Link:
@@ -228,8 +228,8 @@ class Link:
         if batch.rows:
             self._merge([row for row in batch.rows if row.value], just_now=True)
 
-    def published(self, replica: str, news: bytes) -> None:
-        self._owner.published(replica, news)
+    def published(self, replica: str, gossip: bytes) -> None:
+        self._owner.published(replica, gossip)
 
     def _merge(self, rows: list[Row], just_now: bool) -> None:
         """All rows are read before any is taken, so a damaged store changes nothing."""

@@ -4,6 +4,7 @@ import logging
 
 from ..fleet.gate import MEMORY_TAGS, awaited_calls, lasting
 from ..fleet.ledger import is_made_up
+from ..fleet.reasons import Reason
 from ..fleet.records import (
     Adapter,
     Added,
@@ -18,7 +19,6 @@ from ..fleet.records import (
     Weights,
 )
 from ..fleet.registry import Fleet
-from ..fleet.state import Reason
 from ..fleet.worker import Worker
 
 log = logging.getLogger("fastlb.state")

@@ -52,7 +52,7 @@ redis.call('PUBLISH', channel, message)
 
 
 class RedisStore:
-    """One fleet's three keys, one channel for what is saved, and a channel for each replica's news.
+    """One fleet's three keys, one channel for what is saved, and a channel for each replica's gossip.
 
     Messages travel on two plain connections. Those cost less than the client's pool, and never reconnect unnoticed,
     which would lose messages.
@@ -114,9 +114,9 @@ class RedisStore:
         rows = [field for row in batch.rows for field in row]
         await self._run(_SAVE, msgspec.msgpack.encode(batch), MAX_HOMES, len(batch.rows), *rows, *batch.homes)
 
-    async def publish(self, news: bytes) -> None:
+    async def publish(self, gossip: bytes) -> None:
         with _as_store_errors():
-            await self._outbox.send_command("PUBLISH", self._channel_of(self._replica), news)
+            await self._outbox.send_command("PUBLISH", self._channel_of(self._replica), gossip)
             await self._outbox.read_response()
 
     async def beat(self) -> dict[str, float]:

@@ -4,7 +4,8 @@ from time import time
 
 from ..fleet.homes import key_of
 from ..fleet.registry import Fleet
-from ..policies import Role, Target
+from ..policies import Target
+from ..roles import Role
 
 _MAX_RENEWAL_SECS = 3600.0
 

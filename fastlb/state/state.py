@@ -54,7 +54,7 @@ class State:
         self._claiming = asyncio.Lock()
         self._exclusive_calls = 0
         self._noted_revision = 0
-        self._has_news = asyncio.Event()
+        self._has_gossip = asyncio.Event()
 
     async def open(self) -> None:
         """Load the state, before any worker is read. Raises ValueError."""
@@ -199,21 +199,21 @@ class State:
         if link.is_settled and not link.others and self._noted_revision != self._fleet.revision:
             self._noted_revision = self._fleet.revision
             self._mirror.note_ledger()
-        self._dispatcher.news.address(set() if link.up_since is None else link.others, self._has_news.set)
+        self._dispatcher.gossip.address(set() if link.up_since is None else link.others, self._has_gossip.set)
 
-    def published(self, replica: str, news: bytes) -> None:
-        if replica in self._dispatcher.news.audience:
+    def published(self, replica: str, gossip: bytes) -> None:
+        if replica in self._dispatcher.gossip.audience:
             try:
-                self._dispatcher.news.hear(replica, news)
+                self._dispatcher.gossip.hear(replica, gossip)
             except msgspec.DecodeError as error:
-                log.debug("The news of the replica %s cannot be read: %s", replica, error)
+                log.debug("The gossip of the replica %s cannot be read: %s", replica, error)
 
     async def broadcast(self) -> None:
         while self._link is not None:
-            await self._has_news.wait()
-            self._has_news.clear()
-            if news := self._dispatcher.news.take():
-                await self._link.store.publish(news)
+            await self._has_gossip.wait()
+            self._has_gossip.clear()
+            if gossip := self._dispatcher.gossip.take():
+                await self._link.store.publish(gossip)
                 await asyncio.sleep(BATCH_SECS)
 
 

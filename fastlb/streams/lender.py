@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from time import monotonic, thread_time
 
-from . import demand
+from . import sizing
 from .loan import Stream, ends_of
 from .process import StreamProcess
 
@@ -35,7 +35,7 @@ class Lender:
         """`count` is a number or "auto". `streams` is a live view of the running requests."""
         self.processes: list[StreamProcess] = []
         self._is_fixed = isinstance(count, int)
-        self._most = count if isinstance(count, int) else demand.spare_cores()
+        self._most = count if isinstance(count, int) else sizing.spare_cores()
         self._wanted = self._most if self._is_fixed else 0
         self._streams = streams
         self._seen: set[Stream] = set()
@@ -139,7 +139,7 @@ class Lender:
         seconds, own, theirs = now - self._measured_at, thread_time(), sum(each.cpu_secs for each in self.processes)
         own_load, their_load = (own - self._own_cpu_secs) / seconds, (theirs - self._their_cpu_secs) / seconds
         self._measured_at, self._own_cpu_secs, self._their_cpu_secs = now, own, theirs
-        wanted = demand.wanted(len(self.processes), own_load, their_load, lambda: len(self._lendable()))
+        wanted = sizing.wanted(len(self.processes), own_load, their_load, lambda: len(self._lendable()))
         self._wanted = min(wanted, self._most)
         if self._wanted:
             self._wanted_at = now

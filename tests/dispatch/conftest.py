@@ -10,7 +10,7 @@ from .support import SMALL_STEPS, held, prompt
 def busy(deploy, monkeypatch):
     """Each prefill worker is stuck on a request, and more wait. This gives a deployment, its faults and the tasks."""
     monkeypatch.setattr("fastlb.dispatch.direct_aborts.HEARING_SECS", 0.5)
-    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
+    monkeypatch.setattr("fastlb.policies.cache_aware.pace.BLIND_SECS", 60.0)
 
     async def fill(prefill=1, decode=1, waiting=3, fields=lambda at: {}, engine=SMALL_STEPS, **options):
         deployment = await deploy(prefill, decode, engine=engine, **options)

@@ -16,7 +16,7 @@ NAMES = {"nameless": lambda at: {}, "rids": lambda at: {"rid": f"r{at}."}}
 @pytest.fixture(autouse=True)
 def patient_queue(monkeypatch):
     monkeypatch.setattr("fastlb.dispatch.direct_aborts.HEARING_SECS", 0.5)
-    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
+    monkeypatch.setattr("fastlb.policies.cache_aware.pace.BLIND_SECS", 60.0)
 
 
 @pytest.mark.parametrize("names", NAMES)

@@ -1,4 +1,4 @@
-"""Two routers that hear each other's news, carried by hand."""
+"""Two routers that hear each other's gossip, carried by hand."""
 
 import asyncio
 
@@ -16,8 +16,8 @@ def replicas(deploy):
         first = await deploy(*counts)
         second = await deploy(first.prefills, first.decodes, first.plains)
         for each in (first, second):
-            each.news = each.router._dispatcher.news
-            each.news.address({"other"}, lambda: None)
+            each.gossip = each.router._dispatcher.gossip
+            each.gossip.address({"other"}, lambda: None)
         return first, second
 
     return both
@@ -32,9 +32,9 @@ async def test_a_conversation_keeps_its_worker_from_one_router_to_the_other(repl
             speaker, listener = routers if (turn + seed) % 2 else routers[::-1]
             homes.append(await speaker.served_by({"text": prompt(seed, 1500 * turn)}))
             await speaker.settled()
-            news = speaker.news.take()
-            assert prompt(seed, 12).encode() not in news
-            listener.news.hear("other", news)
+            gossip = speaker.gossip.take()
+            assert prompt(seed, 12).encode() not in gossip
+            listener.gossip.hear("other", gossip)
     assert homes == homes[:6] * 4 and len(set(homes)) == 4
 
 
@@ -44,18 +44,18 @@ async def test_a_sibling_waits_for_the_other_routers_copy_until(replicas, ending
     hold = first.prefill.inject(Hold())
     copy = first.generate(text=prompt(0))
     await hold.hit.wait()
-    second.news.hear("first", first.news.take())
+    second.gossip.hear("first", first.gossip.take())
     sibling = second.generate(text=prompt(0))
     await until(lambda: held(second))
     hold.release()
     await copy
     await first.settled()
     if ending == "death":
-        second.news.forget("first")
+        second.gossip.forget("first")
     else:
         if ending == "lost batch":
-            first.news.take()
+            first.gossip.take()
             await first.generate()
-        second.news.hear("first", first.news.take())
+        second.gossip.hear("first", first.gossip.take())
     async with asyncio.timeout(2):
         assert is_finished(await sibling)

@@ -75,7 +75,7 @@ async def test_siblings_go_when_their_first_copy_ends_badly(pair, ending):
 
 
 async def test_a_prompt_that_waits_for_decode_does_not_idle_its_prefill_worker(deploy, monkeypatch):
-    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
+    monkeypatch.setattr("fastlb.policies.cache_aware.pace.BLIND_SECS", 60.0)
     pair = await deploy(engine=SMALL_STEPS)
     no_room = pair.decode.inject(Hold())
     long = pair.generate(text=prompt(0, 20_000))

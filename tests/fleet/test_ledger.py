@@ -104,7 +104,7 @@ class World:
                 results[engine.process] = (fate if fate in ("took", "refused") else "unsure", given)
             if rng.random() < 0.05:
                 self.restart_engine()
-            ledger.record(sync, results, sent, label)
+            ledger.take_batch(sync, results, sent, label)
             fates = {fate for fate, _ in results.values()}
             if rng.random() < 0.05 and fates == {"took"}:
                 return self.restart_router()
@@ -149,7 +149,7 @@ def test_one_good_update_from_disk_lifts_every_fence(seed):
         getattr(world, world.rng.choice(EVENTS))()
     ledger, label = world.ledger, Label(None, "/final")
     sync, processes = ledger.begin(None), [engine.process for engine in world.engines.values()]
-    ledger.record(
+    ledger.take_batch(
         sync, {each: ("took", ledger.version_for(sync, each, [], label, True)) for each in processes}, [], label
     )
     ledger.finish(sync, complete=True)
@@ -161,7 +161,7 @@ def test_label_that_was_asked_for_before_an_update_is_dropped():
     ledger, engine, label = Ledger(), Engine("p", 1), Label("v1", "/new")
     ledger.join(engine.process, engine.label)
     asked_at, sync = ledger.clock, ledger.begin(None)
-    ledger.record(sync, {engine.process: ("took", "v1")}, [], label)
+    ledger.take_batch(sync, {engine.process: ("took", "v1")}, [], label)
     ledger.finish(sync, complete=True)
     assert not ledger.observe(engine.process, engine.label, asked_at)
     assert ledger.label(engine.process) == label

@@ -387,7 +387,7 @@ async def test_silent_worker_is_taken_out_however_many_others_are(deploy):
 
 
 async def test_hung_scheduler_that_has_failed_another_router_s_probe_is_not_called_paused(deploy, monkeypatch):
-    monkeypatch.setattr("fastlb.fleet.probes._FAILING_SECS", 0.1)
+    monkeypatch.setattr("fastlb.fleet.health.probes._FAILING_SECS", 0.1)
     fleet = await deploy(0, 0, 2, **PROBING)
     await until(lambda: len(fleet.plain.calls_to("/v1/loads")) > 3)
     fleet.plain.hang()

@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 
-from fastlb.policies import CacheAware, PolicyOptions, Prompt, Target, placer
-from fastlb.policies.account import Account
-from fastlb.policies.prefix_index import Prefix
+from fastlb.policies import CacheAware, PolicyOptions, Prompt, Target
+from fastlb.policies.cache_aware import placer
+from fastlb.policies.cache_aware.account import Account
+from fastlb.policies.cache_aware.prefix_index import Prefix
 
 from .rig import Clock, Rig, chat, text
 

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from fastlb.policies import Target
-from fastlb.policies.account import Account
-from fastlb.policies.prefix_index import PrefixIndex
+from fastlb.policies.cache_aware.account import Account
+from fastlb.policies.cache_aware.prefix_index import PrefixIndex
 
 from .rig import text
 

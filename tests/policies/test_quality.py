@@ -5,8 +5,8 @@ from math import inf
 
 import pytest
 
+from fastlb.dispatch.scheduler import Scheduler
 from fastlb.policies import PolicyOptions, Prompt, Target, Traits, make_policy
-from fastlb.policies.scheduler import Scheduler
 from perf.engine.engine import Engine, Network
 from perf.engine.rank import Job
 from perf.engine.spec import Request, Spec

@@ -6,9 +6,9 @@ from math import inf
 
 import pytest
 
+from fastlb.dispatch.scheduler import Scheduler
 from fastlb.policies import PolicyOptions, Prompt, Target, Traits
-from fastlb.policies.job import Job
-from fastlb.policies.scheduler import Scheduler
+from fastlb.policies.cache_aware.job import Job
 
 from .rig import Clock, chat, text
 

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from fastlb.policies import POLICY_NAMES, PolicyOptions, make_policy
-from fastlb.policies.least_context import ANSWER_BYTES
+from fastlb.policies.cache_aware.least_context import ANSWER_BYTES
 
 from .rig import Rig, text
 

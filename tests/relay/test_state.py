@@ -13,15 +13,15 @@ from fastlb import Policy, RouterArgs
 from fastlb.dispatch.dispatcher import Dispatcher
 from fastlb.fleet.connect import Dialer
 from fastlb.fleet.ledger import Label, Process
+from fastlb.fleet.reasons import Reason
 from fastlb.fleet.registry import Fleet
-from fastlb.fleet.state import Reason
 from fastlb.fleet.worker import Worker
+from fastlb.front.entry import HandlerFactory
 from fastlb.http.address import Address
 from fastlb.http.chunks import LAST_CHUNK, chunk
 from fastlb.http.server import Server
-from fastlb.relay.entry import HandlerFactory
+from fastlb.relay.lifecycle import STEPS, Action, Event, State
 from fastlb.relay.relay import Relay
-from fastlb.relay.state import STEPS, Action, Event, State
 from fastlb.telemetry.access import AccessLog
 from fastlb.telemetry.counters import Counters
 from tests.support import request_bytes

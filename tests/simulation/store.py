@@ -28,8 +28,8 @@ class MemoryStore:
         self._rows.update({row.key: row for row in batch.rows})
         self._tell_others("saved", batch)
 
-    async def publish(self, news):
-        self._tell_others("published", self._replica, news)
+    async def publish(self, gossip):
+        self._tell_others("published", self._replica, gossip)
 
     async def beat(self):
         return {replica: 0 for replica in self._listeners if replica != self._replica}

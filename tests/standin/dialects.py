@@ -48,8 +48,8 @@ class Dialect:
     async def _stream(self):
         await self._write(self.opening())
         try:
-            async with aclosing(self.job.run()) as news:
-                async for sequence in news:
+            async with aclosing(self.job.run()) as gossip:
+                async for sequence in gossip:
                     raise_if_failed(sequence)
                     await self._write(self.events(sequence, self.reported.get(sequence, 0)))
                     self.reported[sequence] = len(sequence.output)

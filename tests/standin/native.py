@@ -25,8 +25,8 @@ def raise_if_failed(sequence):
 
 async def finish(job):
     """Run a job that is not streamed. One failed item fails it all."""
-    async with aclosing(job.run()) as news:
-        async for sequence in news:
+    async with aclosing(job.run()) as gossip:
+        async for sequence in gossip:
             raise_if_failed(sequence)
     return job.sequences
 
@@ -56,8 +56,8 @@ async def _stream(engine, call, body):
         await call.write(event({"error": error}) + DONE)
         return call.end()
     reported = dict.fromkeys(job.sequences, 0)
-    async with aclosing(job.run()) as news:
-        async for sequence in news:
+    async with aclosing(job.run()) as gossip:
+        async for sequence in gossip:
             result = sequence.result(reported[sequence] if engine.incremental else 0)
             reported[sequence] = len(sequence.output)
             if job.is_single:

@@ -189,7 +189,7 @@ class Job:
             raise Aborted
 
     async def run(self):
-        """Yield a sequence whenever it has news. Close the generator when done with it."""
+        """Yield a sequence whenever it has gossip. Close the generator when done with it."""
         engine = self.engine
         await engine.admit()
         if engine.memory_released:

@@ -1,4 +1,4 @@
-"""What is particular to Redis: it may be away, and it carries the replicas' news."""
+"""What is particular to Redis: it may be away, and it carries the replicas' gossip."""
 
 import asyncio
 import signal
@@ -215,7 +215,7 @@ async def test_replica_that_has_lost_the_store_is_waited_for(run, redis, monkeyp
 @pytest.mark.parametrize("running", [(1, 1), (2, 0)])
 @pytest.mark.parametrize("everywhere", [True, False])
 async def test_replicas_prove_an_abort_all_together(run, monkeypatch, running, everywhere):
-    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
+    monkeypatch.setattr("fastlb.policies.cache_aware.pace.BLIND_SECS", 60.0)
     options = {"policy": "cache_aware"}
     async with run(2, 1, engine=SMALL_STEPS, **options) as first, run(like=first, **options) as second:
         await meet(first, second)
@@ -238,7 +238,7 @@ async def test_replicas_prove_an_abort_all_together(run, monkeypatch, running, e
 
 
 async def test_abort_that_one_replica_relayed_is_no_evidence_for_another(run, cluster, monkeypatch):
-    monkeypatch.setattr("fastlb.policies.pace.BLIND_SECS", 60.0)
+    monkeypatch.setattr("fastlb.policies.cache_aware.pace.BLIND_SECS", 60.0)
     options = {"policy": "cache_aware"}
     async with run(1, 1, engine=SMALL_STEPS, **options) as first, run(like=first, **options) as second:
         await meet(first, second)

@@ -12,7 +12,7 @@ import pytest
 
 import fastlb
 from fastlb import compiled
-from fastlb.streams import demand
+from fastlb.streams import sizing
 from tests.standin import Hold
 from tests.support import STREAMED, is_whole, stays_pending, until
 from tests.support.process import Command
@@ -94,23 +94,23 @@ async def test_router_serves_though_no_process_starts(brisk, deploy, monkeypatch
 
 async def test_auto_starts_a_process_under_load_lends_running_streams_and_stops_it_later(brisk, deploy, monkeypatch):
     for name, value in {
-        "demand.spare_cores": lambda: 1,
-        "demand._FEWEST_STREAMS": 2,
+        "sizing.spare_cores": lambda: 1,
+        "sizing._FEWEST_STREAMS": 2,
         "lender._LOAD_SECS": 0.05,
     }.items():
         monkeypatch.setattr(f"fastlb.streams.{name}", value)
-    monkeypatch.setattr(demand, "_BUSY", 2)
+    monkeypatch.setattr(sizing, "_BUSY", 2)
     pair = await deploy(stream_processes="auto", prometheus_port=0)
     hold = pair.decode.inject(Hold(after=3), times=None)
     replies = [await pair.stream("/generate", STREAMED) for _ in range(2)]
     await asyncio.sleep(0.15)
     assert not lender_of(pair).processes
-    monkeypatch.setattr(demand, "_BUSY", 1e-9)
-    monkeypatch.setattr(demand, "_CALM", 0)
+    monkeypatch.setattr(sizing, "_BUSY", 1e-9)
+    monkeypatch.setattr(sizing, "_CALM", 0)
     await lent(pair, 2)
     assert (await pair.metric("fastlb_stream_processes"), await pair.metric("fastlb_streams_lent")) == (1, 2)
     (pid,) = pids_of(pair)
-    monkeypatch.setattr(demand, "_CALM", 2)
+    monkeypatch.setattr(sizing, "_CALM", 2)
     monkeypatch.setattr("fastlb.streams.lender._UNUSED_SECS", 0)
     ending = asyncio.create_task(until(lambda: state_of(pid) == "X"))
     assert await stays_pending(ending)
@@ -131,8 +131,8 @@ async def test_auto_starts_a_process_under_load_lends_running_streams_and_stops_
         (4, 0.1, 0.1, 0, 0),
     ],
 )
-def test_demand(running, router_load, their_load, streams, wanted):
-    assert demand.wanted(running, router_load, their_load, lambda: streams) == wanted
+def test_sizing(running, router_load, their_load, streams, wanted):
+    assert sizing.wanted(running, router_load, their_load, lambda: streams) == wanted
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_spare_cores_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, gr
     for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{name}": files[name] for name in files}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert demand.spare_cores(tmp_path) == spare
+    assert sizing.spare_cores(tmp_path) == spare
 
 
 @pytest.mark.parametrize("value", ["many", -1, "1.5", None])

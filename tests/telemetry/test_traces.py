@@ -157,4 +157,4 @@ async def test_without_the_flag_the_sdk_is_not_even_imported(cluster):
     async with Command.run("--worker-urls", (await cluster.start()).url, program=program) as router:
         await router.ready()
         assert is_whole(await router.post("/generate", GENERATE))
-    assert "fastlb.relay.entry" in router.output and "opentelemetry" not in router.output
+    assert "fastlb.front.entry" in router.output and "opentelemetry" not in router.output

@@ -5,7 +5,8 @@ from concurrent.futures import wait
 
 import pytest
 
-from fastlb.fleet import monitor, outliers
+from fastlb.fleet import monitor
+from fastlb.fleet.health import outliers
 from tests.support.waiting import wait_until
 
 from ..harness import pair_router, pd_router, router

@@ -5,12 +5,12 @@ from collections import Counter
 from contextlib import suppress
 from time import monotonic
 
-from ..args import RouterArgs
-from ..policies import Role
+from ...args import RouterArgs
+from ...roles import Role
+from ..gate import Gate
+from ..reasons import Reason
+from ..worker import Worker
 from . import outliers
-from .gate import Gate
-from .state import Reason
-from .worker import Worker
 
 # An engine that is starting or draining refuses a health probe at once. A paused one holds it for 20 s, or passes it.
 _AT_ONCE_SECS = 0.5

@@ -13,7 +13,7 @@ _SLOW_TURNS: Final = 3  # A batch of connections makes a turn or two slow, which
 _PER_TURN, _PER_TURN_WITH_TLS = 128, 16  # A handshake costs about as much as eight plain connections.
 
 
-class Backlog:
+class Acceptor:
     """Takes waiting connections off the listening sockets when the loop is slow to.
 
     uvloop accepts a few connections in each turn, and with many streams a turn takes milliseconds. Its way is the
@@ -25,7 +25,7 @@ class Backlog:
         self._protocol, self._tls = protocol, tls
         self._listeners: list[socket.socket] = []
         self._last = 0.0
-        self._slow = 0  # This many accepts in a row came late, since the backlog was last empty.
+        self._slow = 0  # This many accepts in a row came late, since no connection last waited.
         self._adopting: set[asyncio.Task[None]] = set()
         self._waiting = select.poll()
 

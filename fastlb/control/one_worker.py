@@ -29,7 +29,7 @@ class _Session(msgspec.Struct):
     session_id: str | None = None
 
 
-class Single:
+class OneWorker:
     def __init__(
         self, fleet: Fleet, weights: Weights, suspensions: Suspensions, roles: Roles, dispatcher: Dispatcher
     ) -> None:
@@ -139,7 +139,7 @@ class Single:
             return Reply.of(redacted(self._fleet, worker, reply))
         if reply.status == 200 and path == "/flush_cache":
             worker.lose_cache()
-            self._dispatcher.news.cache_flushed(worker)
+            self._dispatcher.gossip.cache_flushed(worker)
         if found and found[0].handler in ("switch_role", "update_version", "load_adapter", "unload_adapter"):
             await self._fleet.look_at(worker)
         return reply

@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-from .prompt import Prompt
+from ..prompt import Prompt
 
 # These first guesses hold until replies have counted some tokens.
 TEXT_BYTES_PER_TOKEN: Final = 4

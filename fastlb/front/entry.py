@@ -133,7 +133,7 @@ class RouteHandler(Handler):
     """All that follows from one head: its routing, its id, and the headers for the workers and the client.
 
     A connection keeps its handler for as long as its heads differ only in their length, so nothing here may depend on
-    a body. Every request that a handler counts is recorded once, by `record`.
+    a body. Every request that a handler counts is ended once, by `account_for`.
     """
 
     def __init__(self, factory: HandlerFactory, head: Head, routing: _Routing) -> None:
@@ -166,7 +166,7 @@ class RouteHandler(Handler):
         id = self._id or self._factory.new_id()
         if b"access-control-allow-methods" in self.reply_headers:  # This is a preflight from a listed origin.
             client.respond(200, self.headers_for(id), b"")
-            self.record(id, 200, _now(), "completed", "control")
+            self.account_for(id, 200, _now(), "completed", "control")
         else:
             self.reject(client, id, error)
 
@@ -174,7 +174,7 @@ class RouteHandler(Handler):
         """Answer a request that goes no further."""
         body = self.dialect.error_body(error.status, error.message)
         client.respond(error.status, JSON + error.headers + self.headers_for(id), body)
-        self.record(id, error.status, _now(), "rejected", "request")
+        self.account_for(id, error.status, _now(), "rejected", "request")
 
     def headers_for(self, id: bytes) -> bytes:
         return b"%bx-request-id: %b\r\n" % (self.reply_headers, id)
@@ -191,7 +191,7 @@ class RouteHandler(Handler):
         trace = None if begin_trace is None else begin_trace(head.method, self.route.path, id, head.headers)
         return Timeline(id, factory.counters, self._counters, trace)
 
-    def record(
+    def account_for(
         self,
         id: bytes,
         status: int,

@@ -41,9 +41,9 @@ def _between(first: Reason, last: Reason) -> frozenset[Reason]:
 
 
 # The worker gets nothing. A request that finds no other worker fails.
-LASTING = _between(Reason.CORDONED, Reason.POD_UNREADY)
+FAIL = _between(Reason.CORDONED, Reason.POD_UNREADY)
 # The worker gets nothing, but is expected back. A request that finds no other worker waits.
-PASSING = _between(Reason.BEHIND, Reason.UNPAIRED)
+WAIT = _between(Reason.BEHIND, Reason.UNPAIRED)
 # The worker is ejected on suspicion. A request that finds no other worker still tries it.
 SUSPECTED = _between(Reason.UNRESPONSIVE, Reason.FAILING)
 FAILS_PROBES = _between(Reason.UNRESPONSIVE, Reason.UNHEALTHY)

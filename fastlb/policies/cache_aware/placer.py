@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Final
 
+from ...roles import Role
+from ..options import PolicyOptions
+from ..prompt import Prompt
+from ..target import Target
 from .account import Account
 from .affinity import Affinity
-from .base import Role
+from .gossip import Ended, Finished, Sent, Tell
 from .job import ENDED, PINNED, SENT, Job
-from .news import Ended, Finished, Sent, Tell
-from .options import PolicyOptions
 from .prefix_index import LOST, Path, PrefixIndex
-from .prompt import Prompt
 from .ranking import Ranking
-from .target import Target
 from .work import REQUEST_WORK, TEXT_BYTES_PER_TOKEN, Rates, work_of
 
 # Each role has a factor and a tolerance for `Affinity`, and the share of a prompt that counts while it is decoded.
@@ -142,7 +142,7 @@ class Placer:
 
     def _note_age(self, job: Job, account: Account, path: Path) -> None:
         for prefix, matched in reversed(path.prefixes.items()):
-            used = prefix.holders.get(account)
+            used = prefix.cached_on.get(account)
             if used is not None:
                 if prefix.writer not in self._writers and self._index.retention(account, used) != LOST:
                     job.matched, job.age = int(job.tokens_in(matched)), account.written - used
@@ -164,7 +164,7 @@ class Placer:
         if new_tokens >= WORTH_WAITING and not (traits.pooled or self._running_share or job.items > 1):
             self._writers[job.number] = job
         self._written += new_tokens
-        self._index.record(path, account, job.number, cached)
+        self._index.remember(path, account, job.number, cached)
         if self._index.size > self._max_marks or (self._written > self._retained and self._sweep_is_due()):
             self._index.age()
             self._written = 0

@@ -8,17 +8,17 @@ import msgspec
 
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
-from ..policies import Role
-from ..policies.job import ENDED, Job
-from ..policies.news import Aborts, CacheLost, Ended, Finished, Item, Sent
-from ..policies.placer import Placer
+from ..policies.cache_aware.gossip import Aborts, CacheLost, Ended, Finished, Item, Sent
+from ..policies.cache_aware.job import ENDED, Job
+from ..policies.cache_aware.placer import Placer
+from ..roles import Role
 
 _Batch = tuple[int, list[tuple[Role, Item]]]  # The number shows whether a batch was lost.
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Batch).decode
 
 
-class News:
+class Gossip:
     """Collects this router's jobs in batches, and enters other routers' jobs in its books. Someone else carries them.
 
     Batches may be lost. The end of a job may be among them, so after a gap none of that replica's jobs counts as load.
@@ -26,7 +26,7 @@ class News:
 
     def __init__(self, fleet: Fleet, placers: dict[Role, Placer], changed: Callable[[], None]) -> None:
         self._fleet, self._placers, self._changed = fleet, placers, changed
-        self.audience: set[str] = set()  # This router exchanges news with these replicas.
+        self.audience: set[str] = set()  # This router exchanges gossip with these replicas.
         self._hear_aborts: Callable[[str, int | None, float], None] | None = None
         self._wake: Callable[[], None] | None = None
         self._items: list[tuple[Role, Item]] = []
@@ -35,7 +35,7 @@ class News:
         self._jobs: dict[str, dict[tuple[Role, int], Job]] = {}
 
     def address(self, audience: set[str], wake: Callable[[], None]) -> None:
-        """Collect news for as long as there is an audience. `wake` is called for the first item of each batch."""
+        """Collect gossip for as long as there is an audience. `wake` is called for the first item of each batch."""
         earlier, self.audience = self.audience, audience
         for replica in earlier - audience:
             self.forget(replica)
@@ -78,8 +78,8 @@ class News:
         self._batches += 1
         return _encode((self._batches, items))
 
-    def hear(self, replica: str, news: bytes) -> None:
-        number, items = _decode(news)
+    def hear(self, replica: str, gossip: bytes) -> None:
+        number, items = _decode(gossip)
         if self._heard.get(replica) != number - 1:
             self.forget(replica)
         self._heard[replica] = number

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from math import inf
 from typing import Final
 
-from ..args import RouterArgs
+from ...args import RouterArgs
+from ..lineup import Lineup
+from ..reasons import FAIL, WAIT, Reason
+from ..worker import Worker
 from .breaker import CLOSED, HALF_OPEN, OPEN
 from .evidence import SHAKY, Lapse, count
-from .lineup import Lineup
-from .state import LASTING, PASSING, Reason
-from .worker import Worker
 
 SILENT_SECS = 10.0  # The shorter times of silence are parts of this one.
 HUNG_SECS = 60.0  # No step takes this long, and no media take this long to load.
@@ -189,7 +189,7 @@ class Outliers:
         if reason is Reason.FAILING and self._args.disable_circuit_breaker:
             return
         standings = self._lineup().needed(worker.role)
-        role = [each.worker for each in standings if LASTING.isdisjoint(each.reasons) and each.worker is not worker]
+        role = [each.worker for each in standings if FAIL.isdisjoint(each.reasons) and each.worker is not worker]
         has_room = len([each for each in role if each.breaker.state == OPEN]) < max((len(role) + 1) // 3, 1)
         if has_room or reason is Reason.SILENT:  # A failure is retried, but a request on a silent worker would hang.
             worker.legs.forget(inf)
@@ -204,7 +204,7 @@ class Outliers:
             has_progress = silence.follow(worker.pool.outputs, worker.load > 0, SILENT_SECS, now)
             if breaker.reason is Reason.SILENT and (has_progress or Reason.HUNG in worker.reasons):
                 breaker.close(now)  # A hang explains the silence, and the probes will tell when it is over.
-            if is_excused or not PASSING.isdisjoint(worker.reasons):
+            if is_excused or not WAIT.isdisjoint(worker.reasons):
                 silence.restart()
             elif worker.load and now - max(silence.since, silence.heard_at) > SILENT_SECS / 2:
                 worker.needs_probe.set()

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Final
 
+from ..target import Target
 from .account import Account
-from .target import Target
 
-_TURN_BITS: Final = 44
+_TIE_BITS: Final = 44
 _CLOSED: Final = 2**60  # This is beyond any work, even with a negative time added.
 
 
@@ -17,13 +17,13 @@ class Ranking:
     places are equal, and ties rotate: among equals, the account that was left alone longest comes first.
     """
 
-    __slots__ = ("_turn", "accounts", "order", "targets")
+    __slots__ = ("_changes", "accounts", "order", "targets")
 
     def __init__(self) -> None:
         self.targets: Sequence[Target] = ()
         self.accounts: dict[Target, Account] = {}
         self.order: list[Account] = []
-        self._turn = 0
+        self._changes = 0
 
     def offer(self, targets: Sequence[Target], now: float) -> None:
         """Rank these targets only. The others keep their accounts, unless they are forgotten and idle."""
@@ -64,6 +64,6 @@ class Ranking:
         return low
 
     def _place_of(self, account: Account, now: float) -> int:
-        self._turn += 1
+        self._changes += 1
         key = account.work if account.opens <= now else _CLOSED + int(account.opens * 1e6)
-        return (key << _TURN_BITS) + self._turn
+        return (key << _TIE_BITS) + self._changes

@@ -2,10 +2,10 @@
 
 from typing import Final
 
+from ..options import PolicyOptions
 from .account import Account
 from .job import Job
-from .options import PolicyOptions
-from .prefix_index import DOUBTFUL, HELD, LOST, Path, Prefix, PrefixIndex
+from .prefix_index import CACHED, DOUBTFUL, LOST, Path, Prefix, PrefixIndex
 from .ranking import Ranking
 
 DOUBTFUL_AFFINITY: Final = 2  # This factor applies when the worker has probably evicted the prefix.
@@ -14,7 +14,7 @@ DOUBTFUL_AFFINITY: Final = 2  # This factor applies when the worker has probably
 RUSH: Final = 3
 RUSH_GAP: Final = 2
 
-# When a prefix has more holders than this, only this many of the least busy workers are considered.
+# When a prefix has more cached_on than this, only this many of the least busy workers are considered.
 MAX_CANDIDATES: Final = 16
 
 
@@ -86,11 +86,11 @@ class Affinity:
 
         Such a doubtful holder is returned only if there is no other.
         """
-        holders = prefix.holders
+        cached_on = prefix.cached_on
         best, best_retention, least = None, LOST, 0
-        for account in holders if len(holders) <= MAX_CANDIDATES else self._ranking.order[:MAX_CANDIDATES]:
-            if account.place and account in holders:
-                retention, backlog = self._index.retention(account, holders[account]), account.backlog(now)
+        for account in cached_on if len(cached_on) <= MAX_CANDIDATES else self._ranking.order[:MAX_CANDIDATES]:
+            if account.place and account in cached_on:
+                retention, backlog = self._index.retention(account, cached_on[account]), account.backlog(now)
                 is_freer = best is not None and (backlog < least or (backlog == least and account.place < best.place))
                 if retention < best_retention or (retention == best_retention and is_freer):
                     best, best_retention, least = account, retention, backlog
@@ -98,6 +98,6 @@ class Affinity:
 
     def _cached(self, account: Account, prefixes: dict[Prefix, int]) -> int:
         for prefix in reversed(prefixes):
-            if account in prefix.holders and self._index.retention(account, prefix.holders[account]) == HELD:
+            if account in prefix.cached_on and self._index.retention(account, prefix.cached_on[account]) == CACHED:
                 return prefixes[prefix]
         return 0

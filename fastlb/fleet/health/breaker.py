@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Final
 
-from ..args import RouterArgs
-from .state import Reason
+from ...args import RouterArgs
+from ..reasons import Reason
 
 CLOSED: Final = 0
 OPEN: Final = 1

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from time import monotonic
 
 from ..args import RouterArgs
-from .ticket import Demand
+from ..dispatch.ticket import Demand
 
 
 class Admission:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from .base import Policy, Prompt, Role, Target
+from ...dispatch.scheduler import Scheduler
+from ...roles import Role
+from ..base import Policy, Prompt, Target
+from ..options import PolicyOptions
 from .least_context import LeastContext
-from .options import PolicyOptions
 from .placer import Placer
-from .scheduler import Scheduler
 
 
 class CacheAware(Policy):

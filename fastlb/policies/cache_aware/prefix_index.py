@@ -17,7 +17,7 @@ _digest: Final = xxh3_64_intdigest  # Compiled code calls this without looking i
 PREFIX_SIZE: Final = 4  # A Prefix takes the memory of about this many marks.
 
 # `PrefixIndex.retention` gives one of these answers about a prefix that a worker was once sent.
-HELD: Final = 0
+CACHED: Final = 0
 DOUBTFUL: Final = 1  # The worker has since taken in more than its cache holds.
 LOST: Final = 2  # The worker has since taken in more than the index remembers, or its cache was flushed.
 
@@ -36,17 +36,17 @@ _BLOCKS: Final = (
 class Prefix:
     """A run of marks between two points at which prompts ended or parted, like an edge of a radix tree.
 
-    All marks of the run share this object, and so have the same holders. A prompt that ends or parts inside the run
+    All marks of the run share this object, and so have the same cached_on. A prompt that ends or parts inside the run
     splits it in two.
     """
 
-    __slots__ = ("end", "holders", "rush", "seen", "waited", "writer")
+    __slots__ = ("cached_on", "end", "rush", "seen", "waited", "writer")
 
     def __init__(
-        self, end: int, holders: dict[Account, int], seen: int, writer: int, rush: int = 0, waited: int = 0
+        self, end: int, cached_on: dict[Account, int], seen: int, writer: int, rush: int = 0, waited: int = 0
     ) -> None:
         self.end = end
-        self.holders = holders  # Each holder maps to its `written` at the time when it last used this prefix.
+        self.cached_on = cached_on  # Each holder maps to its `written` at the time when it last used this prefix.
         self.seen = seen  # This is the number of the last choice whose prompt had this prefix.
         self.writer = writer  # This is the number of the last choice whose worker had to compute it.
         self.rush = rush  # This many prompts in a row have parted here, each soon after the one before.
@@ -90,7 +90,7 @@ class PrefixIndex:
         since = holder.written - used
         if since > self._retained:
             return LOST
-        return DOUBTFUL if 0 < holder.capacity < since else HELD
+        return DOUBTFUL if 0 < holder.capacity < since else CACHED
 
     def age(self) -> None:
         self._old, self._young, self.size = self._young, {}, 0
@@ -156,16 +156,16 @@ class PrefixIndex:
                 path.new[key] = position
         return path
 
-    def record(self, path: Path, account: Account, choice: int, cached: int) -> None:
+    def remember(self, path: Path, account: Account, choice: int, cached: int) -> None:
         """The traced prompt went to `account`, which had its first `cached` bytes."""
         young, written = self._young, account.written
         for prefix, matched in path.prefixes.items():
             if matched < prefix.end:
                 prefix = self._split(prefix, matched, path.known)
-            if account not in prefix.holders:
-                self._drop_lost_holders(prefix)
+            if account not in prefix.cached_on:
+                self._drop_lost_cached_on(prefix)
                 self.size += 1
-            prefix.holders[account] = written
+            prefix.cached_on[account] = written
             prefix.seen = choice
             if matched > cached:
                 prefix.writer = choice
@@ -175,17 +175,17 @@ class PrefixIndex:
                 young[key], prefix.end = prefix, position
             self.size += len(path.new) + PREFIX_SIZE
 
-    def _drop_lost_holders(self, prefix: Prefix) -> None:
-        holders = prefix.holders.items()
-        prefix.holders = {holder: used for holder, used in holders if self.retention(holder, used) != LOST}
+    def _drop_lost_cached_on(self, prefix: Prefix) -> None:
+        cached_on = prefix.cached_on.items()
+        prefix.cached_on = {holder: used for holder, used in cached_on if self.retention(holder, used) != LOST}
 
     def _split(self, prefix: Prefix, matched: int, known: Marks) -> Prefix:
         self._last = None
-        head = Prefix(matched, dict(prefix.holders), prefix.seen, prefix.writer, prefix.rush, prefix.waited)
+        head = Prefix(matched, dict(prefix.cached_on), prefix.seen, prefix.writer, prefix.rush, prefix.waited)
         for key in known:
             if self._young[key] is prefix:
                 self._young[key] = head
-        self.size += len(head.holders) + PREFIX_SIZE
+        self.size += len(head.cached_on) + PREFIX_SIZE
         return head
 
     def _renew(self, key: int) -> bool:

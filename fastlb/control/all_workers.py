@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from ..dispatch.news import News
+from ..dispatch.gossip import Gossip
 from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
@@ -22,9 +22,9 @@ class _Adapter(msgspec.Struct):
     lora_name: str
 
 
-class Broadcast:
-    def __init__(self, fleet: Fleet, news: News) -> None:
-        self._fleet, self._news = fleet, news
+class AllWorkers:
+    def __init__(self, fleet: Fleet, gossip: Gossip) -> None:
+        self._fleet, self._gossip = fleet, gossip
 
     def _chosen(self, request: AdminRequest) -> list[Worker]:
         """All workers, or those that ?role= and ?worker= select."""
@@ -58,7 +58,7 @@ class Broadcast:
         for outcome in outcomes:
             if outcome.ok:
                 outcome.worker.lose_cache()
-                self._news.cache_flushed(outcome.worker)
+                self._gossip.cache_flushed(outcome.worker)
         return as_one(outcomes)
 
     async def check_weights(self, request: AdminRequest) -> Reply:

@@ -3,8 +3,8 @@
 from math import inf
 from typing import Final
 
+from ..target import Target
 from .pace import Pace
-from .target import Target
 
 _FLUSH: Final = 2**48  # Writing this many tokens pushes everything out of any cache.
 _SHRINK: Final = 0.8  # One miss takes the believed size of a cache down to this share, and no further.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from .prompt import Prompt
-from .target import Target
+from ..prompt import Prompt
+from ..target import Target
 from .work import ID_BYTES_PER_TOKEN, TEXT_BYTES_PER_TOKEN
 
 # The answer's length is unknown; some 500 tokens keep short prompts from counting as nothing.
@@ -32,7 +32,9 @@ class LeastContext:
         self._contexts: dict[Target, _Context] = {}
         self._charges: dict[Prompt, tuple[_Context, int]] = {}
         self._offered: list[_Context] = []
-        self._turn = 0  # A new offer keeps this count, so ties rotate even if every choice is offered a new sequence.
+        self._changes = (
+            0  # A new offer keeps this count, so ties rotate even if every choice is offered a new sequence.
+        )
         self._lightest = _Context(Target(""))
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
@@ -42,8 +44,8 @@ class LeastContext:
         if prompt.token_ids:
             size = size * TEXT_BYTES_PER_TOKEN // ID_BYTES_PER_TOKEN
         size += ANSWER_BYTES
-        self._turn += 1
-        chosen, other = self._offered[self._turn % len(self._offered)], self._lightest
+        self._changes += 1
+        chosen, other = self._offered[self._changes % len(self._offered)], self._lightest
         if other.size < chosen.size:
             chosen, other = other, chosen
         chosen.size += size

@@ -6,13 +6,13 @@ from math import inf
 from statistics import fmean
 from typing import Final
 
-from .account import Account
-from .job import ENDED, PARKED, PINNED, SENT, UNPLACED, Job
-from .options import PolicyOptions
-from .pace import MOST_CHUNKS
-from .placer import Placer
-from .prompt import Prompt
-from .target import Target
+from ..policies.cache_aware.account import Account
+from ..policies.cache_aware.job import ENDED, PARKED, PINNED, SENT, UNPLACED, Job
+from ..policies.cache_aware.pace import MOST_CHUNKS
+from ..policies.cache_aware.placer import Placer
+from ..policies.options import PolicyOptions
+from ..policies.prompt import Prompt
+from ..policies.target import Target
 
 # A job is overtaken only by those that arrive before each worker has done this many times its work.
 _PATIENCE: Final = 4
