@@ -11,12 +11,12 @@ PAGE = Path(__file__).with_name("architecture.md")
 
 def diagram() -> str:
     arrows = defaultdict(list)
-    for state, event, following, action in TABLE:
-        arrows[state, following, action].append(event)
+    for stage, event, following, action in TABLE:
+        arrows[stage, following, action].append(event)
     lines = [
         f"    {one} --> {other}: {', '.join(events)} / {action}" for (one, other, action), events in arrows.items()
     ]
-    lines += [f"    any_state --> {following}: {event} / {action}" for event, following, action in FROM_ANYWHERE]
+    lines += [f"    any_stage --> {following}: {event} / {action}" for event, following, action in FROM_ANYWHERE]
     return "\n".join(["```mermaid", "stateDiagram-v2", "    [*] --> waiting", *lines, "```"])
 
 

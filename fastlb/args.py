@@ -19,6 +19,7 @@ _NEVER_PREFIXED = ("host", "port", "worker_urls")
 _ONLY_PREFIXED = (
     *("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector"),
     *("state", "state_name", "log_format", "reuse_port", "ignored_flags", "same_weights", "replica_timeout_secs"),
+    "state_format",
 )
 _POLICY_DEFAULTS = PolicyOptions()
 _CACHE_POLICIES = ("cache_aware", "consistent_hashing")  # The second routes as the first does when there is no key.
@@ -112,7 +113,8 @@ class RouterArgs:
         None, "File, or redis:// or rediss:// URL, that keeps the fleet's state", env="FASTLB_STATE", secret=True)
     state_name: str = option("default", "The fleet's name in a store that several fleets share")
     replica_timeout_secs: float = _secs(
-        300, "Time for which a replica that has vanished from Redis is taken to be still serving", low=0)
+        300, "Time to wait for a replica that has vanished from Redis, or for Redis itself at the start", low=0)
+    state_format: int = option(2, "Newest format to store. 1 lets fastlb 0.2.0 open the state", int, choices=(1, 2))
 
     # Keys
     api_key: str | None = _key("Key that clients must present, and that workers get", "FASTLB_API_KEY")

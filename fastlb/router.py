@@ -14,7 +14,7 @@ from .control.endpoints import Control
 from .control.metrics import Metrics
 from .dispatch.dispatcher import Dispatcher
 from .fleet.reasons import NEEDS_ADMIN
-from .fleet.registry import Fleet
+from .fleet.registry import Registry
 from .front.entry import BeginTrace, HandlerFactory
 from .http import tls
 from .http.deadline import ABSENT_SECS
@@ -95,7 +95,8 @@ class Router:
         """Whether the router is ready, or has read workers that only a call to it can put in service."""
         lineup = self._fleet.lineup
         standings = lineup.standings.values()
-        return lineup.ready or (self._fleet.is_read and any(NEEDS_ADMIN & each.reasons.keys() for each in standings))
+        needs_admin = self._fleet.is_read and any(NEEDS_ADMIN & each.reasons.keys() for each in standings)
+        return (lineup.ready or needs_admin) and not self._fleet.gate.is_unready
 
     async def _become_ready(self) -> None:
         left = self._started + self.args.worker_startup_timeout_secs - monotonic()
@@ -119,15 +120,16 @@ class Router:
         self._access_log, counters = access_log_in(args.log_format), Counters(args.prometheus_duration_buckets)
         stack.callback(self._access_log.flush)
         begin_trace = await stack.enter_async_context(self._traces()) if args.enable_trace else None
-        self._fleet = fleet = Fleet(args)
-        stack.push_async_callback(fleet.close)
+        self._registry = registry = Registry(args)
+        self._fleet = fleet = registry.fleet
+        stack.push_async_callback(registry.close)
         self._dispatcher = dispatcher = Dispatcher(fleet, counters)
         stack.push_async_callback(dispatcher.close)
         self._relay = relay = Relay(args, dispatcher)
-        self._state = state = State(fleet, dispatcher)
+        self._state = state = State(registry, dispatcher)
         stack.push_async_callback(state.close)
         await state.open()
-        control = Control(fleet, dispatcher, relay, state)
+        control = Control(registry, dispatcher, relay, state)
         routes = HandlerFactory(
             args, counters, self._access_log, relay.serve, control.serve, fleet.probe_with_client_key, begin_trace
         )
@@ -146,14 +148,10 @@ class Router:
         self._tasks = [asyncio.create_task(self._sweep())]
         stack.push_async_callback(self._cancel_tasks)
 
-        listed = [fleet.create(url, "prefill", port) for url, port in args.prefill_urls]
-        listed += [fleet.create(url, "decode") for url in args.decode_urls]
-        listed += [fleet.create(url, "regular") for url in args.worker_urls]
         if args.service_discovery:
-            self._discover()
+            self._discover(registry)
         context = tls.towards_clients(args.server_cert_path, args.server_key_path)
-        for worker in {worker.url: worker for worker in listed}.values():
-            fleet.enrol(worker)
+        registry.start()
         state.start()
         # Whether a worker has missed updates shows only beside its peers.
         fleet.gate.close(self, "the workers are being read")
@@ -188,27 +186,29 @@ class Router:
             from .telemetry.tracing import traces_to
         return traces_to(self.args.otlp_traces_endpoint)
 
-    def _discover(self) -> None:
+    def _discover(self, registry: Registry) -> None:
         with _needing("kubernetes", "--service-discovery"):
             from .fleet.kubernetes import PodDiscovery
-        self._tasks.append(asyncio.create_task(PodDiscovery(self.args, self._fleet.reconcile).run()))
+        self._tasks.append(asyncio.create_task(PodDiscovery(self.args, registry.reconcile).run()))
 
     async def _serve_metrics(self, counters: Counters, port: int) -> None:
         relay, fleet, server = self._relay, self._fleet, self._server
-        dispatcher, held = self._dispatcher, self._dispatcher.queue.lines["hold"]
-        queue = dispatcher.admission.queued if dispatcher.admission else {}
+        dispatcher, admission = self._dispatcher, relay.admission
         gauges = {
             "smg_http_connections_active": ("Open connections from clients", lambda: len(server.connections)),
-            "fastlb_ready": ("1 if /readiness answers 200", lambda: fleet.lineup.ready and not relay.stopping),
+            "fastlb_ready": ("1 if /readiness answers 200", lambda: fleet.is_ready and not relay.stopping),
             "fastlb_requests_active": ("Requests in the router, waiting ones included", lambda: len(relay.live)),
-            "fastlb_requests_queued": ("Requests that wait for admission", lambda: len(queue)),
-            "fastlb_requests_held": ("Requests held by a pause or an update", lambda: len(held)),
+            "fastlb_requests_queued": ("Requests that wait for admission", lambda: len(admission.queue.places)),
+            "fastlb_requests_held": (
+                "Requests held by a pause or an update",
+                lambda: len(dispatcher.queue.waiting_for("hold")),
+            ),
             "fastlb_buffered_bytes": ("Request bodies in memory", lambda: server.buffered),
             "fastlb_weight_updates": ("Weight updates that the fleet has taken", lambda: fleet.ledger.updates),
             "fastlb_stream_processes": ("Stream processes that are ready", lambda: len(self._lender.ready)),
             "fastlb_streams_lent": ("Streams that those processes forward", lambda: self._lender.lent),
         }
-        metrics = Metrics(counters, fleet, dispatcher, {**gauges, **self._state.gauges})
+        metrics = Metrics(counters, fleet, dispatcher, admission, {**gauges, **self._state.gauges})
         self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
         host = self.args.prometheus_host or "127.0.0.1"
         self.metrics_url = await self._servers[-1].bind(host, port, shared=self.args.reuse_port)

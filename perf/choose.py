@@ -8,9 +8,9 @@ from itertools import count
 from statistics import median
 from time import perf_counter_ns
 
-from fastlb.dispatch.scheduler import Scheduler
 from fastlb.policies import POLICY_NAMES, PolicyOptions, Prompt, Target, Traits, make_policy
 from fastlb.roles import Role
+from perf.prefill_queue import PrefillQueue
 
 SIZES = {"1 KB": 1024, "256 KB": 256 * 1024}
 FLEETS = (2, 8, 64, 256)
@@ -75,21 +75,21 @@ def measure(name: str, role: Role, contents: Iterator[bytes], workers: int, requ
 def measure_queue(contents: Iterator[bytes], workers: int, held: int, requests: int) -> float:
     """Return the scheduler's mean microseconds from a request's arrival to its reply, while `held` others wait."""
     now = 0.0
-    scheduler = Scheduler(PolicyOptions(), lambda: now)
+    queue = PrefillQueue(lambda: now)
     targets = tuple(Target(f"worker-{number}", traits=Traits(chunk=64)) for number in range(workers))
-    scheduler.offer(targets)
+    queue.scheduler.offer(targets)
     in_flight: deque[Prompt] = deque()
     spent = replies = 0
     while replies < held + requests:
-        arriving = [Prompt(memoryview(next(contents))) for _ in range(held - len(scheduler.held))]
+        arriving = [Prompt(memoryview(next(contents))) for _ in range(held - len(queue.waiting))]
         start = perf_counter_ns()
-        in_flight.extend(prompt for prompt in arriving if scheduler.submit(targets, prompt))
+        in_flight.extend(prompt for prompt in arriving if queue.submit(targets, prompt))
         now += 0.01 / workers
         answered = in_flight.popleft()
         answered.note_reply(256, 0)
-        scheduler.prefilled(answered)
-        while prompt := scheduler.due():
-            if scheduler.submit(targets, prompt):
+        queue.placer.prefilled(answered)
+        while prompt := queue.due():
+            if queue.submit(targets, prompt):
                 in_flight.append(prompt)
         replies += 1
         spent += perf_counter_ns() - start if replies > held else 0

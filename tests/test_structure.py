@@ -6,18 +6,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1] / "fastlb"
-# These variables hold plain records, which have no behaviour and belong to the one class that writes them.
-RECORDS = {
+# These variables hold plain data, which has no behaviour and belongs to the one class that writes them.
+PLAIN = {
     "args.py": {"args"},
     "cli.py": {"parser"},
     "http/tls.py": {"context"},
     "http/upstream.py": {"failure"},
-    "fleet/ledger.py": {"holding", "earlier", "new", "sync"},
+    "fleet/ledger.py": {"entry", "earlier", "sync"},
     "telemetry/log.py": {"logging"},
     "fleet/worker.py": {"self.target"},
     **{
-        f"policies/{name}.py": {"account", "job", "job.account", "prefix"}
-        for name in ("affinity", "placer", "prefix_index", "ranking", "scheduler")
+        f"policies/cache_aware/{name}.py": {"account", "job", "job.account", "prefix"}
+        for name in ("affinity", "placer", "prefix_index", "ranking")
     },
     "policies/cache_aware/least_context.py": {"chosen", "context"},
 }
@@ -31,4 +31,4 @@ def test_only_an_object_itself_writes_its_fields(path):
     owners = {
         ast.unparse(node.value) for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
     }
-    assert owners - {"self"} <= RECORDS.get(str(path.relative_to(ROOT)), set())
+    assert owners - {"self"} <= PLAIN.get(str(path.relative_to(ROOT)), set())

@@ -1,48 +1,79 @@
 """Ending running requests, or waiting for them to end."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
+import orjson
+
 from ..dispatch.dispatcher import Dispatcher
+from ..fleet.fleet import Fleet
 from ..fleet.reasons import Reason
-from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
+from ..formats.gossip import AbortAsked
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..http.tasks import TaskSet
 from ..protocol.bodies import AbortBody
 from ..relay.relay import Relay
+from ..state import State
 from .fanout import QUICK_SECS, Outcome, failure_of, fan_out, outcome_of
 from .request import AdminRequest
 
 # Decode keeps the KV of a broken transfer until prefill says that it writes no more, or else for 30 s.
 _LINGER_SECS = 35
+_ABORT = b"/abort_request"
 
 
 class Aborts:
     """Each `named` is the one worker that a call is for, or None for the fleet."""
 
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay, tasks: TaskSet) -> None:
-        self._fleet, self._dispatcher, self._relay, self._tasks = fleet, dispatcher, relay, tasks
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay, state: State, tasks: TaskSet) -> None:
+        self._fleet, self._dispatcher, self._relay, self._state, self._tasks = fleet, dispatcher, relay, state, tasks
+        dispatcher.gossip.listen(AbortAsked, self._hear_replica)
 
     async def abort(self, request: AdminRequest) -> Reply:
         asked, outcomes = request.read(AbortBody), list[Outcome]()
         await self.check_caller(request)
         if asked.abort_all:
             self._relay.abort_all(self._relay.live)
-            outcomes = await self.tell_all(request, self._fleet.running)
+            try:  # The replicas must end what waits there before the engines make room for it.
+                await self._state.pass_on_abort(None)
+            finally:
+                outcomes = await self.tell_all(request, self._fleet.running)
         elif asked.rid:
-            calls: list[asyncio.Task[None]] = []
-
-            async def tell(url: str, rid: str) -> None:
-                workers = [worker for worker in self._fleet.running if worker.url == url and worker.load]
-                outcomes.extend(await fan_out(workers, lambda worker: _abort(request, worker, {"rid": rid})))
-
-            # The abort of one prompt of a batch may be sent later, after this call has been answered.
-            busy = {worker.url for worker in self._fleet.running if worker.load}
-            self._relay.abort(asked.rid, lambda url, rid: calls.append(self._tasks.spawn(tell(url, rid))), busy)
-            await asyncio.gather(*calls)
+            is_found, calls = self._abort_one(asked.rid, lambda worker, rid: _abort(request, worker, {"rid": rid}))
+            outcomes = [outcome for each in await asyncio.gather(*calls) for outcome in each]
+            try:  # Requests at two replicas may have the same rid.
+                await self._state.pass_on_abort(asked.rid)
+            except HttpError:
+                if not is_found:
+                    raise
         return failure_of([outcome for outcome in outcomes if not outcome.unsent]) or Reply()  # The dead run nothing.
+
+    def _hear_replica(self, replica: str, asked: AbortAsked) -> None:
+        """That replica has checked the caller. For an abort_all it also tells the workers."""
+
+        async def tell(worker: Worker, rid: str) -> Reply:
+            body, key = orjson.dumps({"rid": rid}), worker.client_key
+            return await worker.call("POST", _ABORT, body, access="optional", authorization=key, timeout=QUICK_SECS)
+
+        if asked.rid is None:
+            self._relay.abort_all(self._relay.live)
+        else:
+            self._abort_one(asked.rid, tell)
+
+    def _abort_one(
+        self, rid: str, tell: Callable[[Worker, str], Awaitable[Reply]]
+    ) -> tuple[bool, list[asyncio.Task[list[Outcome]]]]:
+        """Returns whether a request here has this rid, and the calls so far. That for one prompt may come later."""
+        calls = []
+
+        def send(url: str, name: str) -> None:
+            workers = [worker for worker in self._fleet.running if worker.url == url and worker.load]
+            calls.append(self._tasks.spawn(fan_out(workers, lambda worker: tell(worker, name))))
+
+        return self._relay.abort(rid, send, {worker.url for worker in self._fleet.running if worker.load}), calls
 
     async def check_caller(self, request: AdminRequest) -> None:
         """Where only the workers have keys, ask one of them before the router ends anything itself."""
@@ -97,7 +128,7 @@ class Aborts:
             each
             for each in ([named] if named else self._fleet.known)
             if each.role == "decode" and each.is_up and not each.load
-            if each.dropped_at is not None and each.dropped_at > since
+            if each.engine.dropped_at is not None and each.engine.dropped_at > since
         ]
         limit = min(_LINGER_SECS + QUICK_SECS, max(self._fleet.args.hold_timeout_secs, 1))
         with self._fleet.gate.step():
@@ -105,4 +136,4 @@ class Aborts:
 
 
 async def _abort(request: AdminRequest, worker: Worker, document: object) -> Reply:
-    return await request.forward(worker, b"/abort_request", document, method="POST", timeout=QUICK_SECS)
+    return await request.forward(worker, _ABORT, document, method="POST", timeout=QUICK_SECS)

@@ -6,12 +6,12 @@ from urllib.parse import urlencode
 import msgspec
 
 from ..dispatch.gossip import Gossip
-from ..fleet.registry import Fleet
+from ..fleet.fleet import Fleet
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..options import word
-from .fanout import QUICK_SECS, Outcome, as_one, failure_of, fan_out, members
+from .fanout import QUICK_SECS, as_one, failure_of, fan_out, members
 from .membership import worker_named
 from .request import AdminRequest
 
@@ -76,23 +76,22 @@ class AllWorkers:
         if len(took) < len(reached):
             await fan_out(took, lambda worker: request.forward(worker, b"/unload_lora_adapter", {"lora_name": name}))
         elif took:
-            self._record(request, name, body, outcomes)
-            for worker in set(self._fleet.workers.values()).difference(took):
-                self._fleet.adapters.doubt(worker)
+            self._note(request, name, body, set(self._fleet.workers.values()).difference(took))
         return as_one(reached or outcomes)
 
     async def unload_adapter(self, request: AdminRequest) -> Reply:
-        name = request.read(_Adapter).lora_name
-        workers = members(self._fleet)
-        outcomes = await fan_out([each for each in workers if name in each.adapters] or workers, request.forward)
-        if any(outcome.ok for outcome in outcomes):
-            self._record(request, name, None, outcomes)
+        """An adapter that the router has loaded is forgotten even if no worker has it, or none can unload it now."""
+        name, workers = request.read(_Adapter).lora_name, members(self._fleet)
+        having = [each for each in workers if name in each.adapters]
+        outcomes = await fan_out(having or workers, request.forward)
+        is_allowed = not any(outcome.reply.status in (401, 403) for outcome in outcomes)
+        if any(outcome.ok for outcome in outcomes) or (is_allowed and self._fleet.adapters.is_wanted(name)):
+            self._note(request, name, None, {outcome.worker for outcome in outcomes if not outcome.ok})
+            if not (having or any(outcome.ok for outcome in outcomes)):
+                return Reply.of({"success": True, "error_message": "", "loaded_adapters": {}})
         return as_one([outcome for outcome in outcomes if not outcome.unsent] or outcomes)
 
-    def _record(self, request: AdminRequest, name: str, body: bytes | None, outcomes: list[Outcome]) -> None:
+    def _note(self, request: AdminRequest, name: str, body: bytes | None, missed: set[Worker]) -> None:
+        for worker in missed:
+            self._fleet.adapters.doubt(worker.url, always=True)
         self._fleet.adapters.want(name, body, request.handler.authorization)
-        for outcome in outcomes:
-            if outcome.ok:
-                outcome.worker.note_adapter(name, body)
-            else:
-                outcome.worker.recheck()

@@ -5,7 +5,7 @@ from functools import partial
 from time import monotonic
 
 from ..dispatch.dispatcher import Dispatcher
-from ..fleet.registry import Fleet
+from ..fleet.registry import Registry
 from ..front.entry import RouteHandler
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError, ShutdownError
@@ -39,7 +39,7 @@ _CHANGES: dict[str, Change] = {
 
 
 class _ControlTask(RequestTask):
-    """Answers and records one control request. A change to the fleet is carried through even if the client leaves."""
+    """Answers and logs one control request. A change to the fleet is carried through even if the client leaves."""
 
     def __init__(
         self,
@@ -74,14 +74,14 @@ class _ControlTask(RequestTask):
 class Control:
     """Serves every route that is not generation."""
 
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay, state: State | None = None) -> None:
-        state = state or State(fleet, dispatcher)
+    def __init__(self, registry: Registry, dispatcher: Dispatcher, relay: Relay, state: State) -> None:
+        fleet = registry.fleet
         self._fleet, self._relay, self._state = fleet, relay, state
         self._tasks = TaskSet()
-        aborts, groups = Aborts(fleet, dispatcher, relay, self._tasks), WeightGroups(fleet)
+        aborts, groups = Aborts(fleet, dispatcher, relay, state, self._tasks), WeightGroups(registry)
         self._weights = weights = Weights(fleet, aborts, groups, self._tasks)
-        pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(fleet, dispatcher, state)
-        info, members, every = Info(fleet, relay), Membership(fleet), AllWorkers(fleet, dispatcher.gossip)
+        pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(registry, dispatcher, state)
+        info, members, every = Info(fleet, relay), Membership(registry), AllWorkers(fleet, dispatcher.gossip)
         one = OneWorker(fleet, weights, pauses, roles, dispatcher)
         methods: list[Method] = [
             *(info.liveness, info.readiness, info.ready, info.health_generate, info.server_info),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from ..fleet.registry import Fleet
+from ..fleet.fleet import Fleet
 from ..fleet.worker import Worker
 from ..http.errors import ConnectError, HttpError
 from ..http.fetch import Reply

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import msgspec
 
-from ..fleet.ledger import Serial, is_made_up
+from ..fleet.ledger import is_made_up
 from ..fleet.reasons import Reason
-from ..fleet.records import Group
-from ..fleet.registry import Fleet
+from ..fleet.registry import Registry
 from ..fleet.worker import Worker
+from ..formats.records import Group, Serial
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from .fanout import as_one, fan_out, fan_out_collective, members, ping
@@ -30,8 +30,8 @@ class _Init(_Name, kw_only=True):
 class WeightGroups:
     """Remembers the members of each group, and refuses a collective call before it can hang for one that is gone."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self._fleet = registry, registry.fleet
 
     async def init(self, request: AdminRequest) -> Reply:
         init, document = request.read(_Init), request.read(dict[str, msgspec.Raw])
@@ -66,7 +66,7 @@ class WeightGroups:
         if (group := fleet.records.get(Group, name)) is None:
             return as_one(await fan_out(members(fleet), request.forward))
         fleet.records.delete(name, Group)
-        workers = [fleet.workers.get(url) or fleet.create(url, "regular") for url in group.members]
+        workers = [fleet.workers.get(url) or self._registry.create(url, "regular") for url in group.members]
         outcomes = await fan_out([each for each in workers if _may_run(each, group.members[each.url])], request.forward)
         reached = [outcome for outcome in outcomes if not outcome.unsent]
         return as_one(reached) if reached else Reply.of({"success": True, "message": "No member is left."})

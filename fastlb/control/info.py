@@ -6,8 +6,9 @@ from typing import Any
 
 import orjson
 
+from ..fleet.fleet import Fleet
+from ..fleet.gate import UNREAD
 from ..fleet.reasons import Reason
-from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..front.access import presents
 from ..http.errors import HttpError
@@ -45,9 +46,10 @@ class Info:
         lineup = self._fleet.lineup
         healthy = sum(not standing.reasons for standing in lineup.standings.values())
         counts = {"healthy_workers": healthy, "total_workers": len(lineup.standings)}
-        if lineup.ready and not self._relay.stopping:
+        if self._fleet.is_ready and not self._relay.stopping:
             return Reply.of({"status": "ready", **counts})
         reason = STOPPING if self._relay.stopping else "Too few workers can serve: see /workers."
+        reason = f"Requests are held: {UNREAD}." if self._fleet.gate.is_unready else reason
         return Reply.of({"status": "not ready", "reason": reason, **counts}, 503)
 
     async def ready(self, request: AdminRequest) -> Reply:

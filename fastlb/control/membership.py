@@ -8,10 +8,11 @@ from uuid import UUID
 
 import msgspec
 
+from ..fleet.fleet import Fleet
 from ..fleet.reasons import Reason
-from ..fleet.records import Added
-from ..fleet.registry import Fleet
+from ..fleet.registry import Registry
 from ..fleet.worker import Worker, id_of
+from ..formats.records import Added
 from ..http.address import Address, bracketed
 from ..http.errors import HttpError
 from ..http.fetch import TEXT, Reply
@@ -61,11 +62,11 @@ def _id_for(name: str) -> str:
 
 
 class Membership:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self._fleet = registry, registry.fleet
 
     async def list_workers(self, request: AdminRequest) -> Reply:
-        workers = [self._describe(worker) for worker in self._fleet.workers.values()]
+        workers = [self._describe(worker) for worker in self._registry.workers.values()]
         serving = Counter(each["worker_type"] for each in workers if each["is_healthy"])  # Launchers wait on these.
         stats = {f"{role}_count": serving[role] for role in ROLE_NAMES}
         return Reply.of({"workers": workers, "total": len(workers), "stats": stats})
@@ -76,7 +77,7 @@ class Membership:
             return Reply.of(self._describe(worker))
         if worker := _find((each for each in fleet.leaving if each.load), name):
             return Reply.of(self._describe(worker) | {"is_healthy": False, "reason": _LEAVING})
-        raise HttpError(404, REMOVED if _id_for(name) in map(id_of, fleet.dismissed) else _UNKNOWN)
+        raise HttpError(404, REMOVED if _id_for(name) in map(id_of, self._registry.removed) else _UNKNOWN)
 
     async def cordon_worker(self, request: AdminRequest) -> Reply:
         return self._cordon(request, True)
@@ -86,7 +87,7 @@ class Membership:
 
     def _cordon(self, request: AdminRequest, cordoned: bool) -> Reply:
         worker = worker_named(self._fleet, request.params["id"])
-        self._fleet.cordon(worker, cordoned)
+        self._registry.cordon(worker.url, cordoned)
         return Reply.of(self._describe(worker))
 
     async def add_worker(self, request: AdminRequest) -> Reply:
@@ -104,15 +105,15 @@ class Membership:
 
     async def readmit_worker(self, request: AdminRequest) -> Reply:
         worker = worker_named(self._fleet, request.params["id"])
-        worker.mark(Reason.ROLE_UNKNOWN, None)
-        worker.resume(frozenset(worker.suspended))
+        self._fleet.note_released(worker, self._fleet.released(worker) - worker.suspended)
+        self._fleet.amend(worker, role_unknown=None, suspended=frozenset())
         if worker.process is not None:
             self._fleet.ledger.readmit(worker.process)
             await self._fleet.relabel([worker], request.handler.authorization)
         return Reply.of(self._describe(worker))
 
     async def list_urls(self, request: AdminRequest) -> Reply:
-        return Reply.of({"urls": list(self._fleet.workers)})
+        return Reply.of({"urls": list(self._registry.workers)})
 
     async def add_url(self, request: AdminRequest) -> Reply:
         try:
@@ -146,7 +147,7 @@ class Membership:
             host = (
                 new.bootstrap_host and Address.parse(f"http://{bracketed(new.bootstrap_host.strip().strip('[]'))}").host
             )
-            return await self._fleet.add(new.url, Added(ROLES_BY_WORD[word(kind)], host, new.bootstrap_port, key))
+            return await self._registry.add(new.url, Added(ROLES_BY_WORD[word(kind)], host, new.bootstrap_port, key))
         except ValueError as error:
             raise HttpError(400, str(error)) from None
 
@@ -155,7 +156,7 @@ class Membership:
             worker = worker_named(self._fleet, name)
         except HttpError:
             return name, "There is no such worker, so nothing was left to remove"
-        self._fleet.dismiss(worker)
+        self._registry.remove(worker.url)
         return worker.id, "Removed; it finishes the requests that it runs"
 
     def _describe(self, worker: Worker) -> dict[str, Any]:
@@ -168,7 +169,7 @@ class Membership:
             "is_healthy": standing.why is None,
             "reason": standing.why,
             "load": worker.load,
-            "bootstrap_port": worker.bootstrap_port,
+            "bootstrap_port": worker.bootstrap.port,
             "cordoned": Reason.CORDONED in worker.reasons,
             "fenced": standing.is_fenced,
             "weight_version": worker.process and self._fleet.ledger.reported(worker.process).version,

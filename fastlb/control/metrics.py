@@ -3,15 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from time import monotonic
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ..dispatch.dispatcher import Dispatcher
+from ..fleet.fleet import Fleet
 from ..fleet.health.breaker import CLOSED, HALF_OPEN, OPEN
 from ..fleet.reasons import SUSPECTED, Reason
-from ..fleet.registry import Fleet
+from ..front.admission import Admission
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import TEXT
@@ -86,7 +88,10 @@ class Metrics(Collector):
     denial: HttpError | None = None
     needs_body = False
 
-    def __init__(self, counters: Counters, fleet: Fleet, dispatcher: Dispatcher, gauges: Gauges) -> None:
+    def __init__(
+        self, counters: Counters, fleet: Fleet, dispatcher: Dispatcher, admission: Admission, gauges: Gauges
+    ) -> None:
+        self._admission = admission
         self._counters, self._fleet, self._dispatcher, self._gauges = counters, fleet, dispatcher, gauges
         self._mode, self._model = "http", "unknown"
         self._registry = CollectorRegistry()
@@ -166,14 +171,19 @@ class Metrics(Collector):
         yield _counter("fastlb_cached_tokens", "Those of them that were cached", "", [((), counters.cached_tokens)])
 
     def _waits(self) -> Iterator[Metric]:
-        counters, admission = self._counters, self._dispatcher.admission
-        waiting: Counter[str] = Counter(self._dispatcher.queue.waits.values())
-        yield _gauge("fastlb_waiting", "Samples in the queue", "wait", [((wait,), waiting[wait]) for wait in WAITS])
+        counters, admission = self._counters, self._admission
+        places = [*admission.queue.places.values(), *self._dispatcher.queue.places.values()]
+        waiting: Counter[str] = Counter(place.wait for place in places)
+        yield _gauge(
+            "fastlb_waiting",
+            "Requests that wait for admission, and samples in the queue",
+            "wait",
+            [((wait,), waiting[wait]) for wait in WAITS],
+        )
         waits = [((wait,), histogram) for wait, histogram in counters.queue_wait.items()]
         yield _histogram("fastlb_queue_wait_seconds", "Length of the waits in that queue", "wait", waits)
-        unlimited = sum(route.whole + route.streamed for route in counters.routes.values())
         rejected = sum(counters.endings[ending] for ending in _NOT_ADMITTED)
-        results = [(("allowed",), admission.admitted if admission else unlimited), (("rejected",), rejected)]
+        results = [(("allowed",), admission.admitted), (("rejected",), rejected)]
         yield _counter("smg_http_rate_limit", "Decisions of admission", "result", results)
 
     def _workers(self) -> Iterator[Metric]:
@@ -202,7 +212,7 @@ class Metrics(Collector):
         return list(ROLE_NAMES) if self._fleet.args.pd_disaggregation else ["regular"]
 
     def _roles(self) -> Iterator[Metric]:
-        lineup, choosers, roles = self._fleet.lineup, self._dispatcher.choice.choosers, self._possible_roles
+        lineup, choosers, roles = self._fleet.lineup, self._dispatcher.matcher.choosers, self._possible_roles
         fixed, by = (self._mode, self._model), "worker_type connection_mode model"
         sizes = [((role, *fixed), len(lineup.workers(role))) for role in choosers]
         yield _gauge("smg_worker_pool_size", "Workers", by, sizes)
@@ -211,7 +221,7 @@ class Metrics(Collector):
         counts = Counter((worker.role, _first(each.reasons)) for worker, each in lineup.standings.items())
         states = [((role, name), counts[role, reason]) for role in roles for reason, name in _STATES.items()]
         yield _gauge("fastlb_workers", "Workers that serve, or are out for a reason", "worker_type state", states)
-        backlog = self._dispatcher.backlog_secs()
+        backlog = self._dispatcher.backlog.secs(monotonic())
         backlogs = [((role,), backlog.get(role, 0)) for role in roles]
         yield _gauge("fastlb_backlog_seconds", "Time that a role needs for the work that waits", "role", backlogs)
         verdicts = self._fleet.health_checks

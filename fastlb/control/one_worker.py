@@ -8,7 +8,7 @@ import msgspec
 
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.placement import needs_plain_worker
-from ..fleet.registry import Fleet
+from ..fleet.fleet import Fleet
 from ..fleet.worker import Endpoint, Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
@@ -40,7 +40,7 @@ class OneWorker:
             "/release_memory_occupation": suspensions.release_memory,
             "/resume_memory_occupation": suspensions.resume_memory,
         }
-        self._turn = count().__next__
+        self._next = count().__next__
 
     async def any_worker(self, request: AdminRequest) -> Reply:
         return await self._first_answer(request.forward if request.handler.route.access == "admin" else request.ask)
@@ -70,8 +70,8 @@ class OneWorker:
         workers = [worker for worker in self._fleet.workers.values() if worker.is_up]
         if not workers:
             raise HttpError(503, "No worker is up.")
-        turn = self._turn() % len(workers) if rotate else 0
-        workers = sorted(workers[turn:] + workers[:turn], key=lambda each: -self._fleet.standing(each).grade)
+        first = self._next() % len(workers) if rotate else 0
+        workers = sorted(workers[first:] + workers[:first], key=lambda each: -self._fleet.standing(each).grade)
         for worker in workers[:_TRIES]:
             outcome = await outcome_of(worker, call(worker))
             if outcome.reply.status < 500:
@@ -85,25 +85,27 @@ class OneWorker:
         endpoint = self._holder(request.read(_Session).session_id, "A session")
         reply = await _answer(endpoint.worker, request.forward(endpoint.worker))
         if reply.status == 200 and isinstance(name := reply.json(), str):
-            self._fleet.pin(name, endpoint)
+            self._fleet.sessions.settle(name, endpoint)
         return reply
 
     async def close_session(self, request: AdminRequest) -> Reply:
         """A session that was never opened is one of the radix cache, and any worker may hold part of it."""
         name = request.read(_Session).session_id or ""
-        if (endpoint := self._fleet.pinned(name)) is None:
+        if (endpoint := self._fleet.sessions.home_of(name)) is None:
             workers = members(self._fleet)
             outcomes = await fan_out(workers, lambda worker: request.forward(worker, timeout=QUICK_SECS))
             return as_one([outcome for outcome in outcomes if not outcome.unsent] or outcomes)
         reply = await _answer(endpoint.worker, request.forward(endpoint.worker))
         if reply.status == 200:
-            self._fleet.unpin(name)
+            self._fleet.sessions.settle(name, None)
         return reply
 
     async def stored_response(self, request: AdminRequest) -> Reply:
         await self._read_with_key_of(request)
         name = request.params["id"]
-        if self._fleet.pinned(name) is None and (search := self._fleet.seek(name, request.handler.authorization)):
+        if self._fleet.sessions.home_of(name) is None and (
+            search := self._fleet.sessions.seek(name, request.handler.authorization)
+        ):
             await asyncio.wait([search])
         worker = self._holder(name, "A stored response").worker
         return await _answer(worker, request.forward(worker))
@@ -116,10 +118,10 @@ class OneWorker:
     def _holder(self, name: str | None, what: str) -> Endpoint:
         """The endpoint that holds `name` or, for an unknown name, the next plain one."""
         lineup = self._fleet.lineup
-        if name and (endpoint := self._fleet.pinned(name)):
+        if name and (endpoint := self._fleet.sessions.home_of(name)):
             return endpoint
         if plain := lineup.alone["regular"]:
-            return lineup.candidates[plain[self._turn() % len(plain)]].endpoint
+            return lineup.candidates[plain[self._next() % len(plain)]].endpoint
         if self._fleet.args.pd_disaggregation and not lineup.workers("regular"):
             raise needs_plain_worker(what)
         raise HttpError(503, lineup.shortage("regular"))
@@ -142,6 +144,7 @@ class OneWorker:
             self._dispatcher.gossip.cache_flushed(worker)
         if found and found[0].handler in ("switch_role", "update_version", "load_adapter", "unload_adapter"):
             await self._fleet.look_at(worker)
+            self._fleet.amend(worker)  # This writes down the role that the reading has found.
         return reply
 
     async def named_only(self, request: AdminRequest) -> Reply:

@@ -10,10 +10,10 @@ import msgspec
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.info import ServerInfo
 from ..fleet.reader import UnfitError
-from ..fleet.reasons import WAIT, Reason
-from ..fleet.records import Added
-from ..fleet.registry import Fleet
+from ..fleet.reasons import WAIT
+from ..fleet.registry import Registry
 from ..fleet.worker import Worker
+from ..formats.records import Added
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..options import word
@@ -46,8 +46,8 @@ class _Switch(_Wish, kw_only=True):
 class Roles:
     """Switches one worker at a time. The worker gets no requests from the call's start until it has been read again."""
 
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, state: State) -> None:
-        self._fleet, self._dispatcher, self._state = fleet, dispatcher, state
+    def __init__(self, registry: Registry, dispatcher: Dispatcher, state: State) -> None:
+        self._registry, self._fleet, self._dispatcher, self._state = registry, registry.fleet, dispatcher, state
         self._one_at_a_time = asyncio.Lock()
 
     async def switch_role(self, request: AdminRequest) -> Reply:
@@ -55,26 +55,24 @@ class Roles:
         if (role := _ROLES.get(word(switch.new_role))) is None:
             raise HttpError(400, f"new_role must be prefill or decode, not {switch.new_role!r}.")
         try:
-            stranger = fleet.create(switch.worker_url, role, switch.bootstrap_port)
+            stranger = self._registry.create(switch.worker_url, role)
         except ValueError as error:
             raise HttpError(400, str(error)) from None
         async with self._one_at_a_time:
             worker = fleet.workers.get(stranger.url, stranger)
             await self.refuse_harm(request, worker)
-            worker.mark(Reason.SWITCHING, "it is switching roles")
-            try:
-                async with self._state.switching(worker):
-                    outcome = await self._ask_worker(request, worker, role, switch)
-                    if outcome.ok:
-                        await self._take_role(worker, role, switch.bootstrap_port)
-                    elif not _changed_nothing(outcome):
-                        why = f"its role switch failed half way ({outcome.why}); restart or readmit it"
-                        worker.mark(Reason.ROLE_UNKNOWN, why)
-            finally:
-                worker.mark(Reason.SWITCHING, None)
+            async with self._state.switching(worker):
+                outcome = await self._ask_worker(request, worker, role, switch)
+                if outcome.ok:
+                    port = switch.bootstrap_port or worker.bootstrap.given_port
+                    fleet.amend(worker, role=role, bootstrap_port=port, role_unknown=None)
+                elif not _changed_nothing(outcome):
+                    why = f"its role switch failed half way ({outcome.why}); restart or readmit it"
+                    fleet.amend(worker, role_unknown=why)
+            await fleet.look_at(worker)
             if outcome.ok and worker is stranger:
                 try:
-                    await fleet.add(worker.url, Added(role, None, switch.bootstrap_port, None))
+                    await self._registry.add(worker.url, Added(role, None, switch.bootstrap_port, None))
                 except UnfitError as error:
                     raise HttpError(400, f"It switched, but cannot join: {error}") from None
         if outcome.error is not None or not outcome.reply.fields():
@@ -124,12 +122,6 @@ class Roles:
             if outcome.ok or "not idle" not in outcome.why.lower() or monotonic() >= deadline:
                 return outcome
             await asyncio.sleep(_RETRY_SECS)
-
-    async def _take_role(self, worker: Worker, role: Role, bootstrap_port: int | None) -> None:
-        worker.take_role(role)
-        worker.give_bootstrap(None, bootstrap_port)
-        worker.mark(Reason.ROLE_UNKNOWN, None)
-        await self._fleet.look_at(worker)
 
 
 async def _info_of(request: AdminRequest, worker: Worker) -> ServerInfo:

@@ -1,14 +1,17 @@
 """Stopping generation and starting it again: pauses, and the release of memory."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import monotonic
 
 import msgspec
 
 from ..dispatch.dispatcher import Dispatcher
-from ..fleet.gate import DRAIN, MEMORY_TAGS, PAUSE, Gate
+from ..fleet.fleet import Fleet
+from ..fleet.gate import MEMORY_TAGS, PAUSE
 from ..fleet.reasons import Reason
-from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
@@ -40,6 +43,7 @@ class Suspensions:
     def __init__(self, fleet: Fleet, aborts: Aborts, dispatcher: Dispatcher, relay: Relay) -> None:
         self._fleet, self._aborts, self._dispatcher, self._relay = fleet, aborts, dispatcher, relay
         self._in_order = asyncio.Lock()
+        self._drains: Counter[Worker | None] = Counter()
 
     async def pause(self, request: AdminRequest, named: Worker | None = None) -> Reply:
         mode = request.read(_Pause).mode
@@ -55,21 +59,17 @@ class Suspensions:
             workers = [named] if named else self._fleet.running
             if any(each.load and each.process and self._fleet.ledger.is_changing(each.process) for each in workers):
                 raise HttpError(409, "Paused requests would go on with half-updated weights: finish the update first.")
-            self._dispatcher.evict_from_fenced(workers)
+            self._dispatcher.rescue.evict_from_fenced(workers)
             outcomes = await self._resume(request, named, dict.fromkeys(workers, request.document()), _PAUSE)
             return as_one(outcomes) if outcomes else Reply.of({"message": "No worker is up.", "status": "ok"})
 
     async def release_memory(self, request: AdminRequest, named: Worker | None = None) -> Reply:
-        tags, scope = frozenset(request.read(_Memory).tags or MEMORY_TAGS), self._scope(named)
-        draining = frozenset((f"{DRAIN}{id(request)}",))
-        scope.suspend(draining)
-        try:
+        tags = frozenset(request.read(_Memory).tags or MEMORY_TAGS)
+        with self._draining(named):
             await self._aborts.drain(named)  # This must not hold the lock, since a pause may be what ends the wait.
             async with self._in_order:
                 await self._wait_until_idle(request, [named] if named else members(self._fleet))
                 outcomes = await self._suspend(request, named, tags)
-        finally:
-            scope.resume(draining)
         for outcome in outcomes:
             if outcome.ok:
                 outcome.worker.lose_cache()
@@ -79,7 +79,7 @@ class Suspensions:
         tags = frozenset(request.read(_Memory).tags or MEMORY_TAGS)
         async with self._in_order:
             workers = [named] if named else members(self._fleet)
-            bodies = {worker: body for worker in workers if (body := _resume_for(worker, request, tags))}
+            bodies = {worker: body for worker in workers if (body := _resume_for(self._fleet, worker, request, tags))}
             if not bodies and tags.isdisjoint(self._fleet.gate.suspended):
                 raise HttpError(
                     409,
@@ -89,37 +89,66 @@ class Suspensions:
             outcomes = await self._resume(request, named, bodies, tags)
             return as_one(outcomes) if outcomes else Reply.of(None)
 
-    def _scope(self, named: Worker | None) -> Worker | Gate:
-        return named or self._fleet.gate
+    @contextmanager
+    def _draining(self, named: Worker | None) -> Iterator[None]:
+        """Keep new requests from a scope for as long as any call is about to release its memory."""
+
+        def count(step: int) -> None:
+            self._drains[named] += step
+            why = "memory is about to be released" if self._drains[named] else None
+            if named:
+                named.mark(Reason.DRAINING, why)
+            elif why:
+                self._fleet.gate.close(self, why)
+            else:
+                self._fleet.gate.open(self)
+
+        count(1)
+        try:
+            yield
+        finally:
+            count(-1)
+            self._drains = +self._drains
+
+    def _suspended(self, named: Worker | None) -> frozenset[str]:
+        return (named or self._fleet.gate).suspended
+
+    def _set_suspended(self, named: Worker | None, parts: frozenset[str]) -> None:
+        if named:
+            self._fleet.amend(named, suspended=parts)
+        else:
+            self._fleet.suspend(parts)
 
     async def _suspend(self, request: AdminRequest, named: Worker | None, parts: frozenset[str]) -> list[Outcome]:
-        scope, workers = self._scope(named), [named] if named else members(self._fleet)
-        document, new = request.document(), parts - scope.suspended
-        scope.suspend(parts)
+        fleet, workers = self._fleet, [named] if named else members(self._fleet)
+        document, earlier = request.document(), self._suspended(named)
+        released = {worker.engine: fleet.released(worker) for worker in workers}
+        self._set_suspended(named, earlier | parts)
         outcomes = await self._call(request, dict.fromkeys(workers, document))
-        for outcome in outcomes:
-            if outcome.ok:
-                outcome.worker.note_release(parts)
         if _any_may_have(outcomes):
             self._take_out([each for each in outcomes if not (each.ok or each.unsent)], parts, request)
         else:
-            scope.resume(new)
+            self._set_suspended(named, self._suspended(named) - (parts - earlier))
+        for each in outcomes:
+            if each.worker.engine in released:  # Otherwise it has restarted meanwhile.
+                fleet.note_released(each.worker, released[each.worker.engine].union(parts if each.ok else ()))
         return outcomes
 
     async def _resume(
         self, request: AdminRequest, named: Worker | None, bodies: dict[Worker, object], parts: frozenset[str]
     ) -> list[Outcome]:
-        outcomes = await self._call(request, bodies)
+        fleet, outcomes = self._fleet, await self._call(request, bodies)
         if outcomes and all(400 <= outcome.reply.status < 500 for outcome in outcomes):
             return outcomes  # The call itself is at fault, and nothing has changed.
-        scope = self._scope(named)
-        self._take_out([outcome for outcome in outcomes if not outcome.ok], parts & scope.suspended, request)
-        for outcome in outcomes:
+        released = [fleet.released(each.worker).difference(parts if each.ok else ()) for each in outcomes]
+        self._take_out([outcome for outcome in outcomes if not outcome.ok], parts & self._suspended(named), request)
+        if named is None and parts & fleet.gate.suspended:
+            fleet.suspend(fleet.gate.suspended - parts)
+        for outcome, tags in zip(outcomes, released, strict=True):
+            fleet.note_released(outcome.worker, tags)
             if outcome.ok:
-                outcome.worker.resume(parts)
+                fleet.amend(outcome.worker, suspended=outcome.worker.suspended - parts)
                 outcome.worker.wanted.set()
-        if named is None:
-            scope.resume(parts)
         return outcomes
 
     async def _call(self, request: AdminRequest, bodies: dict[Worker, object]) -> list[Outcome]:
@@ -135,8 +164,8 @@ class Suspensions:
         """Nobody knows how far these workers got, so each stays out until it obeys the call that undoes `parts`."""
         call = request.handler.target.decode("latin-1").partition("?")[0]
         for outcome in failed if parts else ():
-            outcome.worker.suspend(parts)
-            outcome.worker.mark(Reason.REFUSED_CALL, f"it failed {call} ({outcome.why})")
+            why = f"it failed {call} ({outcome.why})"
+            self._fleet.amend(outcome.worker, suspended=outcome.worker.suspended | parts, refused_call=why)
 
     async def _wait_until_idle(self, request: AdminRequest, workers: list[Worker]) -> None:
         """An engine may still run a request whose client has left. Some versions crash if memory is released then."""
@@ -158,9 +187,9 @@ class Suspensions:
             await fan_out(running, flush)
 
 
-def _resume_for(worker: Worker, request: AdminRequest, tags: frozenset[str]) -> object:
+def _resume_for(fleet: Fleet, worker: Worker, request: AdminRequest, tags: frozenset[str]) -> object:
     """The resume for one worker, if it needs one. Before 1.0, an engine exits at a tag that it has not released."""
-    released = tags & (worker.released if Reason.REFUSED_CALL in worker.reasons else worker.released | worker.suspended)
+    released = tags & fleet.released(worker).union(() if Reason.REFUSED_CALL in worker.reasons else worker.suspended)
     if released == tags or request.is_forced or (worker.info.version and not worker.info.older_than(1)):
         return request.document()
     return released and {"tags": sorted(released)}

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import msgspec
 import orjson
 
+from ..fleet.fleet import Fleet
 from ..fleet.ledger import Label, Process, Result
-from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..http.fetch import Reply
 from ..protocol.splice import extended
@@ -88,18 +88,22 @@ class Update:
 
     async def finish(self, authorization: bytes, complete: bool) -> list[Outcome]:
         """Returns the outcomes of the end calls."""
-        outcomes = await self._close_brackets(authorization, self._step_secs)
-        spoiled = [each.worker.process for each in outcomes if not each.ok and each.worker.process]
-        self._fleet.ledger.finish(self._sync, complete, spoiled)
-        if self.named is not None or self._sync.label.path is not None:
-            await asyncio.gather(*(self._prove(*each, authorization) for each in list(self._fleet.ledger.unproven())))
-        await self._end(authorization)
-        return outcomes
+        try:
+            outcomes = await self._close_brackets(authorization, self._step_secs)
+            spoiled = [each.worker.process for each in outcomes if not each.ok and each.worker.process]
+            self._fleet.ledger.finish(self._sync, complete, spoiled)
+            if self.named is not None or self._sync.label.path is not None:
+                unproven = list(self._fleet.ledger.unproven())
+                await asyncio.gather(*(self._prove(*each, authorization) for each in unproven))
+            return outcomes
+        finally:
+            await self._end(authorization)
 
     async def abandon(self, authorization: bytes) -> None:
-        await self._close_brackets(authorization, QUICK_SECS)
-        self._fleet.ledger.abandon(self._sync)
-        await self._end(authorization)
+        try:
+            await self._close_brackets(authorization, QUICK_SECS)
+        finally:
+            await self._end(authorization)
 
     @property
     def _step_secs(self) -> float:
@@ -114,8 +118,10 @@ class Update:
 
     async def _prove(self, process: Process, peers: list[Process], key: bytes) -> None:
         """Compare checksums, which only workers with the same number of GPUs can have in common."""
-        workers = self._fleet.workers
-        worker = workers[process.url]
+        workers = dict(self._fleet.workers)
+        if (worker := workers.get(process.url)) is None:  # It was removed a moment ago.
+            return
+        peers = [each for each in peers if each.url in workers]
         alike = [each for each in peers if workers[each.url].is_up and workers[each.url].info.gpus == worker.info.gpus]
         peer = min(alike, key=lambda each: workers[each.url].role != worker.role, default=None)
         if peer is not None:
@@ -129,13 +135,17 @@ class Update:
         return (await outcome_of(worker, call)).reply.fields().get("per_engine_checksum")
 
     async def _end(self, authorization: bytes) -> None:
+        """However the update has ended, the gate opens again. A sync that was not finished counts as broken off."""
         fleet = self._fleet
+        fleet.ledger.abandon(self._sync)
         for worker in fleet.known:
             if worker.process in self._sync.touched:
                 worker.lose_cache()
         serving = [worker for worker in fleet.known if not fleet.standing(worker).is_fenced]
-        await fleet.relabel(serving, authorization)
-        fleet.gate.open(self)
+        try:
+            await fleet.relabel(serving, authorization)
+        finally:
+            fleet.gate.open(self)
         await fleet.relabel([worker for worker in fleet.known if worker not in serving], authorization)
 
 

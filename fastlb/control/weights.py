@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 
 import msgspec
 
+from ..fleet.fleet import Fleet
 from ..fleet.ledger import Label
-from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
@@ -56,7 +56,7 @@ class Weights:
         self._missing_tensors: set[str] = set()  # Nobody has taken the batches of this round that held these.
 
     async def init_group(self, request: AdminRequest) -> Reply:
-        async with self._turn(None):
+        async with self._one_at_a_time(None):
             await self._abandon(None, request)  # A new group means a new trainer.
             self._missing_tensors.clear()
         return await self._groups.init(request)
@@ -73,7 +73,7 @@ class Weights:
 
     async def begin_update(self, request: AdminRequest, named: Worker | None = None) -> Reply:
         document = request.document()
-        async with self._turn(named):
+        async with self._one_at_a_time(named):
             workers = [named] if named else members(self._fleet)
             if named in self._updates and self._updates[named].explicit:
                 message = "a weight-update session is already open; call /end_weight_update first"
@@ -89,7 +89,7 @@ class Weights:
             return refusal or _SUCCESS
 
     async def end_update(self, request: AdminRequest, named: Worker | None = None) -> Reply:
-        async with self._turn(named):
+        async with self._one_at_a_time(named):
             if named not in self._updates:
                 workers = [named] if named else members(self._fleet)
                 return as_one(await fan_out(workers, lambda worker: request.forward(worker, END.encode(), {})))
@@ -118,7 +118,7 @@ class Weights:
 
     async def _take_batch(self, request: AdminRequest, named: Worker | None, path: str) -> Reply:
         batch, collective = request.read(_Batch), path == DISTRIBUTED and not named
-        async with self._turn(named):
+        async with self._one_at_a_time(named):
             update = self._updates.get(named)
             is_first = update is None
             self._missing_tensors.update(batch.names if collective else ())
@@ -197,7 +197,7 @@ class Weights:
             await update.abandon(request.handler.authorization if request else b"")
 
     @asynccontextmanager
-    async def _turn(self, named: Worker | None) -> AsyncIterator[None]:
+    async def _one_at_a_time(self, named: Worker | None) -> AsyncIterator[None]:
         """Take one call at a time. Between calls, a watchdog waits for the trainer."""
         busy = [*self._updates, *(scope for scope, lock in self._locks.items() if lock.locked())]
         if any((scope is None) != (named is None) for scope in busy):
@@ -213,7 +213,7 @@ class Weights:
 
     def _give_up(self, named: Worker | None) -> None:
         async def abandon() -> None:
-            async with self._turn(named):
+            async with self._one_at_a_time(named):
                 await self._abandon(named, None)
 
         log.error("A weight update got no call for --hold-timeout-secs, and is given up")

@@ -2,10 +2,11 @@
 
 from collections import deque
 
-from ..fleet.registry import Fleet
+from ..fleet.fleet import Fleet
 from ..roles import Role
 from .chooser import Chooser
 from .scheduler import Scheduler
+from .ticket import Ticket
 
 _WINDOW_SECS = 30
 
@@ -17,7 +18,7 @@ class Backlog:
     waiting, over the rate at which this router's requests have left those workers lately.
     """
 
-    def __init__(self, fleet: Fleet, choosers: dict[Role, Chooser], scheduler: Scheduler | None, now: float) -> None:
+    def __init__(self, fleet: Fleet, choosers: dict[Role, Chooser], scheduler: Scheduler[Ticket], now: float) -> None:
         self._fleet, self._choosers, self._scheduler = fleet, choosers, scheduler
         self._past = deque([(now, self._left())], maxlen=_WINDOW_SECS)
 
@@ -35,6 +36,6 @@ class Backlog:
             if workers := self._fleet.lineup.workers(role):
                 waiting = sum(worker.waiting for worker in workers if worker.is_up)
                 backlog[role] = waiting * (now - since) / max(left - earlier[role], 1)
-        if self._scheduler is not None and (secs := self._scheduler.backlog_secs()) is not None:
+        if (secs := self._scheduler.backlog_secs()) is not None:
             backlog["prefill"] = secs
         return backlog

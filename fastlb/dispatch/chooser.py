@@ -1,19 +1,19 @@
 """A role's policy, as the dispatcher calls it."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import fields
 from typing import Final
 
 from ..args import RouterArgs
-from ..fleet.lineup import Targets
+from ..fleet.lineup import Candidate, Lineup, Targets
+from ..fleet.worker import Worker
 from ..policies import CacheAware, Policy, PolicyOptions, Prompt, Target, make_policy
 from ..policies.cache_aware.placer import Placer
 from ..roles import Role
-from ..telemetry.counters import Counters
-from .scheduler import Scheduler
 
 log: Final = logging.getLogger("fastlb.dispatch")
+
+_WASTEFUL: Final = 16  # A failed transfer wastes a whole prefill, so such a worker's share is this many times smaller.
 
 
 class Chooser:
@@ -27,14 +27,30 @@ class Chooser:
         # With `CacheAware` named in the type, compiled code calls the default policy directly.
         self.policy: CacheAware | Policy = make_policy(policy, role, options) if isinstance(policy, str) else policy
         self.placer: Placer | None = self.policy.placer if isinstance(self.policy, CacheAware) else None
+        self._first_tries = 0
+        self._chosen_at: dict[Worker, int] = {}  # Each shaky worker was last chosen at this count of first tries.
 
-    def choose(self, targets: Targets, prompt: Prompt) -> Target | None:
-        """None means that the prompt is held, which no policy may ask for."""
+    def within_shares(self, targets: Targets, lineup: Lineup) -> Targets:
+        """A worker that fails fast is always the emptiest, so a shaky one gets one of each round of first tries."""
+        shaky = {
+            worker: len(targets) * (_WASTEFUL if worker.engine.legs.cannot_transfer else 1) - 1
+            for worker in lineup.shaky
+            if worker.role == self.role
+        }
+        self._chosen_at = {worker: self._chosen_at.get(worker, -others) for worker, others in shaky.items()}
+        if not lineup.without(targets, tuple(shaky)):
+            return targets
+        early = [worker for worker, others in shaky.items() if self._first_tries - self._chosen_at[worker] < others]
+        return lineup.without(targets, tuple(early))
+
+    def choose(self, targets: Targets, lineup: Lineup, prompt: Prompt, is_retry: bool) -> Candidate:
         self.choices += 1
-        target: Target | None = self.policy.choose(targets, prompt)
-        if target is None:
-            raise TypeError(f"{self.name}.choose() returned None")
-        return target
+        candidate = lineup.candidates[self.policy.choose(targets, prompt)]
+        if not is_retry:
+            self._first_tries += 1
+            if self._chosen_at and candidate.endpoint.worker in self._chosen_at:
+                self._chosen_at[candidate.endpoint.worker] = self._first_tries
+        return candidate
 
     def prefilled(self, target: Target, prompt: Prompt) -> None:
         try:
@@ -54,34 +70,3 @@ class Chooser:
             self.policy.forget(target)
         except Exception:
             log.exception("The policy failed in forget()")
-
-
-class PrefillChooser(Chooser):
-    """Under `cache_aware` the scheduler may hold a prompt, and then the end of any prefill calls `wake`."""
-
-    def __init__(self, args: RouterArgs, counters: Counters, wake: Callable[[], None]) -> None:
-        super().__init__("prefill", args.prefill_policy or args.policy, args)
-        self.scheduler = self.placer if isinstance(self.placer, Scheduler) else None
-        self._holds = not args.disable_prefill_queue
-        self._counters, self._wake = counters, wake
-
-    def offer(self, targets: Targets) -> None:
-        if self.scheduler is not None:
-            self.scheduler.offer(targets, self._holds)
-
-    def choose(self, targets: Targets, prompt: Prompt) -> Target | None:
-        if self.scheduler is None or not self._holds:
-            return super().choose(targets, prompt)
-        target = self.scheduler.submit(targets, prompt)
-        if target is not None:
-            self.choices += 1
-        return target
-
-    def prefilled(self, target: Target, prompt: Prompt) -> None:
-        self._counters.count_tokens(prompt.tokens, prompt.cached_tokens)
-        if self.scheduler is None:
-            super().prefilled(target, prompt)
-        else:
-            self.scheduler.prefilled(prompt)
-            if self.scheduler.held:
-                self._wake()

@@ -1,14 +1,17 @@
-"""Aborts that were sent straight to the engines, and so cannot reach what the router holds."""
+"""Aborts that were sent straight to the engines, and so cannot reach what waits in the router."""
 
 import asyncio
 from collections import Counter
+from time import monotonic
 
-from ..fleet.registry import Fleet
+from ..fleet.fleet import Fleet
 from ..fleet.worker import Worker
+from ..formats.gossip import AbortsHeard
 from .gossip import Gossip
 from .lease import Lease
+from .queue import Queue
+from .scheduler import Scheduler
 from .ticket import Demand, Ticket
-from .turns import Turns
 
 HEARING_SECS = 3.0  # Every engine tells of an abort within this time, unless one of its steps takes longer.
 _STILL_SECS = 0.05  # After aborts have emptied a worker, the queue waits this long for those of the other workers.
@@ -21,9 +24,9 @@ _STRAGGLER_SECS = 0.5
 class Hearing:
     """What becomes of the requests that ran on pairs when the first of some aborts was heard. It does no I/O."""
 
-    def __init__(self, leases: dict[Lease, Ticket], held: list[Ticket], now: float) -> None:
+    def __init__(self, leases: dict[Lease, Ticket], waiting: list[Ticket], now: float) -> None:
         self.ends_at = now + HEARING_SECS
-        self.held = held
+        self.waiting = waiting
         self.aborted: set[Demand] = set()
         self.has_emptied = False  # Some worker has aborted all that it had.
         self.is_refuted = False  # Some worker has finished too much to have been told to abort it all.
@@ -33,7 +36,7 @@ class Hearing:
             if lease.prefill is not None
         }
         recent = now - _STRAGGLER_SECS
-        self.stragglers = {lease: leases[lease] for lease in self._running if lease.was_held and lease.since > recent}
+        self.stragglers = {lease: leases[lease] for lease in self._running if lease.has_waited and lease.since > recent}
         self._left = Counter(worker for workers in self._running.values() for worker in workers)
         self._aborts, self._finishes = Counter[Worker](), Counter[Worker]()
 
@@ -61,30 +64,38 @@ class Hearing:
 
 
 class DirectAborts:
-    """Gives held requests the fate that they would have had on the engines. A trainer ends a rollout in this way.
+    """Gives waiting requests the fate that they would have had on the engines. A trainer ends a rollout in this way.
 
     An abort opens a hearing. If every worker that had work aborts all of it, two requests at least, that proves an
-    `abort_all`, and the held requests are aborted too. If only some worker is emptied, they are all sent, so that the
-    next abort finds them. Each replica holds a hearing of its own requests, and the proof needs them all.
+    `abort_all`, and those that wait are aborted too. If only some worker is emptied, they are all sent, so that the
+    next abort finds them. Each replica has a hearing of its own requests, and the proof needs them all.
     """
 
-    def __init__(self, fleet: Fleet, turns: Turns, leases: dict[Lease, Ticket], gossip: Gossip) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        queue: Queue[Ticket],
+        scheduler: Scheduler[Ticket],
+        leases: dict[Lease, Ticket],
+        gossip: Gossip,
+    ) -> None:
         self.hearing: Hearing | None = None
-        self._fleet, self._turns, self._leases, self._gossip = fleet, turns, leases, gossip
+        self._fleet, self._queue, self._scheduler, self._leases, self._gossip = fleet, queue, scheduler, leases, gossip
         self._reports: dict[str, int] = {}  # Each of these replicas has had all its requests aborted, this many.
         self._has_reported = False
-        gossip.on_aborts(self._hear_replica)
+        gossip.listen(AbortsHeard, self._hear_replica)
 
-    def hear(self, ticket: Ticket, lease: Lease, now: float) -> None:
-        """The lease's workers have aborted it, and it is about to be released."""
+    def hear(self, ticket: Ticket, lease: Lease) -> None:
+        """The lease's workers have ended it for an abort that this router did not ask for. It is not yet released."""
+        now = monotonic()
         if lease.prefill is None or any(claim.worker.was_told_to_abort(now) for claim in lease.claims):
             return
-        if self.hearing is None and (self._turns.prompts or self._gossip.audience):
+        if self.hearing is None and (self._scheduler.waiting or self._gossip.audience):
             self._open(now)
-            self._gossip.tell_aborts(None)
+            self._gossip.give_notice(AbortsHeard(None))
         if self.hearing is not None:
             if self.hearing.end(lease, ticket.demand, finished=False):
-                self._turns.stand_still(_STILL_SECS)
+                self._scheduler.stand_still(_STILL_SECS)
             self._judge(self.hearing)
 
     def released(self, lease: Lease, served: bool) -> None:
@@ -96,19 +107,20 @@ class DirectAborts:
         if self.hearing is not None and now > self.hearing.ends_at:
             self._close(self.hearing, is_proven=False)
 
-    def _hear_replica(self, replica: str, requests: int | None, now: float) -> None:
+    def _hear_replica(self, replica: str, notice: AbortsHeard) -> None:
+        requests, now = notice.requests, monotonic()
         if any(worker.was_told_to_abort(now) for worker in self._fleet.workers.values()):
             return  # The replica may have heard a call that this router relayed, so it gets no proof from here.
         if self.hearing is None and requests is None:
             self._open(now)
-            self._turns.stand_still(_STILL_SECS)
+            self._scheduler.stand_still(_STILL_SECS)
         if self.hearing is not None:
             if requests is not None:
                 self._reports[replica] = requests
             self._judge(self.hearing)
 
     def _open(self, now: float) -> None:
-        self.hearing = Hearing(self._leases, list(self._turns.prompts), now)
+        self.hearing = Hearing(self._leases, self._queue.waiting_for("turn"), now)
         self._reports, self._has_reported = {}, False
 
     def _judge(self, hearing: Hearing) -> None:
@@ -117,16 +129,16 @@ class DirectAborts:
         elif hearing.is_complete:
             if not self._has_reported:
                 self._has_reported = True
-                self._gossip.tell_aborts(len(hearing.aborted))
+                self._gossip.give_notice(AbortsHeard(len(hearing.aborted)))
             if self._gossip.audience <= self._reports.keys():
                 self._close(hearing, is_proven=len(hearing.aborted) + sum(self._reports.values()) >= 2)
 
     def _close(self, hearing: Hearing, is_proven: bool) -> None:
         self.hearing = None
         if is_proven:  # An abort can end the caller's own request, which is in the middle of an event.
-            asyncio.get_running_loop().call_soon(_abort, [*hearing.held, *hearing.stragglers.values()])
+            asyncio.get_running_loop().call_soon(_abort, [*hearing.waiting, *hearing.stragglers.values()])
         elif hearing.has_emptied:
-            self._turns.send_all()
+            self._scheduler.send_all()
 
 
 def _abort(tickets: list[Ticket]) -> None:

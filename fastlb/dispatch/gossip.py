@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
+from typing import Any
 
 import msgspec
 
-from ..fleet.registry import Fleet
+from ..fleet.fleet import Fleet
 from ..fleet.worker import Worker
-from ..policies.cache_aware.gossip import Aborts, CacheLost, Ended, Finished, Item, Sent
+from ..formats.gossip import Batch, CacheLost, Ended, Finished, Item, Notice, Sent
 from ..policies.cache_aware.job import ENDED, Job
 from ..policies.cache_aware.placer import Placer
 from ..roles import Role
+from .chooser import Chooser
 
-_Batch = tuple[int, list[tuple[Role, Item]]]  # The number shows whether a batch was lost.
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_Batch).decode
+encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Batch | Notice).decode
 
 
 class Gossip:
@@ -24,10 +24,12 @@ class Gossip:
     Batches may be lost. The end of a job may be among them, so after a gap none of that replica's jobs counts as load.
     """
 
-    def __init__(self, fleet: Fleet, placers: dict[Role, Placer], changed: Callable[[], None]) -> None:
-        self._fleet, self._placers, self._changed = fleet, placers, changed
+    def __init__(self, fleet: Fleet, choosers: dict[Role, Chooser]) -> None:
+        self._fleet = fleet
+        self._placers = {role: each.placer for role, each in choosers.items() if each.placer is not None}
         self.audience: set[str] = set()  # This router exchanges gossip with these replicas.
-        self._hear_aborts: Callable[[str, int | None, float], None] | None = None
+        self._listeners: dict[type, Callable[[str, Any], None]] = {}
+        self._notices: list[Notice] = []
         self._wake: Callable[[], None] | None = None
         self._items: list[tuple[Role, Item]] = []
         self._batches = 0
@@ -50,7 +52,7 @@ class Gossip:
             placer.share(partial(self._tell, role))
 
     def _stop(self) -> None:
-        self._wake, self._items = None, []
+        self._wake, self._items, self._notices = None, [], []
         self._batches += 1
         for placer in self._placers.values():
             placer.share(None)
@@ -59,42 +61,42 @@ class Gossip:
         if self._wake is not None:
             self._tell(worker.role, CacheLost(worker.url))
 
-    def on_aborts(self, hear: Callable[[str, int | None, float], None]) -> None:
-        self._hear_aborts = hear
+    def listen(self, kind: type, listener: Callable[[str, Any], None]) -> None:
+        """`listener` hears each notice of this kind, with the replica that gave it."""
+        self._listeners[kind] = listener
 
-    def tell_aborts(self, requests: int | None) -> None:
+    def give_notice(self, notice: Notice) -> None:
         if self._wake is not None:
-            self._tell("prefill", Aborts(requests))
+            self._notices.append(notice)
+            self._wake()
 
     def _tell(self, role: Role, item: Item) -> None:
         self._items.append((role, item))
         if len(self._items) == 1 and self._wake is not None:
             self._wake()
 
-    def take(self) -> bytes:
-        if not self._items:
-            return b""
-        items, self._items = self._items, []
-        self._batches += 1
-        return _encode((self._batches, items))
+    def take(self) -> list[bytes]:
+        """The messages that are due. A notice of aborts goes before the ends of their jobs, which open workers."""
+        items, notices, self._items, self._notices = self._items, self._notices, [], []
+        self._batches += bool(items)
+        return [encode(notice) for notice in notices] + ([encode((self._batches, items))] if items else [])
 
-    def hear(self, replica: str, gossip: bytes) -> None:
-        number, items = _decode(gossip)
+    def hear(self, replica: str, data: bytes) -> None:
+        """Raises msgspec.DecodeError."""
+        message = _decode(data)
+        if not isinstance(message, tuple):
+            self._listeners[type(message)](replica, message)
+            return
+        number, items = message
         if self._heard.get(replica) != number - 1:
             self.forget(replica)
         self._heard[replica] = number
         jobs = self._jobs.setdefault(replica, {})
         for role, item in items:
-            if isinstance(item, Aborts):
-                if self._hear_aborts is not None:
-                    self._hear_aborts(replica, item.requests, monotonic())
-            elif (placer := self._placers.get(role)) is not None:
+            if (placer := self._placers.get(role)) is not None:
                 self._enter(placer, role, item, jobs)
-        self._changed()
 
-    def _enter(
-        self, placer: Placer, role: Role, item: Sent | Ended | Finished | CacheLost, jobs: dict[tuple[Role, int], Job]
-    ) -> None:
+    def _enter(self, placer: Placer, role: Role, item: Item, jobs: dict[tuple[Role, int], Job]) -> None:
         if isinstance(item, Ended):
             if (job := jobs.get((role, item.number))) is not None:
                 placer.end(job, item.answered, item.tokens, item.cached_tokens)
@@ -114,7 +116,6 @@ class Gossip:
         """This replica's jobs no longer count as load. What they have cached is still known."""
         self._heard.pop(replica, None)
         for (role, _), job in self._jobs.pop(replica, {}).items():
-            if job.state != ENDED:
+            if job.stage != ENDED:
                 self._placers[role].end(job, False, 0, 0)
             self._placers[role].finish(job)
-        self._changed()

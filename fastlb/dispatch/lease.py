@@ -11,6 +11,7 @@ from ..http.upstream import Transfer
 from ..policies import Prompt
 from ..protocol.counts import counts_in
 from ..roles import Role
+from ..telemetry.counters import Counters
 from .chooser import Chooser
 from .signal import Signal
 
@@ -20,8 +21,9 @@ _now: Final = monotonic  # Compiled code calls this without looking it up in its
 class Books:
     """Those who hear of the end of each claim."""
 
-    def __init__(self, outliers: Outliers, released: Signal) -> None:
+    def __init__(self, outliers: Outliers, counters: Counters, released: Signal) -> None:
         self.outliers = outliers
+        self.counters = counters
         self.released = released
 
 
@@ -77,6 +79,7 @@ class Claim:
         """Prefill has given this good answer."""
         tokens, cached_tokens = counts_in(answer) if self.prompt.items == 1 else (0, 0)  # A batch has many counts.
         self.prompt.note_reply(tokens, cached_tokens)
+        self._books.counters.count_tokens(tokens, cached_tokens)
 
     def begin_stream(self) -> None:
         """The prompt is no longer needed, and a plain worker has shown that its prefill is over."""
@@ -94,7 +97,7 @@ class Claim:
         if served:
             self._note_served()
         elif not self.has_output:
-            self.worker.dropped()
+            self.worker.engine.note_drop()
         if self._on_trial:
             self.worker.breaker.count_trial(-1)
         if chooser is not None:
@@ -122,7 +125,7 @@ class Lease:
     """
 
     def __init__(
-        self, prefill: Claim | None, main: Claim, prefill_edits: bytes, main_edits: bytes, was_held: bool
+        self, prefill: Claim | None, main: Claim, prefill_edits: bytes, main_edits: bytes, has_waited: bool
     ) -> None:
         if prefill is not None:
             prefill.pair_with(main.worker)
@@ -131,7 +134,7 @@ class Lease:
         self.prefill_edits = prefill_edits
         self.main_edits = main_edits
         self.since = main.sent_at
-        self.was_held = was_held  # Its ticket waited for its turn.
+        self.has_waited = has_waited  # Its ticket waited for its turn.
 
     @property
     def label(self) -> bytes | None:
@@ -150,7 +153,7 @@ class Lease:
             return self.prefill, self.main
         return self.main, self.prefill
 
-    def holds(self, worker: Worker) -> bool:
+    def uses(self, worker: Worker) -> bool:
         return any(claim.active and claim.worker is worker for claim in self.claims)
 
     @property

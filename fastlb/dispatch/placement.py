@@ -19,6 +19,19 @@ def capable(lineup: Lineup, needs: Needs) -> Lineup:
     return lineup.only((adapters, too_low, needs.pairs_since), keeps)
 
 
+def usable(lineup: Lineup, needs: Needs, role: Role | None) -> Lineup:
+    """The workers that may get a request. If none of the role has its adapter, one of them says so in its own words."""
+    able = capable(lineup, needs)
+    return lineup if role is not None and not able.workers(role) else able
+
+
+def splits(lineup: Lineup, needs: Needs, role: Role | None) -> bool:
+    """Whether the samples of a request with n > 1 go one by one, as a pair and the gRPC bridge need."""
+    return role is None or (
+        not needs.plain_only and any(each.address.scheme == "grpc" for each in lineup.workers(role))
+    )
+
+
 def role_for(lineup: Lineup, needs: Needs, handler: str) -> Role | None:
     """In a fleet with pairs: the role of which one worker serves alone, or None for a pair. Raises HttpError."""
     able = capable(lineup, needs)

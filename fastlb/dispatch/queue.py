@@ -1,45 +1,117 @@
-"""The one place where requests wait."""
+"""Where requests wait, and in which order they go. This module decides nothing else."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable
+from heapq import heappop, heappush
+from typing import Final, Generic, Literal, TypeVar
 
-from .ticket import Ticket, Wait
+from ..policies import Prompt
+from ..policies.cache_aware.account import Account
+from ..policies.cache_aware.job import Job
+
+Wait = Literal[
+    "queue",  # The request waits for admission.
+    "hold",  # The gate is closed, or the workers that the ticket needs are expected back.
+    "turn",  # The prefill workers are busy, or one of them is computing the same prefix for another request.
+    "backoff",  # The ticket's last attempt has failed.
+]
+# A line has all who wait for the same thing. The line "turn" waits for any prefill worker. An account's line waits for
+# that prefill worker alone, and a job's line for the reply to that job. Those two also count as the wait "turn".
+Line = Wait | Account | Job
+Key = tuple[int, float, int]
+
+# A job is overtaken only by those that arrive before each worker has done this many times its work.
+_PATIENCE: Final = 4
 
 
-class Queue:
-    """Holds each waiting ticket once, in order of arrival, with the reason for its wait and a timer.
+class Waiter:
+    """What can wait: a request before its admission, and each of its tickets after that."""
 
-    The queue decides nothing. It calls `expired` when a ticket's time is up, and leaves the ticket in place. A ticket
-    that waits for its turn has no timer and no line here: `Turns` orders those, and hears `left` when one goes.
-    """
+    def __init__(self) -> None:
+        self.job: Job | None = None  # The job and the prompt are set only during the wait "turn".
+        self.prompt: Prompt | None = None
 
-    def __init__(self, expired: Callable[[Ticket, Wait], None], left: Callable[[Ticket], None]) -> None:
-        self.waits: dict[Ticket, Wait] = {}
-        self.lines: dict[Wait, OrderedDict[Ticket, asyncio.TimerHandle]] = {
-            "queue": OrderedDict(),
-            "hold": OrderedDict(),
-            "backoff": OrderedDict(),
-        }
-        self._expired, self._left = expired, left
+    def note_job(self, job: Job | None, prompt: Prompt | None) -> None:
+        self.job, self.prompt = job, prompt
 
-    def put(self, ticket: Ticket, wait: Wait, seconds: float) -> None:
-        """A ticket that already waits for this reason keeps its place and its deadline."""
-        if self.waits.get(ticket) != wait:
-            self.remove(ticket)
-            self.waits[ticket] = wait
-            if wait != "turn":
-                self.extend(ticket, seconds)
-            ticket.on_wait(wait)
+    def on_wait(self, wait: Wait) -> None:
+        """It has begun to wait for this, or has changed from another wait."""
 
-    def extend(self, ticket: Ticket, seconds: float) -> None:
-        wait = self.waits[ticket]
-        self.lines[wait][ticket] = asyncio.get_running_loop().call_later(seconds, self._expired, ticket, wait)
 
-    def remove(self, ticket: Ticket) -> None:
-        if self.waits and ticket in self.waits:
-            wait = self.waits.pop(ticket)
-            if wait == "turn":
-                self._left(ticket)
-            else:
-                self.lines[wait].pop(ticket).cancel()
+def order(waiter: Waiter, serial: int) -> Key:
+    """The order of every line, lowest first: by the engine's priority, then the shortest work, then by arrival."""
+    job = waiter.job
+    return (0, 0.0, serial) if job is None else (job.urgency, job.arrival + _PATIENCE * job.work, serial)
+
+
+W = TypeVar("W", bound=Waiter)
+
+
+class Place:
+    """One waiter's place in a line."""
+
+    def __init__(self, line: Line, key: Key) -> None:
+        self.line, self.key = line, key
+        self.wait: Wait = line if isinstance(line, str) else "turn"
+        self._timer: asyncio.TimerHandle | None = None
+
+    def set_timer(self, timer: asyncio.TimerHandle | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = timer
+
+
+class Queue(Generic[W]):
+    """Has each waiter once, in one line. Its owner takes a waiter out, also after it has heard `expired`."""
+
+    def __init__(self, expired: Callable[[W, Wait], None]) -> None:
+        self.places: dict[W, Place] = {}
+        self._waiters: dict[int, W] = {}  # Each waiter is found here by the serial number at the end of its key.
+        self._lines: dict[Line, list[Key]] = {}  # Each line is a heap. A key that has left stays until it is on top.
+        self._expired = expired
+        self._serial = 0
+
+    def put(self, waiter: W, line: Line, seconds: float | None = None) -> None:
+        """A waiter that is in this line already keeps its place and its deadline."""
+        earlier = self.places.get(waiter)
+        if earlier is not None and earlier.line == line:
+            return
+        self.remove(waiter)
+        self._serial += 1
+        place = self.places[waiter] = Place(line, order(waiter, self._serial))
+        self._waiters[self._serial] = waiter
+        heappush(self._lines.setdefault(line, []), place.key)
+        if seconds is not None:
+            self.expire_after(waiter, seconds)
+        if earlier is None or earlier.wait != place.wait:
+            waiter.on_wait(place.wait)
+
+    def expire_after(self, waiter: W, seconds: float) -> None:
+        place = self.places[waiter]
+        place.set_timer(asyncio.get_running_loop().call_later(seconds, self._expired, waiter, place.wait))
+
+    def remove(self, waiter: W) -> None:
+        if not self.places or (place := self.places.pop(waiter, None)) is None:
+            return
+        place.set_timer(None)
+        del self._waiters[place.key[-1]]
+        heap = self._lines[place.line]
+        while heap and heap[0][-1] not in self._waiters:
+            heappop(heap)
+        if not heap:
+            del self._lines[place.line]
+
+    def has(self, line: Line) -> bool:
+        return line in self._lines
+
+    def first(self, lines: list[Line]) -> W | None:
+        """The waiter that goes before all others in these lines."""
+        keys = [self._lines[line][0] for line in lines if line in self._lines]
+        return self._waiters[min(keys)[-1]] if keys else None
+
+    def in_line(self, line: Line) -> list[W]:
+        """All waiters of one line, in their order."""
+        return [self._waiters[key[-1]] for key in sorted(self._lines.get(line, ())) if key[-1] in self._waiters]
+
+    def waiting_for(self, wait: Wait) -> list[W]:
+        return [waiter for waiter, place in self.places.items() if place.wait == wait]

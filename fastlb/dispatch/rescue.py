@@ -1,15 +1,15 @@
-"""Telling the judge what silent workers owe, and moving those requests once their worker is out."""
+"""Telling the judge what silent workers owe, and moving requests off workers that are silent or fenced."""
 
 import re
 from collections import defaultdict
 
 from xxhash import xxh3_64_intdigest
 
+from ..fleet.fleet import Fleet
 from ..fleet.health import outliers
 from ..fleet.health.breaker import OPEN
 from ..fleet.lineup import Lineup
 from ..fleet.reasons import Reason
-from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from ..policies import Prompt
 from ..policies.cache_aware.work import TEXT_BYTES_PER_TOKEN
@@ -41,13 +41,25 @@ class Rescue:
             return
         self._next_sweep = now + beat / 2
         fleet.outliers.unasked.clear()
-        silent = {worker for worker in fleet.workers.values() if worker.load and now - worker.silence.since > beat}
+        silent = {
+            worker for worker in fleet.workers.values() if worker.load and now - worker.engine.silence.since > beat
+        }
         for worker, leases in self._owed_by(silent).items():
             overdue = [lease for lease in leases if now - lease.since > beat and lease in self._leases]
             fleet.outliers.owes(worker, self._debts(overdue, now), self._step_secs(worker, leases), now)
             self._clear_earlier_workers(worker, overdue, now)
-            if worker.reasons and worker.silence.tells_pauses and fleet.outliers.has_producing_peer(worker, now):
+            if worker.reasons and worker.engine.silence.tells_pauses and fleet.outliers.has_producing_peer(worker, now):
                 self._move(worker, leases, now)
+
+    def evict_from_fenced(self, workers: list[Worker]) -> None:
+        """End what runs on those of `workers` that are fenced, since it would go on with the wrong weights."""
+        fleet = self._fleet
+        for worker in [each for each in workers if fleet.standing(each).is_fenced and each.load]:
+            message = f"The worker was fenced: {fleet.standing(worker).why}."
+            for lease in [each for each in self._leases if each.uses(worker)]:
+                ticket = self._leases.get(lease)
+                if ticket is not None and ticket.demand.named is None:
+                    ticket.on_evicted(Failure(EVICTED, 503, message, None, worker.role))
 
     def narrowed(self, lineup: Lineup, demand: Demand, paired: bool) -> Lineup:
         """The lineup for a stream, which goes to a worker that is silent on too few requests to be judged.
@@ -55,8 +67,8 @@ class Rescue:
         A policy may never choose that worker again. Only a stream is risked that adds to the evidence and can move.
         """
         worker, role, prompt = self._fleet.outliers.unasked.popitem()[0], demand.role, demand.prompt()
-        can_move = worker.silence.tells_pauses and self._fleet.args.retries_enabled and _is_free(demand)
-        if not can_move or _may_be_loading(prompt) or xxh3_64_intdigest(prompt.content) in worker.silence.debts:
+        can_move = worker.engine.silence.tells_pauses and self._fleet.args.retries_enabled and demand.is_free
+        if not can_move or _may_be_loading(prompt) or xxh3_64_intdigest(prompt.content) in worker.engine.silence.debts:
             return lineup
         only = lineup.only((worker,), lambda each: each.worker is worker or each.worker.role != worker.role)
         is_usable = only.paired == lineup.paired and (only.prefill if paired else only.alone[role or "regular"])
@@ -83,7 +95,7 @@ class Rescue:
         """The time that the step may take which began when the worker fell silent."""
         if worker.role == "decode":
             return 0
-        begun = worker.silence.since + outliers.SILENT_SECS / 10
+        begun = worker.engine.silence.since + outliers.SILENT_SECS / 10
         size = sum(len(lease.main.prompt.content) for lease in leases if lease.since <= begun)
         return _prefill_secs(min(size, worker.info.traits.chunk * TEXT_BYTES_PER_TOKEN))
 
@@ -96,12 +108,12 @@ class Rescue:
         if worker.report is not None and not worker.report.has_queue:
             for lease in leases:
                 earlier = self._moved_from(lease)
-                is_long = now - max(lease.since, worker.silence.since) > outliers.SILENT_SECS
+                is_long = now - max(lease.since, worker.engine.silence.since) > outliers.SILENT_SECS
                 if earlier is not None and earlier.role == worker.role and earlier is not worker and is_long:
                     self._fleet.outliers.clear(earlier, now)
 
     def _move(self, worker: Worker, leases: list[Lease], now: float) -> None:
-        silent_for, is_hung = now - worker.silence.since, Reason.HUNG in worker.reasons
+        silent_for, is_hung = now - worker.engine.silence.since, Reason.HUNG in worker.reasons
         is_silent = worker.breaker.reason is Reason.SILENT and worker.breaker.state == OPEN
         is_out = is_hung or is_silent or Reason.UNRESPONSIVE in worker.reasons
         if not (is_out and self._fleet.args.retries_enabled) or silent_for < outliers.SILENT_SECS:
@@ -109,18 +121,13 @@ class Rescue:
         failure = Failure(EVICTED, 504, "The worker has produced nothing, and was taken out.", None, worker.role)
         for lease in leases:
             ticket = self._leases.get(lease)
-            if ticket is None or not _is_free(ticket.demand):
+            if ticket is None or not ticket.demand.is_free:
                 continue
             has_waited = now - lease.since > _prefill_secs(len(lease.main.prompt.content))
             is_first_move = ticket.demand.info.stream and has_waited and not self._moved_from(lease)
             if is_first_move or (is_hung and silent_for > outliers.HUNG_SECS):
-                ticket.history(self._fleet).note_move(worker)
+                ticket.history().note_move(worker)
                 ticket.on_evicted(failure)
-
-
-def _is_free(demand: Demand) -> bool:
-    """Whether another worker could serve it."""
-    return demand.named is None and not demand.info.needs.affinity
 
 
 def _prefill_secs(size: int) -> float:

@@ -4,8 +4,8 @@ import random
 from collections import Counter
 from time import monotonic
 
+from ..fleet.fleet import Fleet
 from ..fleet.lineup import Lineup, Targets
-from ..fleet.registry import Fleet
 from ..fleet.worker import Worker
 from .failures import DUPLICATE, ERROR, LATE_ABORT, REFUSED, STALE, UNREACHED, Failure, Kind, is_timeout
 from .lease import Claim
@@ -75,7 +75,7 @@ class Retries:
             return
         prefill, decode = (claim.worker, partner.worker) if claim.role == "prefill" else (partner.worker, claim.worker)
         self._outliers.missed_transfer(prefill, decode, claim.sent_at, monotonic())
-        lead = len(decode.legs.unmet) - len(prefill.legs.unmet)
+        lead = len(decode.engine.legs.unmet) - len(prefill.engine.legs.unmet)
         changes_decode = lead > 0 or (lead == 0 and self._fleet.lineup.peers(decode))  # Prefill may be warm by now.
         changed, kept = (decode, prefill) if changes_decode else (prefill, decode)
         self._strikes[changed] += _CULPRIT_STRIKES
@@ -106,7 +106,7 @@ class Retries:
 
     def candidates(self, targets: Targets, lineup: Lineup) -> Targets:
         workers = [lineup.candidates[target].endpoint.worker for target in targets]
-        troubled = {each for each in workers if each.legs.setbacks or each.legs.cannot_transfer}
+        troubled = {each for each in workers if each.engine.legs.setbacks or each.engine.legs.cannot_transfer}
         strikes = [self._strikes[each] + _SETBACK_STRIKES * (each in troubled) for each in workers]
         fewest = min(strikes)
         return tuple(target for target, count in zip(targets, strikes, strict=True) if count == fewest)

@@ -1,31 +1,30 @@
 """What a request asks of the dispatcher."""
 
-from collections.abc import Iterable
-from typing import Literal
+from typing import Final
 
+from ..fleet.fleet import Fleet
+from ..fleet.health.evidence import SHAKY
 from ..fleet.ledger import Process
-from ..fleet.registry import Fleet
+from ..fleet.lineup import Lineup, Standing
 from ..fleet.worker import Endpoint, Worker
 from ..policies import Prompt
 from ..protocol.request import Body, RequestInfo
 from ..roles import Role
-from .failures import Failure
-from .lease import Lease
+from .failures import ERROR, LOST, STALE, TRANSFER, Failure
+from .lease import Claim, Lease
+from .placement import usable
+from .queue import Waiter
 from .retry import Retries
 
-Wait = Literal[
-    "queue",  # The request waits for admission.
-    "hold",  # The gate is closed, or the workers that it needs are expected back.
-    "turn",  # The prefill workers are busy, or one of them is computing the same prefix for another request.
-    "backoff",
-]
+MAX_DEATHS: Final = 2  # A request is sent no further once this many workers have died while they had it.
 
 
 class Demand:
-    """What all tickets of one request share. It is admitted once, and all its answers come from the same weights."""
+    """What all tickets of one request share. It sees to it that all their answers come from the same weights."""
 
     def __init__(
         self,
+        fleet: Fleet,
         info: RequestInfo,
         body: Body,
         role: Role | None,
@@ -34,23 +33,24 @@ class Demand:
         authorization: bytes,
         named: Endpoint | None = None,
     ) -> None:
+        self.fleet = fleet
         self.info = info
         self.role = role  # One worker of this role serves alone. None stands for a pair, wherever pairs serve.
         self.split = split  # Each sample has a ticket of its own.
         self.authorization = authorization
         self.named = named  # An admin chose this endpoint, whatever its state.
-        self.weights: object = None  # The samples that run or have output use these weights.
+        self.weights: object = None  # The samples of a split request that run or have output use these weights.
         self.has_output = False
         self.lost_on: tuple[tuple[Worker, Process | None], ...] = ()  # These processes had an attempt that failed.
         self._body = body
         self._routing_key = routing_key
-        self._users = 0
+        self._users = 0  # This many samples run or have output.
         self._running: dict[Lease, None] | None = None  # Most requests have one sample, and so never need this.
 
     @property
-    def running(self) -> Iterable[Lease]:
-        """The leases that the samples of a split request have now."""
-        return self._running or ()
+    def is_free(self) -> bool:
+        """Whether more than one worker could serve it."""
+        return self.named is None and not self.info.needs.affinity
 
     def prompt(self) -> Prompt:
         info = self.info
@@ -59,14 +59,25 @@ class Demand:
             content, info.scope, info.token_ids, key, info.size, info.attachments, info.recomputes, info.priority
         )
 
-    def use_weights(self, weights: object, lease: Lease) -> None:
-        self.weights = weights
+    def note_home(self, name: str, lease: Lease) -> None:
+        """Later requests that name this stored answer go to the worker that made it."""
+        self.fleet.sessions.settle(name, lease.main.endpoint)
+
+    def note_loss(self, worker: Worker, process: Process | None) -> None:
+        if (worker, process) not in self.lost_on:
+            self.lost_on += ((worker, process),)
+
+    # The weights of a split request
+
+    def begin_sample(self, lease: Lease) -> None:
+        self.weights = self._weights_of(lease.main.standing)
         self._running = self._running or {}
         self._running[lease] = None
         self._users += 1
 
-    def follow_weights(self, weights: object) -> None:
-        self.weights = weights
+    def note_output(self) -> None:
+        self._follow_weights()
+        self.has_output = True
 
     def end_sample(self, lease: Lease, keeps_weights: bool) -> None:
         if self._running is not None:
@@ -75,34 +86,65 @@ class Demand:
         if not self._users:
             self.weights = None
 
-    def keep_weights(self) -> None:
-        self.has_output = True
+    def with_its_weights(self, lineup: Lineup) -> Lineup:
+        self._follow_weights()
+        return lineup.only(self.weights, lambda standing: self._weights_of(standing) == self.weights)
 
-    def note_loss(self, worker: Worker, process: Process | None) -> None:
-        if (worker, process) not in self.lost_on:
-            self.lost_on += ((worker, process),)
+    def _follow_weights(self) -> None:
+        """A trainer may update the workers under a sample that runs. As on one server, its siblings follow it."""
+        for lease in self._running or ():
+            standing = self.fleet.standing(lease.main.worker)
+            if lease.main.worker.process is lease.main.process and not standing.is_fenced:
+                self.weights = self._weights_of(standing)
+                return
+
+    def _weights_of(self, standing: Standing) -> object:
+        """An update may keep the workers' label, so the count of updates is part of what names the weights."""
+        return standing.weights, self.fleet.ledger.updates
 
 
-class Ticket:
-    """One sample's claim to be served. A subclass hears the outcome.
+class Ticket(Waiter):
+    """One sample's wish for workers, with what its failed attempts have taught. A subclass hears the outcome.
 
     After `Dispatcher.submit` or `retry`, the ticket gets exactly one call of `on_granted` or `on_denied`, unless it is
     withdrawn first. That call may come at once.
     """
 
     def __init__(self, demand: Demand) -> None:
+        super().__init__()
         self.demand = demand
         self.retries: Retries | None = None  # Most tickets never fail, and so never need this.
 
-    def history(self, fleet: Fleet) -> Retries:
+    def history(self) -> Retries:
         if self.retries is None:
-            self.retries = Retries(fleet)
+            self.retries = Retries(self.demand.fleet)
         return self.retries
 
-    def abort(self, at_once: bool) -> None:
-        raise NotImplementedError
+    def accept(self, lease: Lease, served: bool) -> None:
+        """The output of this lease goes to the client, so the ticket will not be tried again. It may be a refusal."""
+        if self.retries is not None and served:
+            self.retries.served([claim.worker for claim in lease.claims])
+        if self.demand.split:
+            self.demand.note_output()
 
-    def on_wait(self, wait: Wait) -> None:
+    def blame(self, lease: Lease, failure: Failure, may_retry: bool) -> bool:
+        """Tell the judge of a failure. Returns whether the worker that failed is new to this ticket."""
+        culprit, partner = lease.sides(failure.role)
+        if failure.kind in (LOST, STALE, ERROR, TRANSFER):
+            self.demand.note_loss(culprit.worker, culprit.process)
+            if len(self.demand.lost_on) >= MAX_DEATHS and failure.kind in (LOST, STALE):
+                culprit.worker.recheck()
+        return self.history().note(failure, culprit, partner, may_retry)
+
+    def contests(self, claim: Claim) -> bool:
+        """Whether a refusal should be put to another worker, because this one has served nothing lately."""
+        demand, fleet = self.demand, self.demand.fleet
+        if not (demand.is_free and fleet.args.retries_enabled) or (self.retries is not None and self.retries.contested):
+            return False
+        is_shaky = claim.worker.engine.legs.setbacks + 1 >= SHAKY
+        return is_shaky and bool(usable(fleet.lineup, demand.info.needs, demand.role).peers(claim.worker))
+
+    def abort(self, at_once: bool) -> None:
         raise NotImplementedError
 
     def on_granted(self, lease: Lease) -> None:

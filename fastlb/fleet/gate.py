@@ -6,15 +6,10 @@ from time import monotonic
 
 PAUSE = "pause"  # This stands beside SGLang's memory tags, as one more part of a worker that can be suspended.
 MEMORY_TAGS = frozenset(("kv_cache", "weights", "cuda_graph"))
-DRAIN = "drain "  # A part whose name starts so is suspended only while one call waits for running requests.
+UNREAD = "the stored state has not been read"  # Of all that close the gate, only this owner makes the router unready.
 
 
-def lasting(suspended: set[str]) -> frozenset[str]:
-    """The parts that stay suspended until a call brings them back."""
-    return frozenset(part for part in suspended if not part.startswith(DRAIN))
-
-
-def awaited_calls(suspended: set[str]) -> str:
+def awaited_calls(suspended: frozenset[str]) -> str:
     """Which calls would undo these suspensions."""
     calls = ["/continue_generation"] * (PAUSE in suspended) + ["/resume_memory_occupation"] * bool(suspended - {PAUSE})
     return " and ".join(calls)
@@ -28,7 +23,7 @@ class Gate:
 
     def __init__(self, changed: Callable[[], None]) -> None:
         self.reasons: dict[object, str] = {}
-        self.suspended: set[str] = set()
+        self.suspended: frozenset[str] = frozenset()
         self.closings = 0
         self.draining = 0  # This many callers wait for running requests to end.
         self._steps = 0
@@ -45,23 +40,21 @@ class Gate:
             self._changed()
 
     def suspend(self, parts: frozenset[str]) -> None:
-        self.suspended |= parts
-        self._explain()
+        """From now on exactly these parts are suspended."""
+        self.suspended = parts
+        if parts:
+            what = "generation is paused" if PAUSE in parts else "memory is released"
+            self.close(self, f"{what} until {awaited_calls(parts)}")
+        else:
+            self.open(self)
 
-    def resume(self, parts: frozenset[str]) -> None:
-        self.suspended -= parts
-        self._explain()
-
-    def has_paused(self, suspended: set[str]) -> bool:
+    def has_paused(self, suspended: frozenset[str]) -> bool:
         """Whether the router has paused a worker with these suspensions of its own, alone or with the fleet."""
         return PAUSE in self.suspended or PAUSE in suspended
 
-    def _explain(self) -> None:
-        if self.suspended:
-            what = "generation is paused" if PAUSE in self.suspended else "memory is released"
-            self.close(self, f"{what} until {awaited_calls(self.suspended)}")
-        else:
-            self.open(self)
+    @property
+    def is_unready(self) -> bool:
+        return UNREAD in self.reasons
 
     @contextmanager
     def step(self, draining: bool = False) -> Iterator[None]:
@@ -90,7 +83,7 @@ class Gate:
     @property
     def is_only_draining(self) -> bool:
         """Whether the workers still generate, so that a request that has begun may send its other samples."""
-        return bool(self.draining) and not lasting(self.suspended)
+        return bool(self.draining) and not self.suspended
 
     @property
     def why(self) -> str:

@@ -3,20 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from time import time
-from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from ..formats.records import Home
+
 MAX_HOMES = 2**18
-
-
-class Home(NamedTuple):
-    """This is also a stored format: see docs/state.md."""
-
-    key: int
-    url: str | None  # None stands for a session that was closed.
-    rank: int | None
-    since: float
 
 
 def key_of(name: str) -> int:

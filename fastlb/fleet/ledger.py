@@ -5,14 +5,14 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from ..formats.records import SavedLedger, SavedProcess, Serial
+
 DEFAULT = "default"  # An engine has this label until someone gives it another.
 _OURS = "fastlb-"  # The router's own labels start with this.
 PARTIAL = _OURS + "partial"  # The router puts this label on a worker whose weights must not serve.
 _UNSURE = _OURS + "unsure"  # The ledger notes this as the label of a worker whose reply it did not get.
 _MAX_DEPARTED = 4096
 _MADE_UP = "made-up-"
-
-Serial = float | str  # This tells the processes at one URL apart.
 
 
 def made_up_serial() -> Serial:
@@ -70,16 +70,16 @@ _UNKNOWN = Fence(
 
 
 @dataclass(eq=False)
-class _Holding:
-    """The ledger's record of one process."""
+class _Entry:
+    """What the ledger knows of one process."""
 
     process: Process
     reported: Label  # The engine says this of itself.
     label: Label  # The engine should say this, unless it is fenced.
     # Processes may be paired only if this is equal. It has a path only if an update changed that and not the version.
     weights: Label
-    fault: Fence | None = None
-    staged: Label | None = None  # It took this update while it was fenced, and the others may take the same.
+    fence: Fence | None = None
+    staged: Label | None = None  # While fenced it took the update with this label, which its peers may take too.
     # Until it is known to carry PARTIAL, a fenced process may report these versions without having been updated again.
     stale: set[str | None] = field(default_factory=set)
     relayed: bool = False  # It has taken an update through the router.
@@ -91,29 +91,9 @@ class _Holding:
         return self.relayed or self.label != self.process.launch
 
 
-class SavedHolding(NamedTuple):
-    """The lasting fields of a `_Holding`, in its order. This is a stored format, with all that it holds."""
-
-    process: Process
-    reported: Label
-    label: Label
-    weights: Label
-    fault: Fence | None
-    staged: Label | None
-    stale: frozenset[str | None]
-    relayed: bool
-    member: bool
-
-
-class SavedLedger(NamedTuple):
-    updates: int
-    holdings: tuple[SavedHolding, ...]
-    latest: SavedHolding | None
-
-
 @dataclass(eq=False)
 class Sync:
-    """One update through the router, from its first call to its last. Only the ledger changes this record."""
+    """One update through the router, from its first call to its last. Only the ledger changes it."""
 
     named: Process | None  # The update is for this process alone, or else for the fleet.
     label: Label = Label(None, None)  # noqa: RUF009
@@ -124,7 +104,7 @@ class Sync:
 
 
 class Ledger:
-    """Records what the workers report and what the router relays, and derives the fences from that.
+    """Hears what the workers report and what the router relays, and derives the fences from that.
 
     The invariant is that two processes which are not fenced, and whose `weights` are equal, hold the same weights.
     Labels carry it across a restart of the router: each relayed update leaves a label on the workers that took all of
@@ -134,39 +114,39 @@ class Ledger:
     def __init__(self, changed: Callable[[], None] = lambda: None) -> None:
         self.updates = 0  # The fleet has taken this many updates through the router.
         self.clock = 0  # This advances with each change that the router makes, so that older readings can be dropped.
-        self._holdings: dict[str, _Holding] = {}  # Each URL has the record of its latest process.
+        self._entries: dict[str, _Entry] = {}  # Each URL has the entry of its latest process.
         self._syncs: set[Sync] = set()
         self.trained: set[str] = set()  # These tensors were sent since the last load from disk.
-        self._latest: _Holding | None = None  # This process took the last update that the router relayed.
+        self._latest: _Entry | None = None  # This process took the last update that the router relayed.
         self._changed = changed
 
     # Questions
 
     def fence(self, process: Process) -> Fence | None:
-        return self._holdings[process.url].fault
+        return self._entries[process.url].fence
 
     def weights(self, process: Process) -> Label:
-        return self._holdings[process.url].weights
+        return self._entries[process.url].weights
 
     def label(self, process: Process) -> Label:
         """The label of the weights that the process is known to hold."""
-        return self._holdings[process.url].label
+        return self._entries[process.url].label
 
     def reported(self, process: Process) -> Label:
-        return self._holdings[process.url].reported
+        return self._entries[process.url].reported
 
     def owed_version(self, process: Process) -> str | None:
         """The `weight_version` that the engine must be given, if it has another."""
-        holding = self._find(process)
-        if holding is None or holding.reported.version is None or self._in_sync(process):
+        entry = self._find(process)
+        if entry is None or entry.reported.version is None or self._in_sync(process):
             return None
-        if holding.fault is None:
-            wanted = holding.label.version
-        elif holding.fault.in_labels:
+        if entry.fence is None:
+            wanted = entry.label.version
+        elif entry.fence.in_labels:
             return None
         else:
             wanted = PARTIAL
-        return None if wanted == holding.reported.version else wanted
+        return None if wanted == entry.reported.version else wanted
 
     def is_changing(self, process: Process) -> bool:
         """Whether the process holds part of an update that has not ended."""
@@ -181,62 +161,63 @@ class Ledger:
 
         An equal path shows nothing, since the files may have changed, and nor does an equal count of updates.
         """
-        for holding in self._members():
-            if staged := holding.staged:
+        for entry in self._members():
+            if staged := entry.staged:
                 peers = [peer.process for peer in self._serving() if _may_match(staged, peer.label)]
                 if peers:
-                    yield holding.process, peers
+                    yield entry.process, peers
 
     # What workers report
 
     def join(self, process: Process, label: Label) -> None:
         """A worker was added, has restarted, or answers again after it was down."""
-        earlier = self._holdings.get(process.url)
+        earlier = self._entries.get(process.url)
         if earlier is not None and earlier.process.serial == process.serial:
-            holding, earlier.member, earlier.process = earlier, True, process
+            entry, earlier.member, earlier.process = earlier, True, process
             self.observe(process, label, self.clock)
         else:
-            # Nothing shows whether the update that moved the path also set the version, unless the router gave that.
+            # A new model_path tells these weights apart, since the update that set it may have kept the old version.
+            # A version that a router made up is new with each update, and so needs no path beside it.
             moved = label.path != process.launch.path and not (label.version or "").startswith(_OURS)
             weights = self._twin_weights(label) or Label(label.version, label.path if moved else None)
-            holding = self._holdings[process.url] = _Holding(process, label, label, weights, changed_at=self.clock)
+            entry = self._entries[process.url] = _Entry(process, label, label, weights, changed_at=self.clock)
             if label.version == PARTIAL:
-                self._fault(holding, _MARKED)
+                self._set_fence(entry, _MARKED)
             for other in self._serving():
-                if _is_behind(other, holding):
-                    self._fault(other, _behind(holding))
+                if _is_behind(other, entry):
+                    self._set_fence(other, _behind(entry))
         predecessor = earlier if earlier and earlier.member and earlier.updated else None
         witnesses = filter(None, (self._latest, predecessor, *self._members()))
-        if holding.fault is None and (ahead := next((each for each in witnesses if _is_behind(holding, each)), None)):
-            self._fault(holding, _behind(ahead))
+        if entry.fence is None and (ahead := next((each for each in witnesses if _is_behind(entry, each)), None)):
+            self._set_fence(entry, _behind(ahead))
         self._changed()
 
     def _twin_weights(self, label: Label) -> Label | None:
         return next((peer.weights for peer in self._serving() if peer.label == label), None)
 
     def leave(self, url: str) -> None:
-        """A worker was removed. Its record stays, so that leaving and joining again lifts no fence."""
-        if holding := self._holdings.get(url):
-            holding.member = False
-            departed = [each for each in self._holdings.values() if not each.member]
+        """A worker was removed. Its entry stays, so that leaving and joining again lifts no fence."""
+        if entry := self._entries.get(url):
+            entry.member = False
+            departed = [each for each in self._entries.values() if not each.member]
             for each in departed[:-_MAX_DEPARTED]:
-                del self._holdings[each.process.url]
+                del self._entries[each.process.url]
 
     def observe(self, process: Process, label: Label, asked_at: int) -> bool:
         """Take a label that was asked for when `clock` was `asked_at`. Returns whether it shows a direct update."""
-        holding = self._find(process)
-        if holding is None or label == holding.reported or asked_at < holding.changed_at or self._in_sync(process):
+        entry = self._find(process)
+        if entry is None or label == entry.reported or asked_at < entry.changed_at or self._in_sync(process):
             return False
-        before, holding.reported = holding.reported, label
+        before, entry.reported = entry.reported, label
         if label.version == PARTIAL:
-            holding.stale.clear()
-            if holding.fault is None:
-                self._fault(holding, _MARKED)
-        elif holding.fault is not None and label.version in holding.stale:
+            entry.stale.clear()
+            if entry.fence is None:
+                self._set_fence(entry, _MARKED)
+        elif entry.fence is not None and label.version in entry.stale:
             return False
         else:
             weights = Label(label.version, label.path if label.version == before.version else None)
-            self._clear(holding, label, self._twin_weights(label) or weights)
+            self._clear(entry, label, self._twin_weights(label) or weights)
             self._admit_staged()
         self._changed()
         return True
@@ -244,31 +225,31 @@ class Ledger:
     # What the router does
 
     def relabelled(self, process: Process, version: str) -> None:
-        if holding := self._find(process):
-            self._report(holding, holding.reported._replace(version=version))
-            holding.stale.clear()
+        if entry := self._find(process):
+            self._report(entry, entry.reported._replace(version=version))
+            entry.stale.clear()
             self._changed()
 
     def rename(self, processes: list[Process], version: str) -> None:
         """These processes took a new label, and kept their weights."""
-        for holding in self._find_all(processes):
-            if holding.reported.version is not None:
-                self._report(holding, holding.reported._replace(version=version))
-                self._clear(holding, holding.reported, Label(version, None))
+        for entry in self._find_all(processes):
+            if entry.reported.version is not None:
+                self._report(entry, entry.reported._replace(version=version))
+                self._clear(entry, entry.reported, Label(version, None))
         self._changed()
 
     def readmit(self, process: Process, like: Process | None = None) -> None:
         """Someone vouches that a fenced process holds the weights of `like`, or else those of most workers."""
-        holding, peers = self._find(process), list(self._serving())
-        if holding is None or holding.fault is None or self.is_changing(process):
+        entry, peers = self._find(process), list(self._serving())
+        if entry is None or entry.fence is None or self.is_changing(process):
             return
         most = max(peers, key=lambda peer: sum(peer.weights == other.weights for other in peers), default=None)
         if model := (self._find(like) if like else most):
-            self._follow(holding, model)
+            self._follow(entry, model)
         else:
-            version = holding.label.version
+            version = entry.label.version
             version = Sync(None).own_version if version == PARTIAL else version
-            self._clear(holding, holding.reported._replace(version=version), Label(version, None))
+            self._clear(entry, entry.reported._replace(version=version), Label(version, None))
         self._changed()
 
     def begin(self, named: Process | None) -> Sync:
@@ -281,13 +262,13 @@ class Ledger:
 
     def version_for(self, sync: Sync, process: Process, tensors: list[str], label: Label, last: bool) -> str | None:
         """The `weight_version` to send with a batch: the real one only if the process then holds a whole update."""
-        holding = self._find(process)
-        if holding is None or holding.reported.version is None:
+        entry = self._find(process)
+        if entry is None or entry.reported.version is None:
             return None
         if last and (sync.whole is None or process in sync.whole):
             label = _combined(sync.label, label)
             if self._leads(sync, label):
-                if self._can_lead(holding, sync.tensors.union(tensors), label):
+                if self._can_lead(entry, sync.tensors.union(tensors), label):
                     return label.version or sync.own_version
             elif any(label.is_named and label.version == peer.label.version for peer in self._serving()):
                 return label.version
@@ -302,11 +283,11 @@ class Ledger:
             if result != "refused":
                 sync.touched.add(process)
                 self.trained.update(tensors)
-            if result == "took" and (holding := self._find(process)):
-                self._report(holding, _combined(holding.reported, Label(version, label.path)))
-            elif result == "unsure" and version is not None and (holding := self._find(process)):
-                holding.stale |= {holding.reported.version, version}
-                self._report(holding, holding.reported._replace(version=_UNSURE))
+            if result == "took" and (entry := self._find(process)):
+                self._report(entry, _combined(entry.reported, Label(version, label.path)))
+            elif result == "unsure" and version is not None and (entry := self._find(process)):
+                entry.stale |= {entry.reported.version, version}
+                self._report(entry, entry.reported._replace(version=_UNSURE))
         if took:  # Otherwise the trainer may send the batch again.
             sync.whole = took if sync.whole is None else sync.whole & took
             sync.tensors.update(tensors)
@@ -316,21 +297,22 @@ class Ledger:
         """End a sync after its last batch. It is `complete` if no batch was lost, and `spoiled` ones failed its end."""
         whole = self._find_all((sync.whole or set()).difference(spoiled)) if complete else []
         if not self._leads(sync, sync.label):
-            for holding in whole:
-                holding.fault, holding.staged, holding.relayed = _UNKNOWN, sync.label, True
+            for entry in whole:
+                entry.fence, entry.staged, entry.relayed = _UNKNOWN, sync.label, True
         elif whole := [each for each in whole if self._can_lead(each, sync.tensors, sync.label)]:
             self._lead(sync, whole)
         self._close(sync, whole)
 
     def abandon(self, sync: Sync) -> None:
-        self._close(sync, [])
+        if sync in self._syncs:
+            self._close(sync, [])
 
-    def _close(self, sync: Sync, whole: list[_Holding]) -> None:
+    def _close(self, sync: Sync, whole: list[_Entry]) -> None:
         self._syncs.discard(sync)
-        for holding in self._find_all(sync.touched):
-            self._report(holding, holding.reported)
-            if holding not in whole:
-                self._fault(holding, _PARTIAL)
+        for entry in self._find_all(sync.touched):
+            self._report(entry, entry.reported)
+            if entry not in whole:
+                self._set_fence(entry, _PARTIAL)
         self._admit_staged()
         self._changed()
 
@@ -339,18 +321,18 @@ class Ledger:
         if sync.named is None:
             return True
         named = self._find(sync.named)
-        return named is not None and (named.fault is None or (label.path is not None and not any(self._serving())))
+        return named is not None and (named.fence is None or (label.path is not None and not any(self._serving())))
 
-    def _can_lead(self, holding: _Holding, tensors: set[str], label: Label) -> bool:
+    def _can_lead(self, entry: _Entry, tensors: set[str], label: Label) -> bool:
         """A fenced process still lacks every tensor that it missed and that this sync does not send again."""
-        return holding.fault is None or label.path is not None or tensors >= self.trained
+        return entry.fence is None or label.path is not None or tensors >= self.trained
 
-    def _kept_version(self, whole: list[_Holding]) -> str | None:
+    def _kept_version(self, whole: list[_Entry]) -> str | None:
         """As on one server, an update with no version keeps the trainer's last one, where that can mislead nobody.
 
         It would mislead if a worker with other weights still had it, or if a restart would bring it back.
         """
-        labels = {each.label for each in whole if each.fault is None}
+        labels = {each.label for each in whole if each.fence is None}
         if len({label.version for label in labels}) != 1 or not (label := labels.pop()).is_named:
             return None
         launched = (each.process.launch.version for each in self._members())
@@ -358,108 +340,126 @@ class Ledger:
         in_use = {*launched, *(version for each in others for version in (each.reported.version, *each.stale))}
         return None if label.version in in_use else label.version
 
-    def _lead(self, sync: Sync, whole: list[_Holding]) -> None:
+    def _lead(self, sync: Sync, whole: list[_Entry]) -> None:
         version = sync.label.version or self._kept_version(whole) or sync.own_version
         self.updates += 1
         self._latest = whole[0]
         if sync.label.path is not None:
             self.trained.clear()
-        for holding in self._holdings.values():
-            if holding in whole:
-                label = holding.reported._replace(version=holding.reported.version and version)
-                self._clear(holding, label, Label(label.version, None))
-                holding.relayed = True
+        for entry in self._entries.values():
+            if entry in whole:
+                label = entry.reported._replace(version=entry.reported.version and version)
+                self._clear(entry, label, Label(label.version, None))
+                entry.relayed = True
             else:
-                holding.fault = holding.fault._replace(relayed=True) if holding.fault else _MISSED
+                entry.fence = entry.fence._replace(relayed=True) if entry.fence else _MISSED
 
     def _admit_staged(self) -> None:
-        for holding in self._members():
-            if (staged := holding.staged) and staged.is_named and not self._in_sync(holding.process):
+        for entry in self._members():
+            if (staged := entry.staged) and staged.is_named and not self._in_sync(entry.process):
                 twin = next((peer for peer in self._serving() if peer.label.version == staged.version), None)
                 if twin is not None:
-                    self._follow(holding, twin)
+                    self._follow(entry, twin)
 
     # From one router to another
 
     def save(self) -> SavedLedger:
         """The ledger as it would be if the open syncs were abandoned, as they are if this router dies."""
 
-        def saved(each: _Holding) -> SavedHolding:
-            fault, staged = (_PARTIAL, None) if self.is_changing(each.process) else (each.fault, each.staged)
+        def saved(each: _Entry) -> SavedProcess:
+            fence, staged = (_PARTIAL, None) if self.is_changing(each.process) else (each.fence, each.staged)
             labels = each.reported, each.label, each.weights
-            return SavedHolding(each.process, *labels, fault, staged, frozenset(each.stale), each.relayed, each.member)
+            return SavedProcess(each.process, *labels, fence, staged, frozenset(each.stale), each.relayed, each.member)
 
-        holdings = tuple(map(saved, self._holdings.values()))
-        return SavedLedger(self.updates, holdings, saved(self._latest) if self._latest else None)
+        entries = tuple(map(saved, self._entries.values()))
+        return SavedLedger(self.updates, entries, saved(self._latest) if self._latest else None)
 
     def restore(self, saved: SavedLedger, trained: Iterable[str], members: Container[str]) -> None:
         """Take another router's ledger. The processes that only this one knows join it anew."""
 
-        def restored(each: SavedHolding) -> _Holding:
-            is_member = each.member and each.process.url in members
-            return _Holding(*each[:6], set(each.stale), each.relayed, is_member, self.clock)
+        def restored(each: SavedProcess) -> _Entry:
+            url, serial, launch, started = each.process
+            is_member = each.member and url in members
+            labels = Label(*each.reported), Label(*each.label), Label(*each.weights)
+            fence, staged = each.fence and Fence(*each.fence), each.staged and Label(*each.staged)
+            process = Process(url, serial, Label(*launch), started)
+            return _Entry(process, *labels, fence, staged, set(each.stale), each.relayed, is_member, self.clock)
 
         self.clock += 1
-        ours = self._holdings
-        self._holdings = ours | {each.process.url: restored(each) for each in saved.holdings}
-        self._latest = saved.latest and (self._find(saved.latest.process) or restored(saved.latest))
+        ours = self._entries
+        self._entries = ours | {each.process[0]: restored(each) for each in saved.processes}
+        latest = saved.latest and restored(saved.latest)
+        self._latest = latest and (self._find(latest.process) or latest)
         self.updates, self.trained = saved.updates, set(trained)
         for own in [each for each in ours.values() if each.member]:
-            if (holding := self._find(own.process)) and holding is not own:
-                holding.member, holding.process = True, own.process
+            if (entry := self._find(own.process)) and entry is not own:
+                entry.member, entry.process = True, own.process
             else:
                 self.join(own.process, own.reported)
         self._changed()
 
-    # Records
+    # Entries
 
-    def _follow(self, holding: _Holding, model: _Holding) -> None:
-        self._clear(holding, Label(holding.reported.version and model.label.version, model.label.path), model.weights)
-        holding.relayed = model.relayed
+    def _follow(self, entry: _Entry, model: _Entry) -> None:
+        self._clear(entry, Label(entry.reported.version and model.label.version, model.label.path), model.weights)
+        entry.relayed = model.relayed
 
-    def _clear(self, holding: _Holding, label: Label, weights: Label) -> None:
-        holding.label, holding.weights, holding.fault, holding.staged = label, weights, None, None
-        holding.stale.clear()
+    def _clear(self, entry: _Entry, label: Label, weights: Label) -> None:
+        entry.label, entry.weights, entry.fence, entry.staged = label, weights, None, None
+        entry.stale.clear()
 
-    def _fault(self, holding: _Holding, fence: Fence) -> None:
-        holding.fault, holding.staged = fence, None
+    def _set_fence(self, entry: _Entry, fence: Fence) -> None:
+        entry.fence, entry.staged = fence, None
 
-    def _report(self, holding: _Holding, label: Label) -> None:
+    def _report(self, entry: _Entry, label: Label) -> None:
         self.clock += 1
-        holding.reported, holding.changed_at = label, self.clock
+        entry.reported, entry.changed_at = label, self.clock
 
     def _in_sync(self, process: Process) -> bool:
         return any(sync.named in (None, process) for sync in self._syncs)
 
-    def _find(self, process: Process) -> _Holding | None:
-        holding = self._holdings.get(process.url)
-        return holding if holding is not None and holding.process.serial == process.serial else None
+    def _find(self, process: Process) -> _Entry | None:
+        entry = self._entries.get(process.url)
+        return entry if entry is not None and entry.process.serial == process.serial else None
 
-    def _find_all(self, processes: Iterable[Process]) -> list[_Holding]:
-        return [holding for process in processes if (holding := self._find(process))]
+    def _find_all(self, processes: Iterable[Process]) -> list[_Entry]:
+        return [entry for process in processes if (entry := self._find(process))]
 
-    def _members(self) -> Iterator[_Holding]:
-        return (holding for holding in self._holdings.values() if holding.member)
+    def _members(self) -> Iterator[_Entry]:
+        return (entry for entry in self._entries.values() if entry.member)
 
-    def _serving(self) -> Iterator[_Holding]:
-        return (holding for holding in self._members() if holding.fault is None)
+    def _serving(self) -> Iterator[_Entry]:
+        return (entry for entry in self._members() if entry.fence is None)
 
 
-def _is_behind(holding: _Holding, other: _Holding) -> bool:
-    """Whether `holding` still has its launch weights, and `other` shows that those were replaced."""
-    label, theirs = holding.label, other.process
-    if other is holding or holding.updated or (label == other.label and not other.relayed):
+def _is_behind(entry: _Entry, other: _Entry) -> bool:
+    """Whether `entry` still has its launch weights, and `other` shows that those were replaced.
+
+    A label is written here as version and path. `entry` was launched as "default /base", and is unchanged.
+
+        `other` was launched as   and now has     behind?
+        default /base             default /base   No, unless it took an update through the router that kept its label.
+        default /base             v2 /base        Yes: it was launched alike, and has been updated.
+        default /base             default /new    Yes, for the same reason.
+        v1 /base                  v2 /base        Yes: it has the same checkpoint, and a trainer's version.
+        v1 /base, earlier         v1 /base        Yes, for the same reason.
+        v1 /base, later           v1 /base        No: it starts a new cohort, and says nothing of older workers.
+        v1 /other                 v2 /other       No: it has another checkpoint.
+
+    A `entry` that was launched with a version of its own is behind only as in the second and third rows.
+    """
+    label, theirs = entry.label, other.process
+    if other is entry or entry.updated or (label == other.label and not other.relayed):
         return False
     if other.updated and theirs.launch == label:
         return True
-    # A worker that was launched later with a label of its own starts a new cohort, and says nothing of older ones.
-    is_new_cohort = not other.updated and theirs.started > holding.process.started
+    is_new_cohort = not other.updated and theirs.started > entry.process.started
     same_checkpoint = label.path in (theirs.launch.path, other.label.path)
     labelled = other.label.version not in (None, DEFAULT)
     return label.version == DEFAULT and labelled and same_checkpoint and not is_new_cohort
 
 
-def _behind(ahead: _Holding) -> Fence:
+def _behind(ahead: _Entry) -> Fence:
     theirs = ahead.label.version if ahead.label.version not in (None, DEFAULT) else ahead.label.path
     return Fence(f"it has its launch weights, while the fleet's are {theirs}", relayed=ahead.relayed, in_labels=True)
 

@@ -1,7 +1,7 @@
 """Which workers may serve now, and which may be paired. This module does no I/O."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Final
 
 from ..args import RouterArgs
@@ -84,7 +84,7 @@ class Lineup:
     def __init__(self, standings: list[Standing], disaggregated: bool, known: dict[Targets, Targets]) -> None:
         self.standings = {standing.worker: standing for standing in standings}
         self.candidates: dict[Target, Candidate] = {}
-        self.shaky = [each.worker for each in standings if each.worker.legs.is_shaky]
+        self.shaky = [each.worker for each in standings if each.worker.engine.legs.is_shaky]
         self.needs_auth = [each.worker for each in standings if each.worker.needs_auth]
         self.adapters = frozenset([name for each in standings for name in each.worker.adapters])
         self.top_logprob_limits = {each.worker.info.max_top_logprobs for each in standings}
@@ -176,25 +176,22 @@ class Lineup:
         return self._without[key]
 
 
-def line_up(workers: Iterable[Worker], ledger: Ledger, args: RouterArgs, earlier: Lineup | None) -> Lineup:
-    standings = [Standing(worker, ledger) for worker in workers]
-    _exclude_other_models(standings)
+def line_up(
+    workers: Collection[Worker], model: str | None, ledger: Ledger, args: RouterArgs, earlier: Lineup | None
+) -> Lineup:
+    standings, ours = [Standing(worker, ledger) for worker in workers], serving(workers, model)
+    for each in standings:
+        if model and (theirs := each.worker.info.model) and each.worker not in ours:
+            advice = "if they are the same, give the workers one --served-model-name"
+            each.add(Reason.UNFIT, f"it serves the model {theirs!r}, but the fleet serves {model!r}; {advice}")
     _pair([each for each in standings if each.worker.role != "regular"], args.same_weights)
     return Lineup(standings, args.pd_disaggregation, earlier.known if earlier else {})
 
 
-def _exclude_other_models(standings: list[Standing]) -> None:
-    """The fleet's model is the one that most workers serve. A tie goes to the worker that was listed first."""
-    votes = Counter([each.worker.info.model for each in standings if each.worker.info.model])
-    if len(votes) < 2:
-        return
-    model = votes.most_common(1)[0][0]
-    names = {model} | {each.worker.served_name or model for each in standings if each.worker.info.model == model}
-    for each in standings:
-        theirs = each.worker.info.model
-        if theirs and theirs not in names:
-            advice = "if they are the same, give the workers one --served-model-name"
-            each.add(Reason.UNFIT, f"it serves the model {theirs!r}, but the fleet serves {model!r}; {advice}")
+def serving(workers: Collection[Worker], model: str | None) -> set[Worker]:
+    """The workers of this model. An update from disk renames a worker, and others may be launched with the new name."""
+    names = {model, *[each.served_name for each in workers if each.info.model == model]} - {None}
+    return {each for each in workers if each.info.model in names or each.served_name in names}
 
 
 def _pair(standings: list[Standing], same_weights: list[str]) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import cast
 
 from ..args import RouterArgs
 from ..http.deadline import deadline
@@ -14,7 +15,6 @@ from .health.probes import Probes
 from .reader import Reader, UnfitError
 from .reasons import Reason
 from .restarts import Restarts
-from .sentinel import SentinelConnection
 from .worker import Worker
 
 log = logging.getLogger("fastlb.fleet")
@@ -25,6 +25,24 @@ _LONGEST_LOOK_SECS = 15.0  # If a poll took longer than this, the router itself 
 _EAGER_POLL_SECS = 0.5
 _SHORTEST_SECS = 0.05
 _WAIT_GROWTH = 1.25
+
+
+class _Sentinel(asyncio.Protocol):
+    """A silent connection, which a worker's process cannot end without closing. So it tells of a death at once."""
+
+    def __init__(self, lost: Callable[["_Sentinel"], None]) -> None:
+        self._lost = lost
+        self._transport: asyncio.Transport | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._lost(self)
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
 
 
 class Monitor:
@@ -47,8 +65,8 @@ class Monitor:
         self.looked = asyncio.Event()  # This is set once the first reading has ended, in whatever way.
         self._worker, self._args, self._probes, self._restarts = worker, args, probes, restarts
         self._is_awaited = is_awaited
-        self._turn = asyncio.Lock()
-        self._sentinel: SentinelConnection | None = None
+        self._looking = asyncio.Lock()
+        self._sentinel: _Sentinel | None = None
         self._was_down = False
         self._unanswered_secs = 0.0
         self._looked_at = monotonic()
@@ -74,7 +92,7 @@ class Monitor:
                 log.exception("Could not read %s", worker.url)
             if worker.is_up and self._sentinel is not None:
                 wait = _SHORTEST_SECS
-                await asyncio.sleep(0)  # All readings that end in one turn then cost one new lineup, and not one each.
+                await asyncio.sleep(0)  # Readings that end together then cost one new lineup, and not one each.
                 pause = min(_EAGER_POLL_SECS if self._is_awaited() else POLL_SECS, args.health_check_interval_secs)
             else:
                 wait = min(wait * _WAIT_GROWTH, args.worker_startup_check_interval)
@@ -87,7 +105,7 @@ class Monitor:
     async def look(self, afresh: bool = True) -> None:
         """Bring the worker's state up to date. Without `afresh`, a poll is enough unless something is in doubt."""
         worker = self._worker
-        async with self._turn:
+        async with self._looking:
             signs_of_life = worker.pool.outputs, self.reader.answers
             try:
                 in_doubt = afresh or not worker.is_up or Reason.RECHECKING in worker.reasons or self._sentinel is None
@@ -164,7 +182,7 @@ class Monitor:
                 worker.pool.fail_all(TimeoutError(f"it has answered nothing for {DEAD_SECS:g} s"))
 
     async def _open_sentinel(self) -> None:
-        self._sentinel = sentinel = SentinelConnection(self._sentinel_lost)
+        self._sentinel = sentinel = _Sentinel(self._sentinel_lost)
         try:
             async with deadline(self._args.connect_timeout_secs):
                 await self._worker.dialer.reconnect(lambda: sentinel)
@@ -172,7 +190,7 @@ class Monitor:
             self._sentinel = None
             raise ConnectionError(f"cannot connect: {str(error) or 'timed out'}") from error
 
-    def _sentinel_lost(self, sentinel: SentinelConnection) -> None:
+    def _sentinel_lost(self, sentinel: _Sentinel) -> None:
         """A restart can change the worker's bootstrap port, and brings its launch weights back."""
         if sentinel is self._sentinel:
             self._sentinel = None

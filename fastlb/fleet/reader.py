@@ -21,6 +21,7 @@ from .worker import Worker
 log = logging.getLogger("fastlb.fleet")
 
 _READ_SECS = 10  # /server_info waits for the scheduler, which may be busy.
+_ADAPTER_RETRY_SECS = 30.0  # A load that a worker has refused is repeated this often.
 _FIRST_SECS = 5  # Workers that a new router meets within this time count as equally old.
 
 
@@ -51,6 +52,7 @@ class Reader:
         self._adapters, self._restarts, self._epoch = adapters, restarts, epoch
         self._old_names = False  # Before 0.5.6, the routes were /get_server_info and /get_model_info.
         self._outputs = 0
+        self._caught_up_at = 0.0
         self._last_relabel: tuple[Process, str] | None = None
 
     async def is_same_process(self) -> bool:
@@ -78,8 +80,7 @@ class Reader:
             if not worker.is_up:
                 self._ledger.join(process, self._ledger.reported(process))
         await self._list_adapters(is_new)
-        if problem := await self._adapters.apply_to(worker):
-            raise UnfitError(problem)
+        await self._catch_up_on_adapters()
         return is_new
 
     async def poll(self) -> bool:
@@ -98,7 +99,14 @@ class Reader:
             self._observe(label, asked_at)
         if info.has_lora:
             await self._list_adapters(is_new=False)
+        if time.monotonic() - self._caught_up_at > _ADAPTER_RETRY_SECS and self._adapters.lacks_some(worker):
+            await self._catch_up_on_adapters()
         return True
+
+    async def _catch_up_on_adapters(self) -> None:
+        self._caught_up_at = time.monotonic()
+        if problem := await self._adapters.catch_up(self._worker):
+            raise UnfitError(problem)
 
     async def fetch_report(self) -> None:
         """Ask for the loads alone, beside whatever else is being read."""
@@ -210,7 +218,7 @@ class Reader:
         if is_new or isinstance(cards, list):
             listed = {str(card.get("id")) for card in (cards or [])[1:] if isinstance(card, dict)}
             kept = worker.info.launch_adapters if is_new else worker.info.launch_adapters & worker.adapters
-            worker.list_adapters(frozenset({*listed, *kept, *worker.loaded}))
+            worker.list_adapters(frozenset({*listed, *kept, *worker.engine.loaded}))
 
     def _check_fit(self, info: ServerInfo) -> None:
         worker = self._worker

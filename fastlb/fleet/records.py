@@ -1,93 +1,12 @@
-"""What admins have decided, and what the workers could not tell a new router. This module does no I/O.
-
-The records are a stored format, with their class and field names: see docs/state.md before you change one.
-"""
+"""The records that this router knows. This module does no I/O."""
 
 from collections.abc import Callable, Iterator
 from time import time_ns
 from typing import NamedTuple, TypeVar, cast
 
-import msgspec
-
-from ..roles import Role
-from .ledger import SavedLedger, Serial
+from ..formats.records import Record
 
 _MAX_DELETED = 4096
-
-
-class Record(msgspec.Struct, frozen=True):
-    """A record is found by its class and a name, which is a worker's URL unless its class says otherwise."""
-
-
-class Added(Record, frozen=True):
-    role: Role
-    bootstrap_host: str | None
-    bootstrap_port: int | None
-    api_key: str | None
-
-
-class Removed(Record, frozen=True):
-    """The worker stays out, although the command line or pod discovery lists it."""
-
-
-class Cordoned(Record, frozen=True):
-    pass
-
-
-class Switching(Record, frozen=True):
-    """The worker is switching roles, for as long as this replica lives."""
-
-    replica: str
-
-
-class Condition(Record, frozen=True):
-    """What calls through the router have done to one process."""
-
-    serial: Serial
-    role: Role
-    bootstrap_port: int | None
-    suspended: frozenset[str]
-    refused_call: str | None
-    role_unknown: str | None
-
-
-class Adapter(Record, frozen=True):
-    """The last load or unload of the LoRA adapter of this name."""
-
-    body: bytes | None  # None stands for an unload.
-    authorization: bytes  # This is the caller's key, where only callers have the workers' key.
-
-
-class StaleAdapters(Record, frozen=True):
-    """The worker may hold older adapters under the names of the present ones."""
-
-
-class Group(Record, frozen=True):
-    """The weight-update group of this name."""
-
-    members: dict[str, Serial]
-
-
-class Updating(Record, frozen=True):
-    """The replica of this name is updating weights, pausing or releasing memory, for as long as it lives."""
-
-
-class Pause(Record, frozen=True):
-    """The fleet is paused, or has released memory. This record and the next two have the empty name."""
-
-    parts: frozenset[str]
-    serials: frozenset[Serial]  # These processes released the memory or, if none is released, ran at the pause.
-
-
-class Weights(Record, frozen=True):
-    ledger: SavedLedger
-
-
-class Tensors(Record, frozen=True):
-    """This part of the ledger is large, and seldom changes."""
-
-    names: frozenset[str]
-
 
 R = TypeVar("R", bound=Record)
 Key = tuple[type[Record], str]
@@ -108,6 +27,12 @@ class Records:
         self._entries: dict[type[Record], dict[str, Entry]] = {kind: {} for kind in Record.__subclasses__()}
         self._deleted: dict[Key, None] = {}  # The oldest comes first.
         self._written: Callable[[Key], None] | None = None
+        self._apply: Callable[[list[Key], bool], None] = lambda keys, just_now: None
+
+    def apply_with(self, apply: Callable[[list[Key], bool], None]) -> None:
+        """`apply` hears of the records that there are, oldest first, and then of each change, whoever makes it."""
+        self._apply = apply
+        apply([key for key, entry in sorted(self.entries(), key=lambda each: each[1].stamp) if entry.record], False)
 
     def watch(self, written: Callable[[Key], None]) -> None:
         """`written` hears of each change that this router makes."""
@@ -126,6 +51,9 @@ class Records:
     def all(self, kind: type[R]) -> dict[str, R]:
         return {name: cast(R, entry.record) for name, entry in self._entries[kind].items() if entry.record is not None}
 
+    def is_later(self, key: Key, other: Key) -> bool:
+        return self._entries[key[0]][key[1]].stamp > self._entries[other[0]][other[1]].stamp
+
     def deleted(self, kind: type[Record]) -> list[str]:
         return [name for name, entry in self._entries[kind].items() if entry.record is None]
 
@@ -141,11 +69,17 @@ class Records:
     def write(self, key: Key, record: Record | None) -> None:
         """Make a new entry, even if it says what the last one did."""
         earlier = self.entry(key) or Entry(0, None)  # It may come from a machine whose clock is ahead.
-        self.merge(key, Entry(max(time_ns() // 1000, earlier.stamp + 1), record))
+        self._keep(key, Entry(max(time_ns() // 1000, earlier.stamp + 1), record))
         if self._written is not None:
             self._written(key)
+        self._apply([key], True)
 
-    def merge(self, key: Key, entry: Entry) -> bool:
+    def merge(self, entries: list[tuple[Key, Entry]], just_now: bool) -> None:
+        """Take other routers' entries, which they wrote `just_now`, or while this one was not listening."""
+        if changed := [key for key, entry in entries if self._keep(key, entry)]:
+            self._apply(changed, just_now)
+
+    def _keep(self, key: Key, entry: Entry) -> bool:
         """Returns whether the key's record has changed."""
         earlier = self.entry(key) or Entry(0, None)
         if entry.stamp <= earlier.stamp:

@@ -14,7 +14,7 @@ _MAX_REMEMBERED = 4096
 
 
 class Restarts:
-    """Remembers when each prefill process was last alive. The record outlives the removal of a worker."""
+    """Remembers when each prefill process was last alive. That outlives the removal of a worker."""
 
     def __init__(self) -> None:
         self._last_alive: OrderedDict[tuple[str, int | None], tuple[Process, float]] = OrderedDict()
@@ -23,7 +23,7 @@ class Restarts:
     def note_alive(self, worker: Worker) -> None:
         """No decode worker knows a prefill worker that has never served."""
         if worker.role == "prefill" and worker.process is not None and worker.pool.outputs:
-            address = worker.url, worker.bootstrap_port
+            address = worker.url, worker.bootstrap.port
             self._last_alive[address] = worker.process, monotonic()
             self._last_alive.move_to_end(address)
             if len(self._last_alive) > _MAX_REMEMBERED:
@@ -31,7 +31,7 @@ class Restarts:
 
     def note_begun(self, worker: Worker) -> None:
         """Keep a new process out until the time in which decode workers forget the old one has passed."""
-        address, process = (worker.url, worker.bootstrap_port), worker.process
+        address, process = (worker.url, worker.bootstrap.port), worker.process
         earlier, alive_at = self._last_alive.get(address, (None, 0.0))
         if earlier is not None and process is not None and earlier.serial != process.serial:
             self._successors.add(address)
@@ -39,7 +39,7 @@ class Restarts:
                 worker.mark(Reason.RESTARTED, "it restarted, and decode workers may still hold its old ports")
                 asyncio.get_running_loop().call_later(left, _lift, worker, process)
         if address in self._successors:
-            worker.note_predecessor()
+            worker.bootstrap.note_predecessor()
 
 
 def _lift(worker: Worker, process: Process) -> None:

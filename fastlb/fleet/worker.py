@@ -9,24 +9,23 @@ from time import monotonic
 from typing import Final, Protocol
 from urllib.parse import unquote_to_bytes
 
-import orjson
-
 from ..args import RouterArgs
-from ..http.address import Address, bracketed
+from ..formats.records import Condition, Serial
+from ..http.address import Address
 from ..http.errors import StaleError
 from ..http.fetch import JSON, Reply, bearer, fetch
 from ..http.upstream import Message, Pool
 from ..policies import Target
 from ..protocol.routes import Access
 from ..roles import Role
-from .connect import Dialer, ip_of, is_loopback
-from .gate import MEMORY_TAGS, awaited_calls, lasting
+from .bootstrap import Bootstrap
+from .connect import Dialer
+from .gate import awaited_calls
 from .health.breaker import Breaker
 from .health.evidence import Legs, Silence
 from .info import ServerInfo
-from .ledger import Process, Serial, is_made_up
+from .ledger import Process, is_made_up
 from .reasons import Reason, Reasons
-from .records import Condition
 from .report import Report
 
 log = logging.getLogger("fastlb.fleet")
@@ -51,7 +50,32 @@ class Owner(Protocol):
 
     def changed(self) -> None: ...
     def cache_lost(self, worker: "Worker") -> None: ...
-    def begun(self, worker: "Worker", is_first: bool) -> None: ...
+    def begun(self, worker: "Worker") -> None: ...
+
+
+class Engine:
+    """All that the router knows of one engine process, and that ends with it. A restart replaces the whole object."""
+
+    def __init__(self, process: Process | None, is_first: bool, role: Role, args: RouterArgs) -> None:
+        self.process = process  # This is None until the worker has been read.
+        self.is_first = is_first  # This router has known no earlier process of the worker.
+        self.condition = Condition("", role)
+        self.loaded: dict[str, bytes] = {}  # The router has loaded these adapters, each with this body.
+        self.legs, self.silence = Legs(args.cb_failure_threshold), Silence()
+        self.dropped_at: float | None = None  # A leg to it last ended with no output at this time.
+
+    def is_among(self, serials: frozenset[Serial], on_trust: bool) -> bool:
+        """Whether one of these stored serials is its own. Where the engine gives no proof, `on_trust` decides."""
+        if self.process is None:
+            return False
+        own = self.process.serial
+        return own in serials or (on_trust and is_made_up(own) and any(map(is_made_up, serials)))
+
+    def assume(self, condition: Condition) -> None:
+        self.condition = condition
+
+    def note_drop(self) -> None:
+        self.dropped_at = monotonic()
 
 
 class Endpoint:
@@ -80,8 +104,7 @@ class Worker:
     """A member of the fleet: its address, its connections, what it has said of itself, and its state.
 
     The state is `reasons`. It changes only through `mark`, which tells the owner, so nothing that follows from it can
-    be out of date. Fences are not part of it, because the ledger derives them. Whatever is known of one engine process
-    is dropped by `begin`, when the next one answers.
+    be out of date. Fences are not part of it, because the ledger derives them.
     """
 
     def __init__(self, address: Address, role: Role, dialer: Dialer, args: RouterArgs, owner: Owner) -> None:
@@ -104,29 +127,19 @@ class Worker:
         self.api_key: str | None = None  # The worker's own key takes the place of the router's and of the client's.
         self.key_line = b""
         self.needs_auth = False  # The worker wants a key that only clients have.
-        self.client_key = b""  # A client's key is borrowed for reading the worker, and for nothing else.
+        self.client_key = b""  # A client's key is borrowed for the router's own calls, and serves no other client.
         self.wanted = asyncio.Event()  # Its monitor polls it as soon as this is set.
         self.needs_probe = asyncio.Event()  # It is probed as soon as this is set.
 
-        self.process: Process | None = None
+        self.engine = Engine(None, False, role, args)
         self.info = ServerInfo()
         self.served_name: str | None = None  # An update from disk renames the model.
         self.adapters: frozenset[str] = frozenset()
-        self.loaded: dict[str, bytes] = {}  # The router has loaded these adapters, each with this body.
-        self.suspended: set[str] = set()
-        self.released: set[str] = set()  # This process has released these memory tags together with the fleet.
-        self.legs, self.silence = Legs(args.cb_failure_threshold), Silence()
         self.breaker = Breaker(args, self.mark)
-        self.dropped_at: float | None = None  # A leg to it last ended with no output at this time.
 
         self.endpoints: list[Endpoint] = []
         self.room_mask = (1 << (30 if address.scheme == "grpc" else 62)) - 1  # The other half is room for a batch.
-        self.bootstrap_host = ""
-        self.bootstrap_edits = b""
-        self.is_named_locally = False  # Its bootstrap host means this machine, though it listens on every address.
-        self.has_predecessor = False  # Another prefill process has served from its bootstrap address.
-        self.given_host: str | None = None
-        self.given_port: int | None = None
+        self.bootstrap = Bootstrap()
         self._aborting_calls = 0
         self._told_to_abort_at = -inf
         self._args = args
@@ -159,64 +172,36 @@ class Worker:
             self.mark(Reason.RECHECKING, "it is being read again")
         self.wanted.set()
 
+    @property
+    def process(self) -> Process | None:
+        return self.engine.process
+
+    @property
+    def suspended(self) -> frozenset[str]:
+        """These parts of it alone were paused or released through the router."""
+        return self.engine.condition.suspended
+
     def begin(self, process: Process) -> None:
-        is_first = self.process is None
-        self.process, self.loaded, self.suspended, self.released = process, {}, set(), set()
+        self.engine = Engine(process, self.process is None, self.listed_role, self._args)
         self.lose_cache()
-        self.legs, self.silence = Legs(self._args.cb_failure_threshold), Silence()
         self.breaker.close(monotonic())
         for reason in _OF_ONE_PROCESS:
             self.mark(reason, None)
-        self._owner.begun(self, is_first)
+        self._owner.begun(self)
 
     def cordon(self, cordoned: bool) -> None:
         self.mark(Reason.CORDONED, "it is cordoned" if cordoned else None)
 
-    @property
-    def condition(self) -> Condition | None:
-        if self.process is None:
-            return None
-        marks = self.reasons.get(Reason.REFUSED_CALL), self.reasons.get(Reason.ROLE_UNKNOWN)
-        return Condition(self.process.serial, self.role, self.given_port, lasting(self.suspended), *marks)
-
-    def is_process(self, serial: Serial, on_trust: bool) -> bool:
-        """Whether a stored serial is that of its process. Where the engine gives no proof, `on_trust` decides."""
-        own = None if self.process is None else self.process.serial
-        return own == serial or (own is not None and on_trust and is_made_up(own) and is_made_up(serial))
-
     def assume(self, condition: Condition, on_trust: bool) -> bool:
-        """Take a stored condition, except its role. Returns False if it describes another process."""
-        if not self.is_process(condition.serial, on_trust):
+        """Take a condition, except its role. Returns False, and takes nothing, if it describes another process."""
+        if not self.engine.is_among(frozenset([condition.serial]), on_trust):
             return False
-        self.suspended = self.suspended - lasting(self.suspended) | condition.suspended
-        self._explain_suspension()
+        self.engine.assume(condition)
+        self.mark(Reason.SUSPENDED, f"it waits for {awaited_calls(self.suspended)}" if self.suspended else None)
         self.mark(Reason.REFUSED_CALL, condition.refused_call)
         self.mark(Reason.ROLE_UNKNOWN, condition.role_unknown)
         self.give_bootstrap(None, condition.bootstrap_port)
         return True
-
-    def suspend(self, parts: frozenset[str]) -> None:
-        self.suspended |= parts
-        self._explain_suspension()
-
-    def note_release(self, parts: frozenset[str]) -> None:
-        self.released |= parts & MEMORY_TAGS
-
-    def forget_release(self) -> None:
-        self.released.clear()
-
-    def resume(self, parts: frozenset[str]) -> None:
-        self.released -= parts
-        self.suspended -= parts
-        self._explain_suspension()
-
-    def _explain_suspension(self) -> None:
-        self.mark(Reason.SUSPENDED, f"it waits for {awaited_calls(self.suspended)}" if self.suspended else None)
-        if not self.suspended:
-            self.mark(Reason.REFUSED_CALL, None)
-
-    def note_predecessor(self) -> None:
-        self.has_predecessor = True
 
     def lose_cache(self) -> None:
         self._owner.cache_lost(self)
@@ -233,9 +218,6 @@ class Worker:
     def waiting(self) -> int:
         """At its last poll, this many requests waited for its own compute or memory."""
         return 0 if self.report is None else self.report.waiting
-
-    def dropped(self) -> None:
-        self.dropped_at = monotonic()
 
     def sweep(self, now: float) -> None:
         self.pool.sweep(now)
@@ -261,10 +243,10 @@ class Worker:
     def note_adapter(self, name: str, body: bytes | None) -> None:
         """The router has loaded an adapter with this body or, with None, has unloaded it."""
         if body is None:
-            self.loaded.pop(name, None)
+            self.engine.loaded.pop(name, None)
             self.list_adapters(self.adapters - {name})
         else:
-            self.loaded[name] = body
+            self.engine.loaded[name] = body
             self.list_adapters(self.adapters | {name})
 
     def take_role(self, role: Role) -> None:
@@ -273,25 +255,11 @@ class Worker:
         self._derive()
 
     def give_bootstrap(self, host: str | None, port: int | None) -> None:
-        self.given_host, self.given_port = host or self.given_host, port or self.given_port
+        self.bootstrap.give(host, port)
         self._derive()
 
-    @property
-    def bootstrap_port(self) -> int | None:
-        return (self.given_port or self.info.bootstrap_port) if self.role == "prefill" else None
-
-    def _find_bootstrap_host(self) -> str:
-        """Where decode workers find it. A name gives way to an address, since it may stand for several machines."""
-        if self.given_host or ip_of(self.address.host):
-            return self.given_host or self.address.host
-        for host in (self.info.host, self.dialer.ip):
-            if (ip := ip_of(host)) and not (ip.is_loopback or ip.is_unspecified):
-                return host
-        return self.address.host
-
-    def bootstrap_edits_at(self, host: str) -> bytes:
-        peer = {"bootstrap_host": bracketed(host), "bootstrap_port": self.bootstrap_port}
-        return b',%b,"bootstrap_room":' % orjson.dumps(peer)[1:-1]
+    def endpoint_at(self, rank: int | None) -> Endpoint:
+        return next((each for each in self.endpoints if each.rank == rank), self.endpoints[0])
 
     def _derive(self) -> None:
         ranks: list[int | None] = [None]
@@ -304,10 +272,7 @@ class Worker:
         self.endpoints = [known.get(rank) or Endpoint(self, rank) for rank in ranks]
         for endpoint in self.endpoints:
             endpoint.describe()
-        host, listens = self._find_bootstrap_host(), ip_of(self.info.host)
-        self.bootstrap_host = host
-        self.bootstrap_edits = self.bootstrap_edits_at(host)
-        self.is_named_locally = bool(is_loopback(host) and not self.given_host and listens and listens.is_unspecified)
+        self.bootstrap.locate(self.address.host, self.dialer, self.info, self.role == "prefill")
         self._owner.changed()
 
     # Calls

@@ -1,58 +1,80 @@
 """How many requests may run, and how fast they may start."""
 
+import asyncio
 import math
-from collections import OrderedDict
 from time import monotonic
 
 from ..args import RouterArgs
-from ..dispatch.ticket import Demand
+from ..dispatch.failures import EXPIRED, REJECTED, Failure
+from ..dispatch.queue import Queue, Wait, Waiter
+
+
+class Applicant(Waiter):
+    """A request that asks for admission. It gets one of these two calls, perhaps at once, unless it leaves first."""
+
+    def on_admitted(self) -> None:
+        raise NotImplementedError
+
+    def on_refused(self, failure: Failure) -> None:
+        raise NotImplementedError
 
 
 class Admission:
-    """Admits requests in their order of arrival, within the limits. A request keeps its slot until it leaves."""
+    """Admits each request once, for all models, within the limits. A request keeps its slot until it leaves.
+
+    Those that must wait are served when a request leaves, and when the bucket has a token again.
+    """
 
     def __init__(self, args: RouterArgs) -> None:
-        self.queued: OrderedDict[Demand, None] = OrderedDict()
-        self.running: set[Demand] = set()
+        self.queue: Queue[Applicant] = Queue(self._expire)
+        self.running: set[Applicant] = set()  # This stays empty where there are no limits.
         self.admitted = 0
-        self._size = args.queue_size
+        self._size, self._timeout = args.queue_size, args.queue_timeout_secs
         self._cap = args.max_concurrent_requests if args.max_concurrent_requests > 0 else math.inf
         self._rate = float(args.rate_limit_tokens_per_second or 0)
+        self._is_limited = args.max_concurrent_requests > 0 or self._rate > 0
         self._burst = self._tokens = max(self._rate, 1.0)  # The bucket holds one second's worth.
         self._filled = monotonic()
+        self._is_waking = False
 
-    def admit(self, demand: Demand) -> bool:
-        if demand in self.running:
-            return True
-        if next(iter(self.queued), demand) is not demand or len(self.running) >= self._cap or not self._take_token():
-            return False
-        self.leave(demand)
-        self.running.add(demand)
-        self.admitted += 1
-        return True
+    def enter(self, request: Applicant) -> None:
+        if not self._is_limited or (not self.queue.places and self._take_slot(request)):
+            self.admitted += 1
+            request.on_admitted()
+        elif len(self.queue.places) < self._size:
+            self.queue.put(request, "queue", self._timeout)
+            self._wake()
+        else:
+            request.on_refused(Failure(REJECTED, 429, "The router is at its limit, and its queue is full."))
 
-    def enqueue(self, demand: Demand) -> bool:
-        """Returns False if there is no room."""
-        if demand not in self.queued and len(self.queued) < self._size:
-            self.queued[demand] = None
-        return demand in self.queued
+    def leave(self, request: Applicant) -> None:
+        if self._is_limited:
+            self.running.discard(request)
+            self.queue.remove(request)
+            self._wake()
 
-    def leave(self, demand: Demand) -> None:
-        self.running.discard(demand)
-        self.queued.pop(demand, None)
-
-    def secs_until_token(self) -> float | None:
-        """None if the first in line waits for a slot, and not for time to pass."""
-        if not self._rate or len(self.running) >= self._cap:
-            return None
-        return max((1 - self._tokens) / self._rate, 0.001)
-
-    def _take_token(self) -> bool:
-        if not self._rate:
-            return True
+    def _take_slot(self, request: Applicant) -> bool:
         now = monotonic()
         self._tokens, self._filled = min(self._burst, self._tokens + (now - self._filled) * self._rate), now
-        if self._tokens < 1:
+        if len(self.running) >= self._cap or self._tokens < 1:
             return False
-        self._tokens -= 1
+        self._tokens -= self._rate > 0
+        self.running.add(request)
         return True
+
+    def _wake(self) -> None:
+        if self.queue.places and len(self.running) < self._cap and not self._is_waking:
+            self._is_waking = True
+            until_token = max((1 - self._tokens) / self._rate, 0.001) if self._tokens < 1 else 0
+            asyncio.get_running_loop().call_later(until_token, self._serve)
+
+    def _serve(self) -> None:
+        self._is_waking = False
+        while (request := self.queue.first(["queue"])) is not None and self._take_slot(request):
+            self.queue.remove(request)
+            self.admitted += 1
+            request.on_admitted()
+        self._wake()
+
+    def _expire(self, request: Applicant, wait: Wait) -> None:
+        request.on_refused(Failure(EXPIRED, 429, "The request waited in the queue for --queue-timeout-secs."))

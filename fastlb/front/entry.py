@@ -73,7 +73,7 @@ class HandlerFactory:
                 if len(self._routings) >= _MOST_ROUTINGS:
                     self._routings.clear()
                 self._routings[key] = routing
-        if routing.has_client_key:  # Generation asks for this reading again, and waits for its result.
+        if routing.has_client_key:  # Workers that want a key are read with this one, on whatever route it comes.
             self.probe_with_client_key(routing.authorization)
         return RouteHandler(self, head, routing)
 

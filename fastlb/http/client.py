@@ -215,6 +215,11 @@ class ClientConnection(asyncio.Protocol):
             self._handler = self._handler_for(self.head, self)
         self._handler.refuse(self, error.with_traceback(None))
 
+    def charge_copy(self, size: int) -> None:
+        """Count a copy that the handler keeps of part of the body. Raises HttpError if the server has no room."""
+        self._charged += size
+        self._limits.charge(size, 0)
+
     def release_body(self) -> None:
         """Stop counting the current request's body, which the handler no longer keeps."""
         self._limits.release(self._charged)

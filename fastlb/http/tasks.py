@@ -4,21 +4,23 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from .client import ClientConnection
 from .errors import HttpError, ShutdownError
 
 log = logging.getLogger("fastlb.http")
 
+T = TypeVar("T")
+
 
 class TaskSet:
     """Keeps tasks alive until they end, since the event loop holds them only weakly."""
 
     def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

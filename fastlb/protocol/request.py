@@ -83,6 +83,9 @@ class Body:
         self.prefix: Piece = data[:end] if isinstance(data, bytes) and end < SMALL else memoryview(data)[:end]
         self.fields = fields
         self.prompt = prompt
+        # A prompt that lies in several fields, such as tools and messages, is a copy of this many bytes.
+        is_copy = isinstance(prompt, memoryview) and isinstance(prompt.obj, bytes)
+        self.copied_prompt = len(prompt) if is_copy else 0
         self.pair_edits = pair_edits  # A pair needs these edits, and a plain worker must not get them.
         self._edits = _neutralised(fields)
         self._empty = not (prompt or self._edits) and EMPTY_OBJECT.match(data) is not None

@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic
 from typing import Final, Protocol
 
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.failures import CANCELLED, Failure
+from ..dispatch.queue import Wait
 from ..dispatch.ticket import Demand
+from ..front.admission import Applicant
 from ..front.entry import RouteHandler
 from ..http.client import ClientConnection
 from ..http.errors import RETRY_AFTER
@@ -23,7 +26,7 @@ from .sample import Listener as SampleListener
 from .sample import Sample
 
 _ABORT_SECS = 5.0  # Workers get this long to end an aborted request themselves, with its partial output.
-_STARTS_PER_TURN: Final = 32
+_STARTS_AT_ONCE: Final = 32
 _MISSHAPEN = "A worker's answer is not SGLang's."
 _COMMENT = b": keep-alive\n\n"
 
@@ -33,10 +36,10 @@ class Owner(Protocol):
     def ended(self, exchange: "Exchange") -> None: ...
 
 
-class Exchange(SampleListener):
+class Exchange(Applicant, SampleListener):
     """Owns the client's side of a request: it starts the samples, joins their output and writes it.
 
-    `_exit` is the only way out, and runs once. It closes the samples, gives up the admission slot, and records who
+    `_exit` is the only way out, and runs once. It closes the samples, tells the owner, and logs who
     ended the request and in which phase. A stream that does not end well never gets its last chunk.
     """
 
@@ -50,41 +53,66 @@ class Exchange(SampleListener):
         request: Request,
         demand: Demand,
     ) -> None:
+        super().__init__()
         self.request = request
         self.started = request.timeline.started
         self.samples: list[Sample] = []  # This is emptied at the exit, which also frees everything by reference count.
         self._owner, self._dispatcher, self._handler, self._client = owner, dispatcher, handler, client
-        self._demand = demand
+        self._sent_aborts, self._demand = sent_aborts, demand
         self._stream_headers = b""  # These are set once the client has the head of a stream, and so its status.
         self._has_output = False
         self._has_written = False  # The router has written to the stream since `keep_alive` last looked.
         self._quiet_since = self.started
-        self._is_flowing = False  # What streams is one large answer, and not events.
+        self._comes_in_parts = False  # What streams is one large answer, and not events.
         self._pipe: Callable[[bytes], None] | None = None
         self._was_offered = False
         self._aborted_in: Phase | None = None
         self._abort_timer: asyncio.TimerHandle | None = None
         self._joiner: Joiner | None = None
-        info = request.info
+        self._silent = 0  # The client may lack any output of this many samples.
+        self._is_queued = False
+
+    # Admission
+
+    def on_wait(self, wait: Wait) -> None:
+        self._is_queued = True
+
+    def _end_wait(self) -> None:
+        if self._is_queued:
+            self._is_queued, seconds = False, monotonic() - self.started
+            self.request.timeline.waited("queue", seconds, seconds)
+
+    def on_refused(self, failure: Failure) -> None:
+        self.end_with_error(failure.status, failure.message, failure.kind.cause)
+
+    def on_admitted(self) -> None:
+        self._end_wait()
+        self.make_samples()
+        self._start(0)
+
+    def make_samples(self) -> None:
+        """A request gets its samples once it is admitted, or earlier if it is aborted, since each has an answer."""
+        if self.samples:
+            return
+        request, demand, info, dispatcher = self.request, self._demand, self.request.info, self._dispatcher
         if not demand.split:
             rids = info.engine_rids if info.rids else ()
-            self.samples.append(Sample(self, dispatcher, sent_aborts, request, demand, 0, b"", rids))
-            self._silent = 1
-            return
-        self._joiner = Joiner(self, request.dialect.join(info), info.samples)
-        self._silent = info.samples  # The client may lack any output of this many samples.
-        for index in range(info.samples):
-            rid_edits, rids = samples.own_rids(info)
-            edits = request.dialect.sample_edits(request.body.fields, index) + rid_edits
-            self.samples.append(Sample(self, dispatcher, sent_aborts, request, demand, index, edits, rids))
+            self.samples.append(Sample(self, dispatcher, self._sent_aborts, request, demand, 0, b"", rids))
+        else:
+            self._joiner = Joiner(self, request.dialect.join(info), info.samples)
+            for index in range(info.samples):
+                rid_edits, rids = samples.own_rids(info)
+                edits = request.dialect.sample_edits(request.body.fields, index) + rid_edits
+                self.samples.append(Sample(self, dispatcher, self._sent_aborts, request, demand, index, edits, rids))
+        self._silent = len(self.samples)
 
-    def start(self, first: int = 0) -> None:
-        end = min(first + _STARTS_PER_TURN, len(self.samples))
+    def _start(self, first: int) -> None:
+        end = min(first + _STARTS_AT_ONCE, len(self.samples))
         listed = self.samples  # A start may end the request, which replaces the list.
         for index in range(first, end):
             listed[index].start()
         if end < len(self.samples):
-            asyncio.get_running_loop().call_soon(self.start, end)
+            asyncio.get_running_loop().call_soon(self._start, end)
 
     # Output
 
@@ -98,7 +126,7 @@ class Exchange(SampleListener):
         if self._stream_headers:
             self.misshapen()
             return
-        self._pin(sample, body)
+        self._note_home(sample, body)
         self._client.respond(200, headers + self._handler.headers_for(self.request.id), body)
         self._finish()
 
@@ -111,9 +139,9 @@ class Exchange(SampleListener):
                 self.send_events(sample, headers, events, last)
             else:
                 self._joiner.add_events(sample, headers, events, last)
-        if self._is_flowing:  # Each answer gets one part in a turn of the loop, which would otherwise read 32.
+        if self._comes_in_parts:  # Each answer gets one part in a turn of the loop, which would otherwise read 32.
             asyncio.get_running_loop().call_soon(self.client_pressure_changed)
-        sample.flow(self._pipe, self._is_held_up() or self._is_flowing)
+        sample.follow_client(self._pipe, self._is_held_up() or self._comes_in_parts)
         if not self._was_offered and self.piped() is not None:
             self._was_offered = True
             self._owner.offer(self)
@@ -121,7 +149,7 @@ class Exchange(SampleListener):
     def send_events(self, sample: Sample, headers: bytes, events: bytes, last: bool) -> None:
         head = b""
         if not self._has_output:
-            if self._stream_headers and sample.is_flowing:
+            if self._stream_headers and sample.comes_in_parts:
                 self.misshapen()
                 return
             self._begin_output(sample, events)
@@ -134,12 +162,12 @@ class Exchange(SampleListener):
             self._finish()
 
     def _begin_output(self, sample: Sample, events: bytes) -> None:
-        self._has_output, self._is_flowing = True, sample.is_flowing
-        if not self._is_flowing:
+        self._has_output, self._comes_in_parts = True, sample.comes_in_parts
+        if not self._comes_in_parts:
             self.request.timeline.began_stream()
         if self._joiner is None and not self._client.head.http10:
             self._pipe = self._client.write
-        self._pin(sample, events)
+        self._note_home(sample, events)
 
     def _head_if_due(self, headers: bytes) -> bytes:
         if self._stream_headers:
@@ -151,21 +179,21 @@ class Exchange(SampleListener):
         """Samples start in order, so the search for one that may still be retried goes on where it stopped."""
         while self._silent:
             sample = self.samples[self._silent - 1]
-            if not (sample.has_output or sample.state == "ended"):
+            if not (sample.has_output or sample.stage == "ended"):
                 return
             self._silent -= 1
         self.request.body.free()
         self._client.release_body()
 
-    def _pin(self, sample: Sample, answer: bytes) -> None:
+    def _note_home(self, sample: Sample, answer: bytes) -> None:
         lease = sample.lease
         if lease is not None and lease.prefill is None and (name := self.request.dialect.stored_id(answer)):
-            self._dispatcher.pin(name, lease)
+            self._demand.note_home(name, lease)
 
     def client_pressure_changed(self) -> None:
         for sample in self.samples:
             if sample.has_output:
-                sample.flow(self._pipe, self._is_held_up())
+                sample.follow_client(self._pipe, self._is_held_up())
 
     def _is_held_up(self) -> bool:
         return self._client.full or (self._joiner is not None and self._joiner.is_busy)
@@ -211,6 +239,7 @@ class Exchange(SampleListener):
 
     def abort(self) -> None:
         """What no worker has ends now. The caller tells the workers about the rest."""
+        self.make_samples()
         if self._abort_timer is None:
             self._aborted_in = self._phase()
             self._abort_timer = asyncio.get_running_loop().call_later(_ABORT_SECS, self._abort_samples, True)
@@ -218,7 +247,9 @@ class Exchange(SampleListener):
 
     def _abort_samples(self, at_once: bool) -> None:
         for sample in self.samples:
-            sample.abort(at_once and not sample.is_flowing)  # A flowing answer has no generation left to end.
+            sample.abort(
+                at_once and not sample.comes_in_parts
+            )  # An answer that comes in parts has no generation left to end.
 
     def on_failure(self, sample: Sample, failure: Failure) -> None:
         info = self.request.info
@@ -239,7 +270,7 @@ class Exchange(SampleListener):
     def end_with_error(self, status: int, message: str, cause: Cause, phase: Phase | None = None) -> None:
         dialect, phase = self.request.dialect, phase or self._phase()
         if self._stream_headers:
-            if self._is_flowing:
+            if self._comes_in_parts:
                 self._client.cut()
             else:
                 self._client.cut_after(dialect.error_event(status, message))
@@ -264,11 +295,14 @@ class Exchange(SampleListener):
     def _phase(self) -> Phase:
         if self._has_output:
             return "stream"
-        return next((sample for sample in self.samples if sample.state != "ended"), self.samples[0]).phase
+        if not self.samples:
+            return "queue"
+        return next((sample for sample in self.samples if sample.stage != "ended"), self.samples[0]).phase
 
     def _exit(self, status: int, cause: Cause, phase: Phase) -> None:
         closing, self.samples = self.samples, []
         self._owner.ended(self)
+        self._end_wait()
         if self._abort_timer is not None:
             self._abort_timer.cancel()
         if self._joiner is not None:
@@ -276,7 +310,6 @@ class Exchange(SampleListener):
             self._joiner = None
         for sample in closing:
             sample.close()
-        self._dispatcher.leave(self._demand)
         workers = _served_by(closing) if self._handler.is_logged else ""
         self._handler.account_for(self.request.id, status, self.started, cause, phase, workers, self.request.timeline)
 

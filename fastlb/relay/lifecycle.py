@@ -4,7 +4,7 @@ from typing import Final, Literal
 
 from ..telemetry.counters import Phase
 
-State = Literal[
+Stage = Literal[
     "waiting",  # The sample has no workers. Its ticket is with the dispatcher.
     "prefilling",  # Both legs run, and the client has nothing.
     "decoding",  # Only the main leg runs, and the client has nothing.
@@ -41,7 +41,7 @@ Action = Literal[
 ]
 
 # fmt: off
-TABLE: Final[list[tuple[State, Event, State, Action]]] = [
+TABLE: Final[list[tuple[Stage, Event, Stage, Action]]] = [
     ("waiting",           "pair",           "prefilling",        "send"),
     ("waiting",           "alone",          "decoding",          "send"),
     ("waiting",           "denied",         "ended",             "fail"),
@@ -72,15 +72,15 @@ TABLE: Final[list[tuple[State, Event, State, Action]]] = [
     ("streaming",         "done",           "ended",             "finish"),
     ("streaming",         "failed",         "ended",             "fail"),
 ]
-# Every state but "ended" has these rows too.
-FROM_ANYWHERE: Final[list[tuple[Event, State, Action]]] = [
+# Every stage but "ended" has these rows too.
+FROM_ANYWHERE: Final[list[tuple[Event, Stage, Action]]] = [
     (                     "aborted",        "ended",             "fail"),
     (                     "closed",         "ended",             "close"),
 ]
 # fmt: on
 
-# The access log has these words for the states. In the other two, it keeps the last word that applied.
-_PHASES: Final[dict[State, Phase]] = {
+# The access log has these words for the stages. In the other two, it keeps the last word that applied.
+_PHASES: Final[dict[Stage, Phase]] = {
     "prefilling": "prefill",
     "decoding": "decode",
     "overlapping": "stream",
@@ -90,19 +90,19 @@ _PHASES: Final[dict[State, Phase]] = {
 
 
 class Step:
-    def __init__(self, state: State, action: Action) -> None:
-        self.state: Final = state
+    def __init__(self, stage: Stage, action: Action) -> None:
+        self.stage: Final = stage
         self.action: Final = action
-        self.phase: Final = _PHASES.get(state)
+        self.phase: Final = _PHASES.get(stage)
 
 
-def _index() -> dict[State, dict[Event, Step]]:
-    steps: dict[State, dict[Event, Step]] = {}
-    for state, event, following, action in TABLE:
-        if state not in steps:
-            steps[state] = {each: Step(end, last) for each, end, last in FROM_ANYWHERE}
-        steps[state][event] = Step(following, action)
+def _index() -> dict[Stage, dict[Event, Step]]:
+    steps: dict[Stage, dict[Event, Step]] = {}
+    for stage, event, following, action in TABLE:
+        if stage not in steps:
+            steps[stage] = {each: Step(end, last) for each, end, last in FROM_ANYWHERE}
+        steps[stage][event] = Step(following, action)
     return steps
 
 
-STEPS: Final = _index()  # An event that a state does not list cannot happen in it, and raises KeyError.
+STEPS: Final = _index()  # An event that a stage does not list cannot happen in it, and raises KeyError.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from ..args import RouterArgs
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.ticket import Demand
+from ..front.admission import Admission
 from ..front.entry import RouteHandler
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError, ShutdownError
@@ -23,6 +24,7 @@ class Relay(Owner):
     """Starts an exchange for each generation request, and reaches the live ones for aborts, timeouts and shutdown."""
 
     def __init__(self, args: RouterArgs, dispatcher: Dispatcher) -> None:
+        self.admission = Admission(args)
         self.live: dict[Exchange, None] = {}  # The oldest comes first.
         self.stopping = False
         # Each rid leads to the exchanges that have it, and to its place in their batch, or to None for the whole.
@@ -39,6 +41,8 @@ class Relay(Owner):
         try:
             dialect, info, body = read_request(handler.dialect, data)
             demand = self._dispatcher.demand(info, body, handler.served_by, handler.routing_key, handler.authorization)
+            if body.copied_prompt:
+                client.charge_copy(body.copied_prompt)
             if demand.split:
                 samples.check(info, body, dialect.max_samples)
         except BadRequestError as error:
@@ -65,7 +69,10 @@ class Relay(Owner):
         self.live[exchange] = None
         if request.info.rids:
             self._index(exchange)
-        exchange.start()
+        if demand.named is None:
+            self.admission.enter(exchange)
+        else:
+            exchange.on_admitted()
 
     def _index(self, exchange: Exchange) -> None:
         info = exchange.request.info
@@ -85,6 +92,7 @@ class Relay(Owner):
 
     def ended(self, exchange: Exchange) -> None:
         del self.live[exchange]
+        self.admission.leave(exchange)
         if rids := exchange.request.info.rids:
             self._named -= 1
             for rid in set(rids):
@@ -92,11 +100,11 @@ class Relay(Owner):
                 if not self._by_rid[rid]:
                     del self._by_rid[rid]
 
-    def abort(self, rid: str, send: SendAbort, busy_urls: Iterable[str]) -> None:
+    def abort(self, rid: str, send: SendAbort, busy_urls: Iterable[str]) -> bool:
         """Abort the requests, or the prompts of a batch, that have this rid. Only legs that still run are told.
 
         An engine makes up a rid for a request that has none, and the client may have seen that. So while there are such
-        requests, an unknown rid goes to all of `busy_urls`.
+        requests, an unknown rid goes to all of `busy_urls`. Returns whether the rid is known.
         """
 
         def tell(url: str, name: str) -> None:
@@ -105,6 +113,7 @@ class Relay(Owner):
 
         found = list(self._by_rid.get(rid, {}).items())
         for exchange, place in found:
+            exchange.make_samples()
             for sample in exchange.samples:
                 if place is not None:
                     sample.abort_item(sample.rids[place], tell)
@@ -117,6 +126,7 @@ class Relay(Owner):
         if not found and len(self.live) > self._named:
             for url in busy_urls:
                 tell(url, rid)
+        return bool(found)
 
     def running(self, on: str | None) -> list[Exchange]:
         """The requests that run on the worker at this URL or, with None, on any.
@@ -132,7 +142,7 @@ class Relay(Owner):
     def abort_all(self, exchanges: Iterable[Exchange]) -> None:
         """Abort those of them that are still live. The caller tells the workers."""
         for exchange in list(exchanges):
-            if exchange.samples:
+            if exchange in self.live:
                 exchange.abort()
 
     def sweep(self, now: float) -> None:

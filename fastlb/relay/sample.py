@@ -9,15 +9,16 @@ from ..dispatch import failures
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.failures import Failure
 from ..dispatch.lease import Claim, Lease
-from ..dispatch.ticket import Demand, Ticket, Wait
+from ..dispatch.queue import Wait
+from ..dispatch.ticket import Demand, Ticket
 from ..http.fetch import Reply
 from ..http.upstream import WorkerConnection
 from ..roles import Role
 from ..telemetry.counters import Phase
 from .aborts import SendAbort, SentAborts
 from .attempt import Attempt
-from .attempt import Listener as AttemptListener
-from .lifecycle import STEPS, Event, State
+from .lifecycle import STEPS, Event, Stage
+from .output import Listener as AttemptListener
 from .request import Request
 
 # A failed try is a warning, unless the client or the router itself has brought it about.
@@ -36,9 +37,9 @@ class Listener(Protocol):
 
 
 class Sample(Ticket, AttemptListener):
-    """Runs the table in state.py for one answer. A request has one sample, or n of them if its n > 1 is split.
+    """Runs the table in lifecycle.py for one answer. A request has one sample, or n of them if its n > 1 is split.
 
-    Only `on_event` changes `state`. The sample has an attempt exactly while it holds a lease, which is in every state
+    Only `on_event` changes `stage`. The sample has an attempt exactly while it holds a lease, which is in every stage
     but "waiting" and "ended". Unless it is closed first, it ends with one last output or with one failure.
     """
 
@@ -56,7 +57,7 @@ class Sample(Ticket, AttemptListener):
         super().__init__(demand)
         self.index = index
         self.rids = rids  # The workers know this sample's prompts by these names.
-        self.state: State = "waiting"
+        self.stage: Stage = "waiting"
         self.phase: Phase = "queue"
         self.lease: Lease | None = None  # This is the latest lease, which may have been released.
         self.failure: Failure | None = None  # The answer held this error, which the client got as it was.
@@ -69,7 +70,7 @@ class Sample(Ticket, AttemptListener):
         self._tries = 0
         self._failed_role: Role | None = None  # The latest attempt failed on a worker of this role.
         self._waiting_since = 0.0  # This is set while the ticket is in the queue, for the reason in `phase`.
-        self._waited = 0.0
+        self._waited = request.timeline.queued
         self._is_aborting = False
         self._late_abort_waits = False
         self._item_aborts: dict[str, SendAbort] | None = None
@@ -77,10 +78,10 @@ class Sample(Ticket, AttemptListener):
     # The table
 
     def on_event(self, event: Event, failure: Failure | None) -> None:
-        step = STEPS[self.state][event]
+        step = STEPS[self.stage][event]
         if self._waiting_since:
             self._end_wait()
-        self.state = step.state
+        self.stage = step.stage
         if step.phase is not None:
             self.phase = step.phase
         action, attempt = step.action, self._attempt
@@ -100,11 +101,11 @@ class Sample(Ticket, AttemptListener):
         elif action == "finish_prefill" or action == "drop_prefill":
             self._release_prefill(attempt, action == "finish_prefill", failure)
         elif action == "commit":
-            attempt.commit()
-            self._dispatcher.accept(self, attempt.lease, served=attempt.failure is None)
+            attempt.output.commit()
+            self.accept(attempt.lease, served=attempt.output.failure is None)
         elif action == "finish":
-            self._dispatcher.accept(self, attempt.lease, served=attempt.failure is None)
-            self._release(attempt, attempt.failure, answered=True)
+            self.accept(attempt.lease, served=attempt.output.failure is None)
+            self._release(attempt, attempt.output.failure, answered=True)
         elif action == "retry":
             assert failure is not None
             failure = failures.ABORT if self._is_aborting else failure
@@ -120,7 +121,7 @@ class Sample(Ticket, AttemptListener):
             lease.prefill.release(served)
         if failure is not None:
             self._report(lease, failure)
-            self._dispatcher.blame(self, lease, failure)
+            self.blame(lease, failure, may_retry=False)
         timeline = self._request.timeline
         if served and not self._request.info.stream:
             timeline.prefilled()
@@ -132,19 +133,19 @@ class Sample(Ticket, AttemptListener):
         if attempt is None:
             self._dispatcher.withdraw(self)
         else:
-            self._release(attempt, attempt.failure or failure, answered=False)
+            self._release(attempt, attempt.output.failure or failure, answered=False)
 
     def _release(self, attempt: Attempt, failure: Failure | None, answered: bool, blames: bool = True) -> None:
         """This is where each leg is judged, once and at its end. Before a retry, the dispatcher does the blaming."""
-        self._attempt, self.failure = None, attempt.failure
+        self._attempt, self.failure = None, attempt.output.failure
         attempt.close(drain=answered)
         was_aborted = attempt.was_aborted or (failure is not None and failure.kind is failures.CANCELLED)
         if was_aborted and not (self._is_aborting or self._item_aborts):
-            self._dispatcher.heard_abort(self, attempt.lease)
+            self._dispatcher.direct_aborts.hear(self, attempt.lease)
         if failure is not None:
             self._report(attempt.lease, failure)
             if blames:
-                self._dispatcher.blame(self, attempt.lease, failure)
+                self.blame(attempt.lease, failure, may_retry=False)
         self._dispatcher.release(attempt.lease, served=answered and failure is None)
         if (trace := self._request.timeline.trace) is not None:
             for claim in attempt.lease.claims:
@@ -205,7 +206,7 @@ class Sample(Ticket, AttemptListener):
         failure = failures.of_answer(status, message, reply, claim.role, retrying=self.retries is not None)
         if failure.kind is failures.CANCELLED and self.expects_late_abort():
             return failure._replace(kind=failures.LATE_ABORT, status=499, reply=None)
-        if failure.kind is failures.REFUSED and reply is not None and self._dispatcher.contests(self, claim):
+        if failure.kind is failures.REFUSED and reply is not None and self.contests(claim):
             return failure._replace(kind=failures.CONTESTED)
         return failure
 
@@ -219,9 +220,9 @@ class Sample(Ticket, AttemptListener):
         return self.phase == "stream"
 
     @property
-    def is_flowing(self) -> bool:
+    def comes_in_parts(self) -> bool:
         """Whether its output is the parts of one large answer, and not events."""
-        return self._attempt is not None and self._attempt.is_flowing
+        return self._attempt is not None and self._attempt.output.comes_in_parts
 
     @property
     def running_urls(self) -> list[str]:
@@ -229,23 +230,23 @@ class Sample(Ticket, AttemptListener):
         return [claim.url for claim in self._attempt.lease.claims if claim.active] if self._attempt is not None else []
 
     def start(self) -> None:
-        if self.state == "waiting":  # An earlier sample may have ended the request.
+        if self.stage == "waiting":  # An earlier sample may have ended the request.
             self._dispatcher.submit(self)
 
-    def flow(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
+    def follow_client(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
         if self._attempt is not None:
-            self._attempt.flow(pipe, paused)
+            self._attempt.output.follow_client(pipe, paused)
 
     def end_pipe(self) -> bool:
-        return self._attempt is not None and self._attempt.end_pipe()
+        return self._attempt is not None and self._attempt.output.end_pipe()
 
     def piped(self) -> WorkerConnection | None:
-        return self._attempt.piped() if self._attempt is not None else None
+        return self._attempt.output.piped() if self._attempt is not None else None
 
     def abort(self, at_once: bool) -> None:
         """Make no more attempts. A running one is left to its workers, who have its output, unless `at_once`."""
         self._is_aborting = True
-        if self.state == "waiting" or (at_once and self.state != "ended"):
+        if self.stage == "waiting" or (at_once and self.stage != "ended"):
             self.on_event("aborted", failures.ABORT)
 
     def abort_item(self, rid: str, send: SendAbort) -> None:
@@ -256,10 +257,10 @@ class Sample(Ticket, AttemptListener):
 
     def _send_item_aborts(self, aborts: dict[str, SendAbort]) -> None:
         """An abort before the transfer would fail the whole batch, so it waits until only the main leg runs."""
-        if self._attempt is not None and self.state in ("decoding", "streaming"):
+        if self._attempt is not None and self.stage in ("decoding", "streaming"):
             for rid, send in aborts.items():
                 send(self._attempt.lease.main.url, rid)
 
     def close(self) -> None:
-        if self.state != "ended":
+        if self.stage != "ended":
             self.on_event("closed", None)

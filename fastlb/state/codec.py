@@ -1,9 +1,11 @@
 """Records and homes as a store keeps them, which is in JSON."""
 
+from urllib.parse import quote, unquote
+
 import msgspec
 
-from ..fleet.homes import Home
-from ..fleet.records import Entry, Key, Record
+from ..fleet.records import Entry, Key
+from ..formats.records import OF_A_MODEL, Home, Record
 from .store import RefusedError, Row
 
 _KINDS = {kind.__name__: kind for kind in Record.__subclasses__()}
@@ -12,13 +14,21 @@ _HOME = msgspec.json.Decoder(Home)
 encode = msgspec.json.encode
 
 
-def row_of(key: Key, entry: Entry) -> Row:
-    return Row(f"{key[0].__name__} {key[1]}", entry.stamp, encode(entry.record))
+def row_of(key: Key, entry: Entry, format: int, model: str) -> Row:
+    """A row's key is `KIND NAME`. From format 2 on, that of a model's record is `KIND:MODEL NAME`."""
+    kind, name = key
+    of_model = ":" + quote(model, errors="replace") if format > 1 and kind in OF_A_MODEL else ""
+    return Row(f"{kind.__name__}{of_model} {name}", entry.stamp, encode(entry.record))
+
+
+def model_in(row: Row) -> str:
+    return unquote(row.key.partition(" ")[0].partition(":")[2])
 
 
 def key_in(row: Row) -> Key:
-    kind, _, name = row.key.partition(" ")
-    if kind not in _KINDS:
+    """A router has one model, so it takes a model's record whichever name the model had then."""
+    head, _, name = row.key.partition(" ")
+    if (kind := head.partition(":")[0]) not in _KINDS:
         raise RefusedError(f"it is damaged: it has a record of the unknown kind {kind!r:.40}")
     return _KINDS[kind], name
 

@@ -1,8 +1,10 @@
 """State in a SQLite file."""
 
 import asyncio
+import fcntl
 import os
 import sqlite3
+import struct
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from ..fleet.homes import MAX_HOMES
-from .presence import Presence
-from .store import FORMAT, TIMEOUT_SECS, Batch, Listener, RefusedError, Row, StoreError, check_format
+from .store import TIMEOUT_SECS, Batch, Listener, RefusedError, Row, StoreError, checked_format
 
 T = TypeVar("T")
 
@@ -21,8 +22,31 @@ _SCHEMA = (
     "CREATE TABLE records (key TEXT PRIMARY KEY, stamp INTEGER NOT NULL, value BLOB NOT NULL, crc INTEGER NOT NULL)",
     "CREATE TABLE homes (number INTEGER PRIMARY KEY, home BLOB NOT NULL)",
     f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {FORMAT}",
+    "PRAGMA user_version = 1",
 )
+_FLOCK = struct.Struct("hhqqi4x")  # This is Linux's `struct flock`: type, whence, start, length and pid.
+_END = 2**62
+
+
+class Presence:
+    """Each router locks the byte of a file that its name gives. The kernel lifts the lock however the router ends."""
+
+    def __init__(self, path: str, replica: str) -> None:
+        self._file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
+        fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, int(replica, 16), 1, 0))
+
+    def others(self, start: int = 0, end: int = _END) -> set[str]:
+        """The kernel names any one lock in a range, so the search goes on to both sides of that."""
+        if start >= end:
+            return set()
+        wanted = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
+        kind, _, at, length, _ = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, wanted))
+        if kind == fcntl.F_UNLCK:
+            return set()
+        return {f"{at:x}"} | self.others(start, at) | self.others(at + length if length else end, end)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class FileStore:
@@ -43,19 +67,22 @@ class FileStore:
         self._others: set[str] = set()
         self._inode = self._version = self._last_home = 0
 
-    async def connect(self, listener: Listener) -> None:
+    async def connect(self, listener: Listener) -> int:
         self._listener = listener
         try:
-            await self._call(self._open)
+            return await self._call(self._open)
         except StoreError as error:
             raise RefusedError(str(error)) from None
 
-    async def load(self) -> Batch:
-        self._last_home = 0
-        return await self._call(self._read)
+    async def load_rows(self) -> list[Row]:
+        return await self._call(self._read_rows)
 
-    async def save(self, batch: Batch) -> None:
-        await self._call(lambda: self._write(batch))
+    async def load_homes(self) -> list[bytes]:
+        self._last_home = 0
+        return await self._call(self._read_homes)
+
+    async def save(self, batch: Batch, format: int) -> None:
+        await self._call(lambda: self._write(batch, format))
 
     async def publish(self, gossip: bytes) -> None:
         """Two routers share a file only for a moment, so they do without each other's gossip."""
@@ -98,7 +125,7 @@ class FileStore:
 
     # The thread runs the rest.
 
-    def _open(self) -> None:
+    def _open(self) -> int:
         if os.path.exists(self.name) and not os.path.isfile(self.name):
             raise RefusedError("it is no regular file")
         os.makedirs(os.path.dirname(self.name), 0o700, exist_ok=True)
@@ -113,18 +140,19 @@ class FileStore:
         self._inode = os.stat(self.name).st_ino
         self._connection = sqlite3.connect(self.name, TIMEOUT_SECS, isolation_level=None)
         self._connection.execute("PRAGMA synchronous = EXTRA")
-        with self._transaction("IMMEDIATE") as connection:
+        with self._transaction() as connection:
             if not os.path.getsize(self.name):
                 for statement in _SCHEMA:
                     connection.execute(statement)
             if self._pragma("application_id") != _APPLICATION:
                 raise RefusedError("it is no state file of fastlb")
-            check_format(self._pragma("user_version"))
+            format = checked_format(self._pragma("user_version"))
             if (verdict := connection.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise RefusedError(f"it is damaged: {' '.join(verdict.split())}")
             self._version = self._pragma("data_version")
         if os.stat(self.name).st_mode & 0o077:
             os.chmod(self.name, 0o600)
+        return format
 
     def _shut(self) -> None:
         connection, self._connection = self._connection, None
@@ -135,24 +163,28 @@ class FileStore:
         others = self._presence.others() if self._presence else set()
         if os.stat(self.name).st_ino != self._inode:
             raise StoreError("the file was replaced")
-        return others, self._read() if self._pragma("data_version") != self._version else None
+        earlier, self._version = self._version, self._pragma("data_version")
+        return others, Batch(self._read_rows(), self._read_homes()) if self._version != earlier else None
 
-    def _read(self) -> Batch:
-        """All records, and the homes since the last reading."""
-        with self._transaction("DEFERRED") as connection:
-            records = connection.execute("SELECT key, stamp, value, crc FROM records").fetchall()
-            query = "SELECT number, home FROM homes WHERE number > ? ORDER BY number"
-            homes = connection.execute(query, (self._last_home,)).fetchall()
-            self._version = self._pragma("data_version")
-        rows = [Row(*each[:3]) for each in records]
-        for row, (*_, crc) in zip(rows, records, strict=True):
+    def _read_rows(self) -> list[Row]:
+        stored = self._open_connection.execute("SELECT key, stamp, value, crc FROM records").fetchall()
+        rows = [Row(*each[:3]) for each in stored]
+        for row, (*_, crc) in zip(rows, stored, strict=True):
             if not isinstance(row.value, bytes) or _checksum(row) != crc:
                 raise RefusedError(f"it is damaged: the record {row.key!r:.100} fails its checksum")
-        self._last_home = homes[-1][0] if homes else self._last_home
-        return Batch(rows, [home for _, home in homes])
+        return rows
 
-    def _write(self, batch: Batch) -> None:
-        with self._transaction("IMMEDIATE") as connection:
+    def _read_homes(self) -> list[bytes]:
+        """The homes since the last reading."""
+        query = "SELECT number, home FROM homes WHERE number > ? ORDER BY number"
+        homes = self._open_connection.execute(query, (self._last_home,)).fetchall()
+        self._last_home = homes[-1][0] if homes else self._last_home
+        return [home for _, home in homes]
+
+    def _write(self, batch: Batch, format: int) -> None:
+        with self._transaction() as connection:
+            if checked_format(self._pragma("user_version")) != format:
+                connection.execute(f"PRAGMA user_version = {format}")
             connection.executemany("DELETE FROM records WHERE key = ? AND stamp <= ?", [row[:2] for row in batch.rows])
             kept = [(*row, _checksum(row)) for row in batch.rows if row.value]
             connection.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?)", kept)
@@ -166,9 +198,9 @@ class FileStore:
         return self._connection
 
     @contextmanager
-    def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
         with self._open_connection as connection:
-            connection.execute(f"BEGIN {kind}")
+            connection.execute("BEGIN IMMEDIATE")
             yield connection
 
     def _pragma(self, name: str) -> int:

@@ -7,23 +7,21 @@ from itertools import islice
 from time import monotonic
 from typing import Protocol
 
-from ..fleet.homes import Home, Homes
-from ..fleet.records import Key, Records
+from ..fleet.records import Key
+from ..fleet.registry import Registry
+from ..formats.records import Home
 from . import codec
-from .store import LIVE_SECS, Batch, RefusedError, Row, Store, StoreError
+from .store import FORMAT, LIVE_SECS, Batch, RefusedError, Row, Store, StoreError
 
 log = logging.getLogger("fastlb.state")
 
 BEAT_SECS = 1.0
 BATCH_SECS = 0.01  # Homes, and gossip, leave at most this often.
 _RETRY_SECS = 0.25
-_CHUNK = 2000  # One turn of the loop handles this many homes.
+_CHUNK = 2000  # One pass of the loop handles this many homes.
 
 
 class Owner(Protocol):
-    def records_changed(self, keys: list[Key], just_now: bool) -> None:
-        """Other routers have changed these, `just_now` or while this one was not listening."""
-
     def beaten(self) -> None:
         """The link has counted the replicas, or has lost the store."""
 
@@ -38,25 +36,29 @@ class Link:
 
     Each connection starts by merging both ways, and the later entry wins. So it makes no difference whether the store
     was away, has lost everything or is back with an old copy. Only `flush` and `beat` wait for the store.
+
+    The store is migrated in the same way, to the newest format that all replicas write: see `_reconcile`.
     """
 
-    def __init__(self, store: Store, records: Records, homes: Homes, owner: Owner, patience: float) -> None:
+    def __init__(self, store: Store, registry: Registry, owner: Owner) -> None:
         self.store = store
+        self.format = 0  # This router writes this format. It is 0 until the store has been read.
+        self._model = ""  # Its rows name this model.
         self.others: set[str] = set()  # These replicas live, or did when the store was last heard.
         # These are dead, or serve on without the store. Each is waited for until this time.
         self.vanished: dict[str, float] = {}
         self.up_since: float | None = None
-        self._patience = patience
+        self._patience = registry.args.replica_timeout_secs
         self.unsaved: set[Key] = set()
-        self._records, self._homes, self._owner = records, homes, owner
+        self._registry, self._records, self._homes, self._owner = registry, registry.records, registry.homes, owner
         self._unsaved_homes: dict[int, Home] = {}
         # The store may have lost these replicas while it was away. Each was last heard at this time.
         self._expected: dict[str, float] = {}
         self._problem = ""
         self._saving, self._beating = asyncio.Lock(), asyncio.Lock()
         self._has_unsaved, self._should_beat = asyncio.Event(), asyncio.Event()
-        records.watch(self._written)
-        homes.watch(self._settled)
+        self._records.watch(self._written)
+        self._homes.watch(self._settled)
 
     async def open(self) -> None:
         """Raises RefusedError. A store that is only away is left to `run`."""
@@ -84,24 +86,17 @@ class Link:
         await self.store.close()
 
     async def _connect(self) -> None:
-        await self.store.connect(self)
+        marked = await self.store.connect(self)
+        self.format = self.format or marked
         await self._count_replicas()  # A replica that starts an update from now on sees this one.
-        stored = await self.store.load()
+        rows, stored_homes = await self.store.load_rows(), await self.store.load_homes()
         homes_since: dict[int, float] = {}
-        for at in range(0, len(stored.homes), _CHUNK):
-            homes = codec.homes_in(stored.homes[at : at + _CHUNK])
+        for at in range(0, len(stored_homes), _CHUNK):
+            homes = codec.homes_in(stored_homes[at : at + _CHUNK])
             homes_since.update((home.key, home.since) for home in homes)
             self._homes.merge(homes)
             await asyncio.sleep(0)
-        self._merge(stored.rows, just_now=False)
-        # The store also drops the deletions that are too old for a router to remember.
-        rows = {codec.key_in(row): row for row in stored.rows}
-        changes = [row._replace(value=b"") for key, row in rows.items() if self._records.entry(key) is None]
-        for key, entry in self._records.entries():
-            if key not in rows or entry.stamp > rows[key].stamp:
-                changes.append(codec.row_of(key, entry))
-        if changes:
-            await self.store.save(Batch(changes, []))
+        await self._reconcile(rows, marked)
         self.up_since, ours = monotonic(), list(self._homes.by_key.values())
         for at in range(0, len(ours), _CHUNK):
             for home in ours[at : at + _CHUNK]:
@@ -111,6 +106,28 @@ class Link:
         log.info("The state in %s is %s", self.store.name, "back" if self._problem else "loaded")
         self._problem = ""
         self._owner.beaten()
+
+    async def _reconcile(self, rows: list[Row], marked: int) -> None:
+        """Merge the store's rows, and then leave it exactly this router's, in one step that also marks their format.
+
+        That erases the deletions that are too old to remember, and each row whose key is now spelled otherwise.
+        """
+        self._merge(rows, just_now=False)
+        self._model = self._model or next(filter(None, map(codec.model_in, rows)), "")
+        spelling, stamps = self._wanted_spelling(), {row.key: row.stamp for row in rows}
+        ours = {row.key: row for row in (codec.row_of(*each, *spelling) for each in self._records.entries())}
+        changes = [row._replace(value=b"") for row in rows if row.key not in ours]
+        changes += [row for row in ours.values() if row.stamp > stamps.get(row.key, 0)]
+        if changes or spelling[0] != marked:
+            await self.store.save(Batch(changes, []), spelling[0])
+        if spelling[0] != self.format:
+            log.info("The state in %s now has format %d", self.store.name, spelling[0])
+        self.format, self._model = spelling
+
+    def _wanted_spelling(self) -> tuple[int, str]:
+        """The format and the model to write. A format rises only once every replica has had time to show itself."""
+        formats = [(int(name, 16) >> 60) + 1 for name in (self._registry.replica, *self.others, *self.vanished)]
+        return min(*formats, FORMAT if self.is_settled else self.format), self._registry.fleet.model or self._model
 
     async def _serve(self) -> None:
         jobs = self.store.listen(), self._keep_beating(), self._keep_saving(), self._owner.broadcast()
@@ -135,7 +152,7 @@ class Link:
         self._owner.beaten()
         await self.store.disconnect()
 
-    def _check_up(self) -> None:
+    def check_up(self) -> None:
         if self.up_since is None:
             raise StoreError(self._problem)
 
@@ -148,7 +165,7 @@ class Link:
 
     async def beat(self) -> None:
         """Bring `others` up to date. Raises StoreError."""
-        self._check_up()
+        self.check_up()
         await self._count_replicas()
         self._owner.beaten()
 
@@ -182,6 +199,9 @@ class Link:
                     await self._should_beat.wait()
             self._should_beat.clear()
             await self.beat()
+            if self._wanted_spelling() != (self.format, self._model):
+                async with self._saving:
+                    await self._reconcile(await self.store.load_rows(), 0)
 
     def replicas_changed(self) -> None:
         self._should_beat.set()
@@ -212,13 +232,17 @@ class Link:
 
     async def _save(self, most_homes: int) -> None:
         async with self._saving:
-            self._check_up()
+            self.check_up()
             entries = {key: self._records.entry(key) for key in self.unsaved}
             keys = list(islice(self._unsaved_homes, most_homes))
             homes = [codec.encode(self._unsaved_homes.pop(key)) for key in keys]
-            rows = [codec.row_of(key, entry) for key, entry in entries.items() if entry is not None]
+            rows = [
+                codec.row_of(key, entry, self.format, self._model)
+                for key, entry in entries.items()
+                if entry is not None
+            ]
             if rows or homes:
-                await self.store.save(Batch(rows, homes))
+                await self.store.save(Batch(rows, homes), self.format)
             self.unsaved -= {key for key, entry in entries.items() if self._records.entry(key) is entry}
 
     # From the store to this router
@@ -238,5 +262,4 @@ class Link:
             key = codec.key_in(row)
             if (known := self._records.entry(key)) is None or row.stamp > known.stamp:
                 later.append((key, codec.entry_in(row)))
-        if changed := [key for key, entry in later if self._records.merge(key, entry)]:
-            self._owner.records_changed(changed, just_now)
+        self._records.merge(later, just_now)

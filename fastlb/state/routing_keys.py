@@ -3,7 +3,7 @@
 from time import time
 
 from ..fleet.homes import key_of
-from ..fleet.registry import Fleet
+from ..fleet.registry import Registry
 from ..policies import Target
 from ..roles import Role
 
@@ -13,18 +13,18 @@ _MAX_RENEWAL_SECS = 3600.0
 class RoutingKeys:
     """One role's pins. A pin that is in use is renewed now and then, so that other routers do not take it for idle."""
 
-    def __init__(self, fleet: Fleet, role: Role) -> None:
-        max_idle = fleet.args.max_idle_secs or float("inf")
-        self._fleet, self._salt = fleet, key_of(role)
+    def __init__(self, registry: Registry, role: Role) -> None:
+        max_idle = registry.args.max_idle_secs or float("inf")
+        self._homes, self._workers, self._salt = registry.homes, registry.workers, key_of(role)
         self._renewal_secs = min(max_idle / 10, _MAX_RENEWAL_SECS)
         self._expiry_secs = max_idle + self._renewal_secs
 
     def find(self, key: int) -> Target | None:
-        home = self._fleet.homes.find(key ^ self._salt)
-        endpoint = self._fleet.endpoint_at(home) if home and time() - home.since <= self._expiry_secs else None
-        return endpoint.target if endpoint else None
+        home = self._homes.find(key ^ self._salt)
+        worker = self._workers.get(home.url or "") if home and time() - home.since <= self._expiry_secs else None
+        return worker.endpoint_at(home.rank).target if home and worker else None
 
     def note(self, key: int, target: Target) -> None:
-        home = self._fleet.homes.find(key ^ self._salt)
+        home = self._homes.find(key ^ self._salt)
         if not home or (home.url, home.rank) != (target.url, target.rank) or time() - home.since > self._renewal_secs:
-            self._fleet.homes.settle(key ^ self._salt, target.url, target.rank)
+            self._homes.settle(key ^ self._salt, target.url, target.rank)

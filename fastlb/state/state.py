@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
@@ -13,14 +12,16 @@ import msgspec
 
 from ..args import RouterArgs
 from ..dispatch.dispatcher import Dispatcher
-from ..fleet.records import Key, Switching, Updating
-from ..fleet.registry import Fleet
+from ..dispatch.gossip import encode
+from ..fleet.gate import UNREAD
+from ..fleet.registry import Registry
 from ..fleet.worker import Worker
+from ..formats.gossip import AbortAsked
+from ..formats.records import Switching, Updating
 from ..http.errors import HttpError
 from ..policies.manual import Manual
 from .file_store import FileStore
 from .link import BATCH_SECS, Link
-from .mirror import Mirror
 from .routing_keys import RoutingKeys
 from .store import RefusedError, Store, StoreError
 
@@ -28,7 +29,7 @@ log = logging.getLogger("fastlb.state")
 
 Change = Literal[
     "fleet",  # The call changes who the workers are, or their adapters. It is refused while the store is away.
-    "processes",  # The same, and it may change a worker's condition or the ledger.
+    "processes",  # The same, and it may change the ledger.
     "exclusive",  # The same, and it needs to hold every request. So it is also refused beside another replica.
     "undo",  # It ends what an exclusive call began, and so is never refused.
 ]
@@ -45,10 +46,9 @@ class State:
     looks for such an announcement. So either the change is refused, or the newcomer holds its requests until it ends.
     """
 
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
-        self._fleet, self._dispatcher = fleet, dispatcher
-        self._replica = f"{secrets.randbits(60):x}"
-        self._mirror = Mirror(fleet)
+    def __init__(self, registry: Registry, dispatcher: Dispatcher) -> None:
+        self._registry, self._fleet, self._dispatcher = registry, registry.fleet, dispatcher
+        self._replica = registry.replica
         self._link: Link | None = None
         self._task: asyncio.Task[None] | None = None
         self._claiming = asyncio.Lock()
@@ -58,24 +58,25 @@ class State:
 
     async def open(self) -> None:
         """Load the state, before any worker is read. Raises ValueError."""
-        fleet, store = self._fleet, None
-        if not fleet.args.state:
+        registry, store = self._registry, None
+        if not registry.args.state:
             return
         try:
-            store = _store_for(fleet.args, self._replica)
-            self._link = Link(store, fleet.records, fleet.homes, self, fleet.args.replica_timeout_secs)
+            store = _store_for(registry.args, self._replica)
+            self._link = Link(store, registry, self)
             await self._link.open()
         except RefusedError as error:
             raise ValueError(f"cannot use --state{f' {store.name}' if store else ''}: {error}") from None
-        for role, chooser in self._dispatcher.choice.choosers.items():
+        if self._link.up_since is None:  # The listed workers may be removed, cordoned or in the middle of an update.
+            self._fleet.gate.close(UNREAD, UNREAD)
+            asyncio.get_running_loop().call_later(registry.args.replica_timeout_secs, self._fleet.gate.open, UNREAD)
+        for role, chooser in self._dispatcher.matcher.choosers.items():
             if isinstance(chooser.policy, Manual):
-                chooser.policy.share(RoutingKeys(fleet, role))
+                chooser.policy.share(RoutingKeys(registry, role))
 
     def start(self) -> None:
-        """Bring the stored workers in, once the listed ones are members."""
         if self._link is not None:
             self._task = asyncio.create_task(self._link.run())
-            self._mirror.start(self._link.others)
             self.beaten()
 
     async def close(self) -> None:
@@ -91,6 +92,7 @@ class State:
             return {}
         return {
             "fastlb_state_store_up": ("1 while the store of --state is in use", lambda: link.up_since is not None),
+            "fastlb_state_format": ("The format that this router writes", lambda: link.format),
             "fastlb_state_replicas": ("Live routers that share the store", lambda: len(link.others) + 1),
             "fastlb_state_unsaved_records": ("Changes that the store has yet to get", lambda: len(link.unsaved)),
         }
@@ -118,8 +120,7 @@ class State:
             finally:
                 self._exclusive_calls -= change == "exclusive"
                 if change != "fleet":
-                    self._mirror.note_processes()
-                    self._mirror.note_ledger()
+                    self._fleet.note_ledger()
                     self._release()
         except HttpError:
             with suppress(StoreError):
@@ -168,12 +169,12 @@ class State:
     def _release(self) -> None:
         records = self._fleet.records
         if records.get(Updating, self._replica) and not (self._exclusive_calls or self._fleet.ledger.is_syncing):
-            self._mirror.note_ledger()
+            self._fleet.note_ledger()
             records.delete(self._replica, Updating)
 
     @asynccontextmanager
     async def switching(self, worker: Worker) -> AsyncIterator[None]:
-        """Keep the other replicas' requests from a worker while it switches roles."""
+        """Keep every replica's requests from a worker while it switches roles."""
         records = self._fleet.records
         records.put(worker.url, Switching(self._replica))
         try:
@@ -183,22 +184,29 @@ class State:
         finally:
             records.delete(worker.url, Switching)
 
-    # What the link reports
+    async def pass_on_abort(self, rid: str | None) -> None:
+        """Tell the other replicas, since any of them may have the request. Raises HttpError."""
+        if (link := self._link) is not None and link.others:
+            try:
+                link.check_up()
+                await link.store.publish(encode(AbortAsked(rid)))
+            except StoreError as error:
+                why = f"since the state in {link.store.name} is away: {error}"
+                raise HttpError(503, f"The abort was made at this router, but not at its replicas, {why}.") from None
 
-    def records_changed(self, keys: list[Key], just_now: bool) -> None:
-        if self._link is not None and self._task is not None:
-            self._mirror.follow(keys, self._link.others, just_now)
+    # What the link reports
 
     def beaten(self) -> None:
         if (link := self._link) is None or self._task is None:
             return
-        self._mirror.follow_replicas(link.others)
-        self._mirror.check_restored_pause()
+        self._registry.see_replicas(link.others)
+        if link.up_since is not None:
+            self._fleet.gate.open(UNREAD)
         self._release()  # A trainer may have left its update open until the router gave it up.
         # Each replica sees for itself what the workers report, so that needs storing only for a later router.
         if link.is_settled and not link.others and self._noted_revision != self._fleet.revision:
             self._noted_revision = self._fleet.revision
-            self._mirror.note_ledger()
+            self._fleet.note_ledger()
         self._dispatcher.gossip.address(set() if link.up_since is None else link.others, self._has_gossip.set)
 
     def published(self, replica: str, gossip: bytes) -> None:
@@ -212,9 +220,9 @@ class State:
         while self._link is not None:
             await self._has_gossip.wait()
             self._has_gossip.clear()
-            if gossip := self._dispatcher.gossip.take():
-                await self._link.store.publish(gossip)
-                await asyncio.sleep(BATCH_SECS)
+            for message in self._dispatcher.gossip.take():
+                await self._link.store.publish(message)
+            await asyncio.sleep(BATCH_SECS)
 
 
 def _store_for(args: RouterArgs, replica: str) -> Store:

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-# This is the version of all that is stored or broadcast: tables, keys, records, homes and gossip.
-FORMAT = 1
+FORMAT = 2  # This is the newest version of what is stored. A router reads and writes every version up to it.
 LIVE_SECS = 4.0  # A replica that has not called `beat` for this long has vanished: it is dead, or cut off.
 TIMEOUT_SECS = 3.0
 
@@ -45,9 +44,15 @@ class Store(Protocol):
 
     name: str  # This names the store in logs and replies, and so holds no password.
 
-    async def connect(self, listener: Listener) -> None: ...
-    async def load(self) -> Batch: ...
-    async def save(self, batch: Batch) -> None: ...
+    async def connect(self, listener: Listener) -> int:
+        """Returns the format that the store is marked with. A new store has format 1, which every router can share."""
+
+    async def load_rows(self) -> list[Row]: ...
+    async def load_homes(self) -> list[bytes]: ...
+
+    async def save(self, batch: Batch, format: int) -> None:
+        """The rows and the mark of their format are saved together or not at all."""
+
     async def publish(self, gossip: bytes) -> None: ...
 
     async def beat(self) -> dict[str, float]:
@@ -66,8 +71,9 @@ class Store(Protocol):
         """Disconnect for good, and no longer count as live. This does not raise."""
 
 
-def check_format(found: int) -> None:
+def checked_format(found: int) -> int:
     if found > FORMAT:
-        raise RefusedError(f"it has format {found}, which a newer fastlb wrote; this one reads format {FORMAT}")
+        raise RefusedError(f"it has format {found}, which a newer fastlb wrote; this one reads up to {FORMAT}")
     if found < 1:
         raise RefusedError("it is damaged: it names no format")
+    return found

@@ -13,6 +13,6 @@ if __name__ == "__main__":
     package = sys.modules["fastlb"] = module_from_spec(ModuleSpec("fastlb", None, is_package=True))
     package.__path__.append(os.path.dirname(os.path.dirname(__file__)))
 
-    from .forwarder import Forwarder
+    from fastlb.streams.forwarder import Forwarder
 
     Forwarder(*map(int, sys.argv[1:])).run()

@@ -13,7 +13,7 @@ def prompt(seed, size=2000):
 
 
 def held(deployment):
-    return len(deployment.router._dispatcher.turns.prompts)
+    return deployment.router._dispatcher.scheduler.waiting
 
 
 def release(holds):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.standin import NO_CACHE, Stall
-from tests.support import is_whole, sampling
+from tests.support import is_whole, sampling, until
 
 NEW = {
     "version": {"version": "1.0.2"},
@@ -126,17 +126,38 @@ async def test_samples_of_one_request_stay_in_one_cohort(deploy, cluster):
         assert len({sample["text"] for sample in (await fleet.generate(**sampling(n=5))).json}) == 1
 
 
-async def test_stray_worker_that_answers_first_does_not_decide_the_model(deploy, cluster, monkeypatch):
+async def test_first_listed_worker_names_the_model_though_others_are_more_and_answer_sooner(
+    deploy, cluster, monkeypatch
+):
     monkeypatch.setattr("fastlb.router._FIRST_LOOK_SECS", 0.1)
-    stray, stall = await cluster.start(model="other/model"), Stall()
-    right = [await cluster.start() for _ in range(2)]
-    for engine in right:
-        engine.inject(stall, "/server_info")
-    fleet = await deploy(0, 0, [stray, *right])
+    right, strays = await cluster.start(), [await cluster.start(model="other/model") for _ in range(2)]
+    stall = right.inject(Stall(), "/server_info")
+    fleet = await deploy(0, 0, [right, *strays])
     stall.release()
-    for engine in right:
-        await fleet.health_becomes(engine, True)
-    assert await fleet.is_out(stray, "other/model") and await fleet.share(stray) == 0
+    await fleet.health_becomes(right, True)
+    assert all([await fleet.is_out(stray, "other/model") for stray in strays]) and await fleet.share(right) == 8
+
+
+async def test_workers_of_another_model_that_were_added_while_down_outvote_nobody(deploy, cluster):
+    fleet, strays = await deploy(0, 0, 1), [await cluster.start(model="other/model") for _ in range(2)]
+    for stray in strays:
+        await stray.kill()
+        await fleet.add(stray)
+        await stray.start()
+        await until(lambda stray=stray: fleet.is_out(stray, "other/model"))
+    assert await fleet.share(fleet.plain) == 8
+
+
+async def test_model_changes_once_no_live_worker_serves_it_and_then_stays(deploy, cluster):
+    fleet, other = await deploy(0, 0, 2), await cluster.start(model="other/model")
+    for engine in fleet.plains:
+        await engine.kill()
+        await until(lambda engine=engine: fleet.is_out(engine, "does not answer"))
+    await fleet.add(other)
+    assert await fleet.share(other) == 8
+    await fleet.plain.start()
+    await until(lambda: fleet.is_out(fleet.plain, "the fleet serves 'other/model'"))
+    assert await fleet.share(other) == 8
 
 
 async def test_new_router_takes_a_switched_worker_in_its_present_role(deploy):

@@ -155,6 +155,6 @@ async def test_request_waits_for_a_worker_that_was_paused_alone(deploy):
 async def test_workers_that_come_up_together_do_not_cost_a_lineup_each(deploy, cluster, monkeypatch):
     """A lineup takes time for each worker, so one for each would stall a large fleet's router for seconds."""
     engines, built = [await cluster.start() for _ in range(48)], []
-    monkeypatch.setattr("fastlb.fleet.registry.line_up", lambda *args: built.append(1) or line_up(*args))
+    monkeypatch.setattr("fastlb.fleet.fleet.line_up", lambda *args: built.append(1) or line_up(*args))
     await deploy(0, 0, engines)
     assert len(built) < 24

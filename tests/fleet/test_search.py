@@ -42,7 +42,7 @@ async def test_what_no_worker_holds_gets_a_workers_own_refusal(routers):
 
 
 async def test_a_silent_worker_does_not_delay_what_another_holds(routers, monkeypatch):
-    monkeypatch.setattr("fastlb.fleet.search.ASK_SECS", 600)
+    monkeypatch.setattr("fastlb.fleet.sessions.ASK_SECS", 600)
     first, second = routers
     path = f"/v1/responses/{(await first.post('/v1/responses', {'input': 'hi'})).json['id']}"
     next(each for each in first.plains if not each.responses).inject(Stall(), path)

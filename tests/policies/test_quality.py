@@ -5,12 +5,12 @@ from math import inf
 
 import pytest
 
-from fastlb.dispatch.scheduler import Scheduler
 from fastlb.policies import PolicyOptions, Prompt, Target, Traits, make_policy
 from perf.engine.engine import Engine, Network
 from perf.engine.rank import Job
 from perf.engine.spec import Request, Spec
 from perf.engine.timeline import Timeline
+from perf.prefill_queue import PrefillQueue
 from perf.replay.clients import Clients
 from perf.replay.result import Result
 from perf.replay.trace import prompt_text
@@ -25,7 +25,8 @@ class Router:
     def __init__(self, policy="cache_aware", engine=ENGINE):
         self.timeline, self.jobs, self.numbers = Timeline(), {}, {}
         options = PolicyOptions(assignment_mode="min_load")
-        self.scheduler = Scheduler(options, lambda: self.timeline.now)
+        self.queue = PrefillQueue(lambda: self.timeline.now)
+        self.scheduler = self.queue.scheduler
         self.policy = None if policy == "cache_aware" else make_policy(policy, "prefill", options)
         traits = Traits(chunk=engine.chunk_tokens)
         self.targets = [Target(f"w{at}", cache_tokens=engine.cache_tokens, traits=traits) for at in range(WORKERS)]
@@ -46,7 +47,7 @@ class Router:
         self.route(prompt)
 
     def route(self, prompt):
-        self.send(prompt, (self.policy or self.scheduler).choose(self.targets, prompt))
+        self.send(prompt, (self.policy or self.queue.placer).choose(self.targets, prompt))
 
     def send(self, prompt, target):
         number = self.numbers.pop(prompt)
@@ -61,7 +62,7 @@ class Router:
         target.load -= 1
         if not self.policy:
             prompt.note_reply(self.jobs[number].request.tokens, self.jobs[number].cached)
-            self.scheduler.prefilled(prompt)
+            self.queue.placer.prefilled(prompt)
 
 
 class QueueingRouter(Router):
@@ -77,7 +78,7 @@ class QueueingRouter(Router):
         self.serve()
 
     def submit(self, prompt):
-        if target := self.scheduler.submit(self.targets, prompt):
+        if target := self.queue.submit(self.targets, prompt):
             self.send(prompt, target)
 
     def prefilled(self, number, prompt, target):
@@ -85,7 +86,7 @@ class QueueingRouter(Router):
         self.serve()
 
     def serve(self):
-        while prompt := self.scheduler.due():
+        while prompt := self.queue.due():
             self.submit(prompt)
         if self.scheduler.wake_at < inf and not self.timeline.now < self.timer_at <= self.scheduler.wake_at:
             self.timer_at = self.scheduler.wake_at

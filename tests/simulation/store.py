@@ -2,8 +2,6 @@
 
 import asyncio
 
-from fastlb.state.store import Batch
-
 
 class MemoryStore:
     name = "memory"
@@ -20,11 +18,15 @@ class MemoryStore:
     async def connect(self, listener):
         self._listeners[self._replica] = listener
         self._tell_others("replicas_changed")
+        return 1
 
-    async def load(self):
-        return Batch([row for row in self._rows.values() if row.value], [])
+    async def load_rows(self):
+        return [row for row in self._rows.values() if row.value]
 
-    async def save(self, batch):
+    async def load_homes(self):
+        return []
+
+    async def save(self, batch, format):
         self._rows.update({row.key: row for row in batch.rows})
         self._tell_others("saved", batch)
 

@@ -92,7 +92,7 @@ def edit(change):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (execute("PRAGMA user_version = 2"), "format 2, which a newer fastlb wrote"),
+        (execute("PRAGMA user_version = 3"), "format 3, which a newer fastlb wrote"),
         (execute("PRAGMA application_id = 7"), "no state file"),
         (execute("DROP TABLE homes"), "no such table"),
         (execute("INSERT INTO homes (home) VALUES (x'5b')"), "damaged"),

@@ -9,8 +9,9 @@ from redis.asyncio import Redis
 
 import fastlb
 from fastlb.fleet import records
-from fastlb.fleet.homes import Home, key_of
+from fastlb.fleet.homes import key_of
 from fastlb.fleet.ledger import Fence, Label, Process, SavedHolding, SavedLedger
+from fastlb.formats.records import Home
 from tests.support import Client
 
 STORED = Path(__file__).with_name("stored")

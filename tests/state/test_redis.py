@@ -11,7 +11,7 @@ from redis.asyncio import Redis
 import fastlb
 from tests.dispatch.support import SMALL_STEPS, decoding, held, is_aborted, is_finished, prompt, queueing
 from tests.standin import Hold
-from tests.support import error_message, is_whole, until
+from tests.support import error_message, is_whole, stays_pending, until
 from tests.support.link import Link
 from tests.support.process import Command
 from tests.support.redis import RedisServer
@@ -72,15 +72,29 @@ async def test_old_copy_of_the_store_brings_no_removed_worker_back(run, redis, c
             assert await urls(first) == await urls(second) == {first.plain.url}
 
 
-async def test_router_starts_while_the_store_is_away_and_catches_up(run, redis, cluster):
+async def test_router_that_starts_while_the_store_is_away_serves_no_removed_worker(run, redis, cluster):
     added = await cluster.start()
     async with run(plain=1) as first:
         await first.add(added)
+        await first.remove(first.plain)
         redis.kill()
         async with run(like=first) as second:
-            assert is_whole(await second.generate())
+            waiting = second.generate()
+            readiness = await second.get("/readiness")
+            assert readiness.status == 503 and "state has not been read" in readiness.text
+            assert await stays_pending(waiting)
             redis.start()
+            await store_becomes(second, True)
             await field_becomes(second, added, is_healthy=True)
+            await waiting
+            assert is_whole(await second.generate()) and (await second.get("/readiness")).status == 200
+    assert not first.plain.generations
+
+
+async def test_router_serves_its_listed_workers_if_the_store_stays_away(run, redis):
+    redis.kill()
+    async with run(plain=1, replica_timeout_secs=0.3) as router:
+        assert is_whole(await router.generate()) and (await router.get("/readiness")).status == 200
 
 
 async def test_fleets_in_one_store_know_nothing_of_each_other(run, redis, cluster):
@@ -102,7 +116,7 @@ async def test_conversations_keep_their_workers_and_only_hashes_travel(run, redi
             for turn in range(1, 4):
                 for seed in range(4):
                     speaker, listener = (first, second) if (turn + seed) % 2 else (second, first)
-                    index = listener.router._dispatcher.choice.choosers["prefill"].placer._index
+                    index = listener.router._dispatcher.matcher.choosers["prefill"].placer._index
                     size = index.size
                     homes.append(await speaker.served_by({"text": prompt(seed, 3000 * turn)}))
                     await until(lambda index=index, size=size: index.size > size)
@@ -117,13 +131,13 @@ async def test_replica_that_is_killed_stops_counting_as_load(run, redis, cluster
     monkeypatch.setattr("fastlb.state.redis_store.LIVE_SECS", 1.5)
     async with run(1, 1, policy="cache_aware") as survivor:
         flags = ("--prefill", survivor.prefill.url, "--decode", survivor.decode.url, "--state", redis.url)
-        scheduler = survivor.router._dispatcher.turns.scheduler
+        placer = survivor.router._dispatcher.matcher.choosers["prefill"].placer
         async with Command.run(*flags) as doomed:
             await doomed.ready()
             await becomes(lambda: survivor.metric("fastlb_state_replicas"), 2)
             survivor.prefill.inject(Hold())
             lost = doomed.post("/generate", {"text": prompt(0)})
-            await until(lambda: any(account.work for account in scheduler.ranking.accounts.values()))
+            await until(lambda: any(account.work for account in placer.ranking.accounts.values()))
             sibling = survivor.generate(text=prompt(0))
             await until(lambda: held(survivor))
             doomed.process.kill()
@@ -167,7 +181,7 @@ async def test_tls_is_verified(deploy, tmp_path):
 
 @pytest.mark.parametrize(
     ("field", "value", "cause"),
-    [("epoch", "2 abc", "format 2, which a newer fastlb wrote"), ("Added http://w", "5 {", "damaged")],
+    [("epoch", "3 abc", "format 3, which a newer fastlb wrote"), ("Added http://w", "5 {", "damaged")],
 )
 async def test_content_that_cannot_be_used_is_refused_and_left_as_it_is(redis, field, value, cause):
     async with Redis.from_url(redis.url) as client:
@@ -223,7 +237,7 @@ async def test_replicas_prove_an_abort_all_together(run, monkeypatch, running, e
         for at, sender in enumerate([first] * running[0] + [second] * running[1]):
             tasks.append(sender.generate(text=prompt(at), rid=f"r{at}."))
             for each in (first, second):
-                accounts = each.router._dispatcher.turns.scheduler.ranking.accounts.values()
+                accounts = each.router._dispatcher.matcher.choosers["prefill"].placer.ranking.accounts.values()
                 await until(lambda accounts=accounts: sum(bool(account.work) for account in accounts) == len(tasks))
         waiting = [each.generate(text=prompt(10 + at)) for at, each in enumerate([first, second] * 3)]
         await until(lambda: held(first) == held(second) == 3 and len(first.decode.jobs) == 2)

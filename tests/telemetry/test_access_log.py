@@ -121,7 +121,7 @@ async def slow_request(pair, body):
     await pair.stream("/generate", STREAMED)
     holds = [running, pair.prefill.inject(Hold()), pair.decode.inject(Hold(after=3))]
     answer = pair.post("/generate", body, {"x-request-id": "slow"})
-    await until(lambda: pair.router._dispatcher.queue.waits)
+    await until(lambda: pair.router._relay.admission.queue.places)
     for hold in holds:
         await hold.hit.wait()
         await asyncio.sleep(0.12)

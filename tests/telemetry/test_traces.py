@@ -82,7 +82,7 @@ async def test_wait_in_the_queue_has_a_span(traced, collector):
     hold = pair.decode.inject(Hold(after=3))
     await pair.stream("/generate", STREAMED)
     queued = pair.generate(MINE)
-    await until(lambda: pair.router._dispatcher.queue.waits)
+    await until(lambda: pair.router._relay.admission.queue.places)
     assert await stays_pending(queued)
     hold.release()
     _, (wait, prefill, _) = await spans_of(collector)

@@ -39,7 +39,7 @@ class Outliers:
     # Legs
 
     def served(self, worker: Worker, is_trial: bool, sent_at: float, now: float) -> None:
-        legs = worker.legs
+        legs = worker.engine.legs
         was_shaky = legs.setbacks >= SHAKY
         legs.serve(sent_at, now)
         if was_shaky:
@@ -57,15 +57,15 @@ class Outliers:
 
     def set_back(self, worker: Worker) -> None:
         """It did not serve a leg: it failed, was busy or refused."""
-        worker.legs.set_back()
-        if worker.legs.setbacks == SHAKY:
+        worker.engine.legs.set_back()
+        if worker.engine.legs.setbacks == SHAKY:
             self._changed()
 
     def excuse(self, worker: Worker) -> None:
         """Its last setback was the request's fault."""
-        if worker.legs.setbacks >= SHAKY:
+        if worker.engine.legs.setbacks >= SHAKY:
             self._changed()
-        worker.legs.excuse()
+        worker.engine.legs.excuse()
 
     def failed(self, worker: Worker, sent_at: float, now: float) -> None:
         """It failed in a way that no request can cause."""
@@ -84,7 +84,7 @@ class Outliers:
             del self._errors[next(iter(self._errors))]
         if len(givers) > 1 and len(givers) > min((len(self._lineup().peers(worker)) + 1) // 2, SHAKY):
             for giver in givers:
-                giver.legs.forget(oldest, words)
+                giver.engine.legs.forget(oldest, words)
             return True
         self._count(worker, Lapse(sent_at, now, (worker.role, likeness), not is_retried, words), now)
         return False
@@ -93,7 +93,7 @@ class Outliers:
         if worker.breaker.state == HALF_OPEN:
             self._eject(worker, Reason.FAILING, "it failed again on trial", now)
         elif worker.breaker.state == CLOSED:
-            worker.legs.lapses.append(lapse)
+            worker.engine.legs.lapses.append(lapse)
             self._await_witness(worker, lapse)
             self._judge_legs(worker, now)
 
@@ -101,25 +101,25 @@ class Outliers:
 
     def transferred(self, prefill: Worker, decode: Worker, sent_at: float, now: float) -> None:
         for worker in (prefill, decode):
-            if worker.legs.unmet:
-                if worker.legs.is_shaky:
+            if worker.engine.legs.unmet:
+                if worker.engine.legs.is_shaky:
                     self._changed()
-                worker.legs.meet(now)
+                worker.engine.legs.meet(now)
         if self._witnesses:
             worked_at = max(sent_at, now - _HANDSHAKE_AGE_SECS)
-            self._confirm(prefill, decode, prefill.legs.mended_at, worked_at, now)
-            self._confirm(decode, prefill, decode.legs.mended_at, worked_at, now)
+            self._confirm(prefill, decode, prefill.engine.legs.mended_at, worked_at, now)
+            self._confirm(decode, prefill, decode.engine.legs.mended_at, worked_at, now)
 
     def missed_transfer(self, prefill: Worker, decode: Worker, sent_at: float, now: float) -> None:
         """Either side reports it, whichever is broken. So it counts against both, and their other pairs decide."""
         for worker, partner in ((prefill, decode), (decode, prefill)):
             lapse = Lapse(sent_at, now, partner, True)
-            worker.legs.miss(lapse)
+            worker.engine.legs.miss(lapse)
             self._await_witness(worker, lapse)
-            if len(worker.legs.unmet) == SHAKY:
+            if len(worker.engine.legs.unmet) == SHAKY:
                 self._changed()
         for worker, partner in ((prefill, decode), (decode, prefill)):
-            if worker.breaker.state == HALF_OPEN and len(worker.legs.unmet) > len(partner.legs.unmet):
+            if worker.breaker.state == HALF_OPEN and len(worker.engine.legs.unmet) > len(partner.engine.legs.unmet):
                 self._eject(worker, Reason.FAILING, "it failed again on trial", now)
             self._judge_legs(worker, now)
 
@@ -145,7 +145,7 @@ class Outliers:
     def _judge_legs(self, worker: Worker, now: float) -> None:
         if worker.breaker.state != CLOSED or worker not in self._lineup().standings:
             return
-        legs, threshold = worker.legs, self._args.cb_failure_threshold
+        legs, threshold = worker.engine.legs, self._args.cb_failure_threshold
         legs.forget(now - self._args.cb_window_duration_secs)
         unmet, in_a_row, in_span = legs.unmet, legs.in_a_row(), legs.in_span()
         if (count(in_span) >= SHAKY) != legs.fails_often:  # With only its share, its bad clients reach its peers too.
@@ -164,7 +164,7 @@ class Outliers:
 
     def _some_peer_transfers(self, worker: Worker, since: float) -> bool:
         peers = self._lineup().peers(worker)
-        return any(not peer.legs.unmet and peer.silence.heard_at >= since - SILENT_SECS for peer in peers)
+        return any(not peer.engine.legs.unmet and peer.engine.silence.heard_at >= since - SILENT_SECS for peer in peers)
 
     def _is_worse(self, worker: Worker, lapses: list[Lapse]) -> bool:
         """Whether the better half of its peers has done far better since the first of these failures.
@@ -178,8 +178,8 @@ class Outliers:
         is_lasting = not doubted and lapses[-1].at - first > SILENT_SECS
         if len(lapses) > 1 and all(lapse.sent_at < first for lapse in lapses) and not is_lasting:
             return False
-        rate = count(lapses) / worker.legs.tally(first, False)[1]
-        tallies = [peer.legs.tally(first, bool(doubted)) for peer in self._lineup().peers(worker)]
+        rate = count(lapses) / worker.engine.legs.tally(first, False)[1]
+        tallies = [peer.engine.legs.tally(first, bool(doubted)) for peer in self._lineup().peers(worker)]
         tallies = sorted([tally for tally in tallies if tally[1]], key=lambda tally: tally[0] / tally[1])
         better = tallies[: len(tallies) // 2 + 1]
         failed, ended = sum([tally[0] for tally in better]), sum([tally[1] for tally in better])
@@ -192,7 +192,7 @@ class Outliers:
         role = [each.worker for each in standings if FAIL.isdisjoint(each.reasons) and each.worker is not worker]
         has_room = len([each for each in role if each.breaker.state == OPEN]) < max((len(role) + 1) // 3, 1)
         if has_room or reason is Reason.SILENT:  # A failure is retried, but a request on a silent worker would hang.
-            worker.legs.forget(inf)
+            worker.engine.legs.forget(inf)
             worker.breaker.open(reason, f"its circuit breaker is open: {why}" if reason is Reason.FAILING else why, now)
 
     # Silence
@@ -200,7 +200,7 @@ class Outliers:
     def sweep(self, workers: Iterable[Worker], is_excused: bool, now: float) -> None:
         """With `is_excused`, the router itself is why nothing was heard: it has paused the fleet, or was stopped."""
         for worker in workers:
-            silence, breaker = worker.silence, worker.breaker
+            silence, breaker = worker.engine.silence, worker.breaker
             has_progress = silence.follow(worker.pool.outputs, worker.load > 0, SILENT_SECS, now)
             if breaker.reason is Reason.SILENT and (has_progress or Reason.HUNG in worker.reasons):
                 breaker.close(now)  # A hang explains the silence, and the probes will tell when it is over.
@@ -209,7 +209,7 @@ class Outliers:
             elif worker.load and now - max(silence.since, silence.heard_at) > SILENT_SECS / 2:
                 worker.needs_probe.set()
             breaker.sweep(now)
-            if worker.legs.lapses or worker.legs.unmet or worker.legs.fails_often:
+            if worker.engine.legs.lapses or worker.engine.legs.unmet or worker.engine.legs.fails_often:
                 self._judge_legs(worker, now)  # Its peers may have done well in the meantime.
         oldest = now - self._args.cb_window_duration_secs
         for witness in [witness for witness, waiting in self._witnesses.items() if waiting[-1][1].at < oldest]:
@@ -219,8 +219,16 @@ class Outliers:
         """A worker that shows no progress has not begun to answer some requests.
 
         `prompts` are the hashes of those that an engine starts on at once. One step on them may take `step_secs`.
+        The first row that fits decides. The times are those of SILENT_SECS and HUNG_SECS.
+
+            The worker                                                     Verdict
+            reports a queue, or reports nothing                            None: it may only be full.
+            is out already, or has no peer that produces                   None: the whole role may be waiting.
+            has owed one prompt for 60 s, or any while on trial            Out, as in the next row.
+            has owed 3 prompts, the first and last sent 2.5 s apart        Out 10 s after the first, or after the step.
+            has owed fewer, and has been silent for 5 s                    It is sent one more stream, as a test.
         """
-        silence, report = worker.silence, worker.report
+        silence, report = worker.engine.silence, worker.report
         silence.allow_step(0.0 if report is not None and report.is_idling else silence.since + step_secs)
         if report is None or report.has_queue:
             silence.debts.clear()
@@ -244,15 +252,15 @@ class Outliers:
         """Whether some peer has been heard since this worker fell silent, or shows that it only waits for partners."""
 
         def produces(peer: Worker) -> bool:
-            silence, report = peer.silence, peer.report
+            silence, report = peer.engine.silence, peer.report
             if report is not None and report.is_idling and report.has_queue and peer.role != "regular":
                 return True
-            return silence.heard_at > worker.silence.since and now - silence.since < SILENT_SECS / 2
+            return silence.heard_at > worker.engine.silence.since and now - silence.since < SILENT_SECS / 2
 
         return any(produces(peer) for peer in self._lineup().peers(worker))
 
     def clear(self, worker: Worker, now: float) -> None:
         """A request that it was silent on has met the same on another worker, and so is the cause."""
         if worker.breaker.reason is Reason.SILENT:
-            worker.silence.restart()
+            worker.engine.silence.restart()
             worker.breaker.close(now)

@@ -15,6 +15,7 @@ from . import outliers
 # An engine that is starting or draining refuses a health probe at once. A paused one holds it for 20 s, or passes it.
 _AT_ONCE_SECS = 0.5
 _HELD_SECS = 25
+_EXCUSES = (Reason.DRAINING, Reason.SUSPENDED, Reason.SWITCHING)
 _FAILING_SECS = 5  # A probe that has had no answer for this long has begun to fail, whatever its time limit.
 
 
@@ -40,7 +41,7 @@ class Probes:
     @property
     def _is_excused(self) -> bool:
         worker = self._worker
-        return self._gate.idle or bool(worker.suspended) or Reason.SWITCHING in worker.reasons
+        return self._gate.idle or any(each in worker.reasons for each in _EXCUSES)
 
     @property
     def _stalled_while_ready(self) -> bool:
@@ -55,7 +56,7 @@ class Probes:
             return
         status = (await worker.ask(b"/ready")).status if self._has_ready or is_new else 404
         self._has_ready, self._is_ready = status != 404, status == 200
-        worker.silence.note_ready_route(self._has_ready)
+        worker.engine.silence.note_ready_route(self._has_ready)
         if is_new:
             self._was_ready = False
         if status == 200:
@@ -114,7 +115,9 @@ class Probes:
                 streak = 0
                 worker.mark(Reason.HUNG, None)
                 worker.mark(Reason.UNHEALTHY, None)
-            elif not good and streak >= args.health_failure_threshold and monotonic() >= worker.silence.step_ends:
+            elif (
+                not good and streak >= args.health_failure_threshold and monotonic() >= worker.engine.silence.step_ends
+            ):
                 streak = 0
                 if self._was_ready or self._stalled_while_ready:
                     worker.mark(Reason.HUNG, "it is hung: it fails its health checks, and was not paused")
@@ -140,7 +143,7 @@ class Probes:
             return None
         if good:
             self._was_ready = False
-            worker.silence.pass_probe(monotonic())
+            worker.engine.silence.pass_probe(monotonic())
         return good
 
     @property

@@ -36,6 +36,9 @@ class Account:
         """A prefix stays cached while this many tokens are written after it. 0 means that no limit is known."""
         return self._learned_capacity or self.target.cache_tokens
 
+    def open_at(self, time: float) -> None:
+        self.opens = time
+
     def write(self, tokens: int) -> None:
         self.written += tokens
         self.forgotten = False

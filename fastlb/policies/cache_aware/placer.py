@@ -1,16 +1,17 @@
 """The books of `cache_aware`: which job went where, and what its reply taught."""
 
 from collections.abc import Callable, Sequence
-from typing import Final
+from time import monotonic
+from typing import Final, Protocol
 
+from ...formats.gossip import Ended, Finished, Sent, Tell
 from ...roles import Role
 from ..options import PolicyOptions
 from ..prompt import Prompt
 from ..target import Target
 from .account import Account
 from .affinity import Affinity
-from .gossip import Ended, Finished, Sent, Tell
-from .job import ENDED, PINNED, SENT, Job
+from .job import ENDED, PLACED, SENT, Job
 from .prefix_index import LOST, Path, PrefixIndex
 from .ranking import Ranking
 from .work import REQUEST_WORK, TEXT_BYTES_PER_TOKEN, Rates, work_of
@@ -31,6 +32,14 @@ _IN_LOCKSTEP: Final = 8  # Where a reply takes several steps, it must save this 
 _TESTS_THE_CACHE: Final = 2048  # A shorter match may be a template's header, or less than a page of the cache.
 
 
+class Watcher(Protocol):
+    """The scheduler, which sets the time at which each account opens."""
+
+    def account_changed(self, account: Account) -> None: ...
+    def job_sent(self, job: Job, now: float) -> None: ...
+    def job_ended(self, job: Job, answered: bool) -> None: ...
+
+
 class Placer:
     """Places jobs on the workers of one role, and learns from their ends. It does no I/O, and is given its clock.
 
@@ -39,10 +48,10 @@ class Placer:
     other routers pass through the same methods, from `adopt` on.
     """
 
-    def __init__(self, options: PolicyOptions, role: Role, clock: Callable[[], float]) -> None:
+    def __init__(self, options: PolicyOptions, role: Role, clock: Callable[[], float] = monotonic) -> None:
         factor, tolerance, self._running_share = _WEIGHTS[role]
         self.ranking = Ranking()
-        self._clock = clock
+        self.clock = clock
         self._prefills = role != "decode"
         self._retained = options.max_tree_size // TEXT_BYTES_PER_TOKEN
         self._index = PrefixIndex(self._retained)
@@ -51,6 +60,8 @@ class Placer:
         self._jobs: dict[Prompt, Job] = {}
         self._writers: dict[int, Job] = {}  # These jobs have not ended, and compute enough to be worth waiting for.
         self._tell: Tell | None = None
+        self._watcher: Watcher | None = None
+        self._speed = 0.0  # This is the speed of the last worker that changed and has one.
         self._choices = 0
         self._max_marks = MIN_MARKS
         self._written = 0  # All workers together were sent this many new tokens in the index's young generation.
@@ -60,10 +71,12 @@ class Placer:
     # The hooks of a policy
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
-        now = self._clock()
-        self._offer(targets, now)
-        job = self._admit(prompt)
-        self._place(job, prompt, now)
+        """The scheduler may have placed the prompt's job already."""
+        now, job = self.clock(), None if self._watcher is None else self._jobs.get(prompt)
+        if job is None:
+            self.offer(targets, now)
+            job = self.new_job(prompt)
+            self.place(job, prompt, now)
         return self._send(job, now)
 
     def prefilled(self, prompt: Prompt) -> None:
@@ -98,23 +111,47 @@ class Placer:
         job = Job(self.ranking.account_of(target), self._rates.unused, sent.size, sent.items, 0)
         job.tokens = sent.tokens
         self._bind(job, job.account, self._index.follow(sent.marks), sent.cached, False)
-        self._send(job, self._clock())
+        self._send(job, self.clock())
         return job
+
+    # For the scheduler
+
+    def watch(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    def estimate(self, job: Job, prompt: Prompt, now: float) -> None:
+        """Give a job that is not placed yet the work that it would be on the worker with its best match."""
+        cached = 0
+        if not prompt.recomputes:
+            path = self._index.trace(prompt.content, prompt.scope)
+            cached, job.marks = self._affinity.best_match(path, now), path.known | path.new
+        job.work = job.work_with(cached)
+
+    def drop(self, prompt: Prompt) -> None:
+        """Forget a job that was never sent."""
+        job = self._jobs.pop(prompt)
+        self._index.release_last_prompt()
+        if job.stage == PLACED:
+            self.end(job, False, 0, 0)
+
+    def give_up_on(self, job: Job) -> None:
+        """No sibling should wait for this job any more."""
+        self._writers.pop(job.number, None)
 
     # A job's life
 
-    def _offer(self, targets: Sequence[Target], now: float) -> None:
+    def offer(self, targets: Sequence[Target], now: float) -> None:
         if targets is not self.ranking.targets:
             self.ranking.offer(targets, now)
             self._max_marks = min(max(MARKS_PER_WORKER * len(self.ranking.accounts), MIN_MARKS), MAX_MARKS)
 
-    def _admit(self, prompt: Prompt) -> Job:
+    def new_job(self, prompt: Prompt) -> Job:
         size = len(prompt.content)
         job = Job(self.ranking.order[0], self._rates.of(prompt, size), size, prompt.items, prompt.attachments)
         self._jobs[prompt] = job
         return job
 
-    def _place(self, job: Job, prompt: Prompt, now: float) -> Job | None:
+    def place(self, job: Job, prompt: Prompt, now: float) -> Job | None:
         """Choose the job's worker. Returns the sibling, if any, that is computing much of the same prompt there."""
         marks = job.marks
         path = self._index.trace(prompt.content, prompt.scope) if marks is None else self._index.follow(marks)
@@ -150,7 +187,7 @@ class Placer:
 
     def _bind(self, job: Job, account: Account, path: Path, cached: int, keeps_marks: bool) -> None:
         self._choices += 1
-        job.state, job.account, job.cached, job.number = PINNED, account, cached, self._choices
+        job.stage, job.account, job.cached, job.number = PLACED, account, cached, self._choices
         job.work = job.work_with(cached) if self._prefills else 0
         if self._running_share:
             job.running = int(job.tokens * self._running_share) + REQUEST_WORK
@@ -172,33 +209,37 @@ class Placer:
     def _send(self, job: Job, now: float) -> Target:
         account, marks = job.account, job.marks
         target = account.target
-        job.state = SENT
+        job.stage = SENT
         account.pace.send(job, now)
-        self._changed(account, now)
+        self.changed(account, now)
         if marks is not None and self._tell is not None:
             job.marks = None
             self._tell(Sent(job.number, target.url, target.rank, marks, job.size, job.tokens, job.items, job.cached))
+        if self._watcher is not None:
+            self._watcher.job_sent(job, now)
         return target
 
     def end(self, job: Job, answered: bool, tokens: int, cached_tokens: int) -> None:
-        """Release a bound job's charge for prefill. Only a prefill worker's good reply counts as `answered`."""
-        account, now = job.account, self._clock()
+        """Release a placed job's charge for prefill. Only a prefill worker's good reply counts as `answered`."""
+        account, now = job.account, self.clock()
         if answered:
             work = job.work
             if tokens:
                 work = self._learn(job, tokens, cached_tokens)
                 account.pace.prove_speed(job, work, now)
             account.pace.answer(job, work, account.target.traits.chunk, now)
-        elif job.state == SENT:
+        elif job.stage == SENT:
             account.pace.drop(job, now)
-        job.state = ENDED
+        job.stage = ENDED
         account.work -= job.work
         self._writers.pop(job.number, None)
-        self._changed(account, now)
+        self.changed(account, now)
+        if self._watcher is not None:
+            self._watcher.job_ended(job, answered)
 
     def finish(self, job: Job) -> None:
         job.account.work -= job.running
-        self._changed(job.account, self._clock())
+        self.changed(job.account, self.clock())
 
     def _learn(self, job: Job, tokens: int, cached_tokens: int) -> int:
         """Returns the job's true work."""
@@ -207,12 +248,18 @@ class Placer:
             job.account.learn_capacity(job.age, hit=cached_tokens / tokens >= job.matched / job.tokens / 2)
         return work_of(tokens, min(cached_tokens, tokens), 1)
 
-    def _changed(self, account: Account, now: float) -> None:
+    def changed(self, account: Account, now: float) -> None:
+        if account.pace.speed:
+            self._speed = account.pace.speed
+        elif self._speed:
+            account.pace.borrow(self._speed, now)
+        if self._watcher is not None:
+            self._watcher.account_changed(account)
         self.ranking.move(account, now)
 
     def _sweep_is_due(self) -> bool:
         """Tell whether to free the old generation, because the average worker has taken in `max_tree_size` since."""
-        if self._written <= self._retained * len(self.ranking.order) or self._clock() < self._next_sweep:
+        if self._written <= self._retained * len(self.ranking.order) or self.clock() < self._next_sweep:
             return False
-        self._next_sweep = self._clock() + self._sweep_secs
+        self._next_sweep = self.clock() + self._sweep_secs
         return True

@@ -1,9 +1,8 @@
-"""The `cache_aware` policy, as the router sees any policy. placer.py and scheduler.py do its work."""
+"""The `cache_aware` policy, as the router sees any policy. placer.py does its work."""
 
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from ...dispatch.scheduler import Scheduler
 from ...roles import Role
 from ..base import Policy, Prompt, Target
 from ..options import PolicyOptions
@@ -12,10 +11,10 @@ from .placer import Placer
 
 
 class CacheAware(Policy):
-    """Chooses by cached prefix and queued work. `choose` never holds a prompt: only `Scheduler.submit` does."""
+    """Chooses by cached prefix and queued work. It chooses at once: only the dispatcher makes a prompt wait."""
 
     def __init__(self, options: PolicyOptions, role: Role = "prefill", clock: Callable[[], float] = monotonic) -> None:
-        self.placer = Scheduler(options, clock) if role == "prefill" else Placer(options, role, clock)
+        self.placer = Placer(options, role, clock)
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
         return self.placer.choose(targets, prompt)

@@ -1,4 +1,4 @@
-"""The index records which workers were sent which prefixes, as chained hashes of the prompt's bytes.
+"""The index remembers which workers were sent which prefixes, as chained hashes of the prompt's bytes.
 
 A prompt is hashed at *marks*. The coarse marks are the same for all prompts and grow apart with depth, so a long
 prompt has few. Past its last coarse mark, a prompt has a fine mark for each binary digit of the remaining length,
@@ -70,7 +70,7 @@ class Path:
 class PrefixIndex:
     """The index maps the hash at each mark to the prefix that the mark belongs to.
 
-    `trace` looks a prompt up, and `record` notes where it went; no other prompt may be recorded between the two. The
+    `trace` looks a prompt up, and `remember` notes where it went; no other prompt may come between the two. The
     marks live in two generations, which bounds the memory without a list of ages. A lookup copies an old mark to the
     young generation, and `age` drops the marks that were not used since its last call.
     """

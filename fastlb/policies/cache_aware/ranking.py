@@ -13,7 +13,7 @@ _CLOSED: Final = 2**60  # This is beyond any work, even with a negative time add
 class Ranking:
     """The ranking sorts the accounts of the targets on offer: open ones by work, and then the others by opening time.
 
-    An account's place holds that key in the high bits and the turn of its last change in the low bits. So no two
+    An account's place holds that key in the high bits and the number of its last change in the low bits. So no two
     places are equal, and ties rotate: among equals, the account that was left alone longest comes first.
     """
 

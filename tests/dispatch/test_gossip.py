@@ -32,7 +32,7 @@ async def test_a_conversation_keeps_its_worker_from_one_router_to_the_other(repl
             speaker, listener = routers if (turn + seed) % 2 else routers[::-1]
             homes.append(await speaker.served_by({"text": prompt(seed, 1500 * turn)}))
             await speaker.settled()
-            gossip = speaker.gossip.take()
+            (gossip,) = speaker.gossip.take()
             assert prompt(seed, 12).encode() not in gossip
             listener.gossip.hear("other", gossip)
     assert homes == homes[:6] * 4 and len(set(homes)) == 4
@@ -44,7 +44,7 @@ async def test_a_sibling_waits_for_the_other_routers_copy_until(replicas, ending
     hold = first.prefill.inject(Hold())
     copy = first.generate(text=prompt(0))
     await hold.hit.wait()
-    second.gossip.hear("first", first.gossip.take())
+    second.gossip.hear("first", *first.gossip.take())
     sibling = second.generate(text=prompt(0))
     await until(lambda: held(second))
     hold.release()
@@ -56,6 +56,6 @@ async def test_a_sibling_waits_for_the_other_routers_copy_until(replicas, ending
         if ending == "lost batch":
             first.gossip.take()
             await first.generate()
-        second.gossip.hear("first", first.gossip.take())
+        second.gossip.hear("first", *first.gossip.take())
     async with asyncio.timeout(2):
         assert is_finished(await sibling)

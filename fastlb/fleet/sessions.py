@@ -1,4 +1,4 @@
-"""Asking the workers which of them holds a session or a stored response."""
+"""Which worker has a session or a stored response."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,8 @@ from urllib.parse import quote
 
 import orjson
 
-from .worker import ASK_SECS, Worker
+from .homes import Homes, key_of
+from .worker import ASK_SECS, Endpoint, Worker
 
 _RESPONSE = "resp_"  # SGLang looks up no stored response whose id starts otherwise.
 _MAX_SEARCHES = 1024
@@ -18,17 +19,29 @@ _SETTLED_SECS = 1.0  # The requests that waited for a search go on within this t
 _Question = tuple[str, bytes]  # A name, and the key of the client that gave it.
 
 
-class Search:
-    """Finds homes that the router has never known, or has forgotten. Requests for one name share one search."""
+class Sessions:
+    """Remembers the home of each name, and asks the workers for one that it has never known or has forgotten."""
 
-    def __init__(self, ended: Callable[[str, Worker | None], None]) -> None:
-        self._ended = ended
+    def __init__(self, homes: Homes, workers: dict[str, Worker], ended: Callable[[], None]) -> None:
+        """`ended` is called at the end of each search."""
+        self._homes, self._workers, self._ended = homes, workers, ended
         self._running: dict[_Question, asyncio.Task[None]] = {}
         self._settled: dict[_Question, float] = {}  # Each search ended at this time. The oldest comes first.
 
-    def start(self, name: str, workers: list[Worker], authorization: bytes) -> asyncio.Task[None] | None:
-        """Returns the search for `name`, or None if there is nothing to wait for."""
+    def settle(self, name: str, endpoint: Endpoint | None) -> None:
+        """None means that the session was closed."""
+        url, rank = (endpoint.worker.url, endpoint.rank) if endpoint else (None, None)
+        self._homes.settle(key_of(name), url, rank)
+
+    def home_of(self, name: str) -> Endpoint | None:
+        home = self._homes.find(key_of(name))
+        worker = home and self._workers.get(home.url or "")
+        return worker.endpoint_at(home.rank) if home and worker else None
+
+    def seek(self, name: str, authorization: bytes) -> asyncio.Task[None] | None:
+        """Returns the search for `name`, which all its requests share, or None if there is nothing to wait for."""
         question = name, authorization
+        workers = [each for each in self._workers.values() if each.role == "regular" and each.is_up]
         while self._settled and next(iter(self._settled.values())) < monotonic() - _SETTLED_SECS:
             del self._settled[next(iter(self._settled))]
         is_new = question not in self._running and question not in self._settled
@@ -48,7 +61,9 @@ class Search:
                 each.cancel()
             del self._running[question]
             self._settled[question] = monotonic()
-            self._ended(question[0], holder)
+            if holder is not None and self.home_of(question[0]) is None:
+                self.settle(question[0], holder.endpoints[0])
+            self._ended()
 
     async def close(self) -> None:
         for task in self._running.values():

@@ -6,22 +6,21 @@ from math import inf
 
 import pytest
 
-from fastlb.dispatch.scheduler import Scheduler
-from fastlb.policies import PolicyOptions, Prompt, Target, Traits
+from fastlb.policies import Prompt, Target, Traits
 from fastlb.policies.cache_aware.job import Job
-
-from .rig import Clock, chat, text
+from perf.prefill_queue import PrefillQueue
+from tests.policies.rig import Clock, chat, text
 
 CHUNK = 1000
 SPEED = 10_000  # tokens a second
 
 
-class Queue:
-    """Drives a scheduler as the dispatcher does. `sent` has the prompts in the order in which they went."""
+class Queue(PrefillQueue):
+    """`sent` has the prompts in the order in which they went."""
 
     def __init__(self, workers=1, cache_tokens=0, **traits):
         self.clock, self.sent, self.flying, self.among = Clock(), [], {}, {}
-        self.scheduler = Scheduler(PolicyOptions(), self.clock)
+        super().__init__(self.clock)
         traits = Traits(**{"chunk": CHUNK} | traits)
         self.offer(tuple(Target(f"w{at}", cache_tokens=cache_tokens, traits=traits) for at in range(workers)))
 
@@ -30,7 +29,7 @@ class Queue:
         self.scheduler.offer(targets)
 
     def submit(self, prompt):
-        if target := self.scheduler.submit(self.among.get(prompt) or self.targets, prompt):
+        if target := super().submit(self.among.get(prompt) or self.targets, prompt):
             self.sent.append(prompt)
             self.flying[prompt] = target
 
@@ -44,14 +43,14 @@ class Queue:
     def wait(self, seconds):
         self.clock.now += seconds
         self.scheduler.sweep()
-        while prompt := self.scheduler.due():
+        while prompt := self.due():
             self.submit(prompt)
 
     def reply(self, prompt, tokens=0, cached=0, failed=False):
         if not failed:
             prompt.note_reply(tokens, cached)
         target = self.flying.pop(prompt)
-        self.scheduler.prefilled(prompt)
+        self.placer.prefilled(prompt)
         self.wait(0)
         return target
 
@@ -72,7 +71,7 @@ class Queue:
     def drain(self):
         while self.flying:
             self.reply(next(iter(self.flying)))
-        assert not self.scheduler.held
+        assert not self.waiting
 
 
 def test_an_idle_fleet_adds_no_wait():
@@ -128,7 +127,7 @@ def test_stalled_requests_never_close_a_worker_for_good(knows_speed):
     queue = Queue().learn_speed() if knows_speed else Queue()
     prompts = [queue.arrive(text(seed, 40_000)) for seed in range(8)]
     assert len(queue.sent) < 3
-    while queue.scheduler.held:
+    while queue.waiting:
         assert queue.scheduler.wake_at < inf
         queue.wait(queue.scheduler.wake_at - queue.clock.now + 1e-6)
     assert queue.sent == prompts
@@ -235,14 +234,14 @@ def test_the_size_of_a_cache_is_learned(reported, true):
         written += 0 if hit else 4000
         last_use[seed] = written
         queue.serve(text(seed, 16_000), tokens=4000, cached=3999 if hit else 0)
-    assert true / 1.5 < queue.scheduler.ranking.order[0].capacity < true * 1.5
+    assert true / 1.5 < queue.placer.ranking.order[0].capacity < true * 1.5
 
 
 def test_an_engine_that_reports_no_hits_keeps_its_size():
     queue = Queue(cache_tokens=100_000)
     for _ in range(20):
         queue.serve(text(0, 16_000), tokens=4000, cached=0)
-    assert queue.scheduler.ranking.order[0].capacity == 100_000
+    assert queue.placer.ranking.order[0].capacity == 100_000
 
 
 def test_the_backlog_is_the_time_to_work_it_off():
@@ -271,20 +270,20 @@ def test_every_prompt_goes_once_and_nothing_is_left_over(seed):
             prompts.append(queue.arrive(content, among, priority=rng.choice([None, None, 1])))
         elif roll < 0.8 and queue.flying:
             queue.reply(rng.choice(list(queue.flying)), rng.choice([0, 3000]), 500, failed=rng.random() < 0.2)
-        elif roll < 0.88 and queue.scheduler.held:
-            withdrawn.add(prompt := rng.choice(list(queue.scheduler.held.values())))
-            queue.scheduler.withdraw(prompt)
+        elif roll < 0.88 and queue.waiting:
+            withdrawn.add(prompt := rng.choice(list(queue.waiting)))
+            queue.withdraw(prompt)
         elif roll < 0.9:
             queue.offer(tuple(rng.sample(everyone, rng.randint(1, 5))))
-            queue.scheduler.forget(rng.choice(everyone))
+            queue.placer.forget(rng.choice(everyone))
         elif roll < 0.905:
             queue.scheduler.send_all()
             queue.wait(0)
-            assert not queue.scheduler.held
+            assert not queue.waiting
         queue.wait(rng.random() / 20)
         assert queue.scheduler.wake_at > queue.clock.now
-        assert queue.flying or not queue.scheduler.held
+        assert queue.flying or not queue.waiting
     queue.drain()
     assert sorted(map(id, queue.sent)) == sorted(id(each) for each in prompts if each not in withdrawn)
-    assert not any(account.work or account.pace.flying for account in queue.scheduler.ranking.accounts.values())
+    assert not any(account.work or account.pace.flying for account in queue.placer.ranking.accounts.values())
     assert jobs() == before

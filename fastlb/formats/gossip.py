@@ -1,8 +1,10 @@
-"""What one router tells the others about its jobs. It holds hashes and counts, and never a prompt."""
+"""What one router tells the others about its requests. It has hashes, counts and rids, and never a prompt."""
 
 from collections.abc import Callable
 
 import msgspec
+
+from ..roles import Role
 
 
 class Sent(msgspec.Struct, tag=0, array_like=True, gc=False):
@@ -35,11 +37,24 @@ class CacheLost(msgspec.Struct, tag=3, array_like=True, gc=False):
     url: str
 
 
-class Aborts(msgspec.Struct, tag=4, array_like=True, gc=False):
+Item = Sent | Ended | Finished | CacheLost
+Batch = tuple[int, list[tuple[Role, Item]]]  # The number shows whether a batch was lost.
+Tell = Callable[[Item], None]
+
+
+# A notice is a message of its own, since a router drops a whole message that it cannot read.
+
+
+class AbortsHeard(msgspec.Struct, tag=True):
     """Engines have begun to abort the router's requests or, with a count, have aborted all of them."""
 
     requests: int | None
 
 
-Item = Sent | Ended | Finished | CacheLost | Aborts
-Tell = Callable[[Item], None]
+class AbortAsked(msgspec.Struct, tag=True):
+    """A client has called /abort_request at the router, for this rid or, with None, for all requests."""
+
+    rid: str | None
+
+
+Notice = AbortsHeard | AbortAsked

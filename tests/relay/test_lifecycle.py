@@ -14,19 +14,19 @@ from fastlb.dispatch.dispatcher import Dispatcher
 from fastlb.fleet.connect import Dialer
 from fastlb.fleet.ledger import Label, Process
 from fastlb.fleet.reasons import Reason
-from fastlb.fleet.registry import Fleet
+from fastlb.fleet.registry import Registry
 from fastlb.fleet.worker import Worker
 from fastlb.front.entry import HandlerFactory
 from fastlb.http.address import Address
 from fastlb.http.chunks import LAST_CHUNK, chunk
 from fastlb.http.server import Server
-from fastlb.relay.lifecycle import STEPS, Action, Event, State
+from fastlb.relay.lifecycle import STEPS, Action, Event, Stage
 from fastlb.relay.relay import Relay
 from fastlb.telemetry.access import AccessLog
 from fastlb.telemetry.counters import Counters
 from tests.support import request_bytes
 
-# Each state holds these. An action must account for the difference between two states.
+# Each stage holds these. An action must account for the difference between two stages.
 HOLDS = {
     "waiting": {"ticket"},
     "prefilling": {"prefill", "main"},
@@ -37,18 +37,18 @@ HOLDS = {
     "ended": set(),
 }
 HAS_OUTPUT = {"overlapping", "overlapping_batch", "streaming"}
-ROWS = [(state, event, step) for state, steps in STEPS.items() for event, step in steps.items()]
+ROWS = [(stage, event, step) for stage, steps in STEPS.items() for event, step in steps.items()]
 
 
 def test_every_state_event_and_action_is_used():
-    assert {step.state for _, _, step in ROWS} == {*STEPS, "ended"} == set(get_args(State))
+    assert {step.stage for _, _, step in ROWS} == {*STEPS, "ended"} == set(get_args(Stage))
     assert {event for _, event, _ in ROWS} == set(get_args(Event))
     assert {step.action for _, _, step in ROWS} == set(get_args(Action))
 
 
-@pytest.mark.parametrize(("state", "event", "step"), ROWS, ids=[f"{state}-{event}" for state, event, _ in ROWS])
-def test_each_action_gives_up_exactly_what_the_next_state_does_not_hold(state, event, step):
-    held = HOLDS[state]
+@pytest.mark.parametrize(("stage", "event", "step"), ROWS, ids=[f"{stage}-{event}" for stage, event, _ in ROWS])
+def test_each_action_gives_up_exactly_what_the_next_state_does_not_hold(stage, event, step):
+    held = HOLDS[stage]
     after = {
         "send": {"prefill", "main"} if event == "pair" else {"main"},
         "finish_prefill": held - {"prefill"},
@@ -56,8 +56,8 @@ def test_each_action_gives_up_exactly_what_the_next_state_does_not_hold(state, e
         "commit": held,
         "retry": {"ticket"},
     }
-    assert after.get(step.action, set()) == HOLDS[step.state]
-    assert state not in HAS_OUTPUT or step.state in HAS_OUTPUT | {"ended"}  # Output is never followed by a retry.
+    assert after.get(step.action, set()) == HOLDS[step.stage]
+    assert stage not in HAS_OUTPUT or step.stage in HAS_OUTPUT | {"ended"}  # Output is never followed by a retry.
 
 
 class Wire:
@@ -137,7 +137,7 @@ class Rig:
         self.policy, self.counters, self.legs, self.clients = Tally(rng), Counters(None), [], []
         limits = {"max_concurrent_requests": rng.choice([-1, 3]), "queue_size": 2, "retry_initial_backoff_ms": 0}
         args = RouterArgs(pd_disaggregation=True, policy=self.policy, cb_failure_threshold=3, **limits).resolved()
-        self.fleet = fleet = Fleet(args)
+        self.fleet = fleet = Registry(args).fleet
         self.dispatcher = Dispatcher(fleet, self.counters)
         self.relay = Relay(args, self.dispatcher)
         routes = HandlerFactory(args, self.counters, AccessLog(), self.relay.serve, None, None)
@@ -208,9 +208,9 @@ async def test_every_request_ends_once_and_everything_taken_is_released_once(cap
         assert rig.counters.completed + rig.counters.endings.total() == len(rig.clients), seed
         assert all(client.written.count(b"HTTP/1.1 ") <= 1 for client in rig.clients), seed
         assert all(client.written or client.closing for client in rig.clients), seed
-        assert not (rig.relay.live or rig.dispatcher.leases or rig.dispatcher.queue.waits or rig.policy.open), seed
+        assert not (rig.relay.live or rig.dispatcher.leases or rig.dispatcher.queue.places or rig.policy.open), seed
         assert not any(worker.load for worker in rig.fleet.workers.values()), seed
-        assert not rig.dispatcher.admission or not (rig.dispatcher.admission.queued or rig.dispatcher.admission.running)
+        assert not (rig.relay.admission.queue.places or rig.relay.admission.running)
         endings.update(itertools.chain.from_iterable(key[1:] for key in rig.counters.endings))
     causes = {"refused", "worker_failed", "client_left", "aborted", "rejected", "shutdown"}
     assert endings.keys() >= causes | {"queue", "hold", "backoff", "prefill", "decode", "stream"}

@@ -1,0 +1,157 @@
+"""The one test for room: whether a ticket can have workers now, and which."""
+
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from ..fleet.fleet import Fleet
+from ..fleet.lineup import Candidate, Lineup, Targets
+from ..fleet.reasons import FAIL, WAIT, Reason
+from ..fleet.worker import Endpoint
+from ..policies import PolicyOptions, Prompt
+from ..policies.cache_aware.placer import Placer
+from ..protocol.request import NO_NEEDS
+from ..roles import Role
+from .chooser import Chooser
+from .failures import NO_WORKER, REJECTED, Failure
+from .lease import Books, Claim, Lease
+from .placement import usable
+from .queue import Line, Queue
+from .rescue import Rescue
+from .rooms import Rooms
+from .scheduler import Scheduler
+from .ticket import MAX_DEATHS, Demand, Ticket
+
+log: Final = logging.getLogger("fastlb.dispatch")
+
+Verdict = Lease | Line | Failure
+
+
+class Matcher:
+    """`match` gives a ticket a lease, or names the line in which it must wait, or says why it can have no workers.
+
+    It asks in this order: is the gate open, is the request tied to one worker, does the lineup have workers that can
+    serve it, and has prefill room. Then each role's policy chooses.
+    """
+
+    def __init__(self, fleet: Fleet, queue: Queue[Ticket], rescue: Rescue, books: Books, wake: Callable[[], None]):
+        args = fleet.args
+        self._prefill = Chooser("prefill", args.prefill_policy or args.policy, args)
+        self._decode = Chooser("decode", args.decode_policy or args.policy, args)
+        plain = Chooser("regular", args.policy, args)
+        self.choosers: dict[Role, Chooser] = {"prefill": self._prefill, "decode": self._decode, "regular": plain}
+        placer = (
+            self._prefill.placer
+        )  # Only `cache_aware` knows the work of a prompt, so no other policy is queued for.
+        is_on = placer is not None and not args.disable_prefill_queue
+        self.scheduler = Scheduler(placer or Placer(PolicyOptions(), "prefill"), queue, wake, is_on)
+        self._fleet, self._queue, self._rescue, self._books = fleet, queue, rescue, books
+        self._rooms = Rooms(names_every_rank=bool(args.dp_aware))
+        self._open_lineup: Lineup | None = None  # This is set only while the gate is open and nothing has changed.
+
+    def fleet_changed(self) -> None:
+        self._open_lineup = None
+
+    def match(self, ticket: Ticket) -> Verdict:
+        demand, fleet, lineup = ticket.demand, self._fleet, self._open_lineup
+        if demand.named is not None:
+            return self._lease_at(demand, demand.named)
+        if lineup is None:
+            # A request that has begun may send its other samples while the gate only waits for running requests.
+            if fleet.gate.reasons and not (demand.weights is not None and fleet.gate.is_only_draining):
+                return "hold"
+            lineup = fleet.lineup
+            self._open_lineup = None if fleet.gate.reasons else lineup
+            self.scheduler.offer(lineup.prefill)
+        if lineup.needs_auth and fleet.probe_with_client_key(demand.authorization):
+            return "hold"
+        if len(demand.lost_on) >= MAX_DEATHS and (verdict := self._if_deadly(demand)) is not None:
+            return verdict
+        needs = demand.info.needs
+        if needs is NO_NEEDS:
+            return self._among(ticket, lineup)
+        if needs.affinity and (home := fleet.sessions.home_of(needs.affinity)):
+            return self._at_home(demand, home)
+        if needs.affinity and fleet.sessions.seek(needs.affinity, demand.authorization):
+            return "hold"
+        return self._among(ticket, usable(lineup, needs, demand.role))
+
+    def _if_deadly(self, demand: Demand) -> Verdict | None:
+        """A request may be what kills its workers. Whether they died is known once they have been read again."""
+        lost_on, members = demand.lost_on, self._fleet.workers
+        if sum([worker.process is not process or not worker.is_up for worker, process in lost_on]) >= MAX_DEATHS:
+            return Failure(REJECTED, 502, "Two workers died while they had this request, so it is not sent to another.")
+        return "hold" if any(Reason.RECHECKING in each.reasons and each.url in members for each, _ in lost_on) else None
+
+    def _at_home(self, demand: Demand, endpoint: Endpoint) -> Verdict:
+        standing = self._fleet.standing(endpoint.worker)
+        if not FAIL.isdisjoint(standing.reasons):
+            endpoint.worker.wanted.set()
+            return Failure(NO_WORKER, 503, f"The worker that holds it cannot serve: {standing.why}.")
+        return self._lease_at(demand, endpoint) if WAIT.isdisjoint(standing.reasons) else "hold"
+
+    def _among(self, ticket: Ticket, usable: Lineup) -> Verdict:
+        demand = ticket.demand
+        lineup = usable if demand.weights is None else demand.with_its_weights(usable)
+        paired, role = demand.role is None and lineup.paired, demand.role or "regular"
+        if not (lineup.prefill if paired else lineup.alone[role]):
+            return self._without_workers(ticket, lineup, usable)
+        if self._books.outliers.unasked and demand.info.stream and ticket.retries is None:
+            lineup = self._rescue.narrowed(lineup, demand, paired)
+        chooser = self._prefill if paired else self.choosers[role]
+        targets = self._narrowed(ticket, chooser, lineup.prefill if paired else lineup.alone[role], lineup)
+        if chooser is not self._prefill:
+            self.scheduler.withdraw(ticket)  # The pairs for which it waited may be gone.
+        has_waited, prompt = ticket.job is not None, ticket.prompt or demand.prompt()
+        if chooser is self._prefill and (line := self.scheduler.line_for(ticket, prompt, targets)) is not None:
+            return line
+        first: Claim | None = None
+        try:
+            candidate = chooser.choose(targets, lineup, prompt, ticket.retries is not None)
+            first = Claim(candidate, chooser, prompt, self._books)
+            if not paired:
+                return self._lease(demand, None, first, False)
+            return self._lease(demand, first, self._partner(ticket, candidate, lineup, prompt), has_waited)
+        except Exception:  # A user's policy may raise anything.
+            log.exception("The policy could not choose a worker")
+            if first is not None:
+                first.release(served=False)
+            return Failure(REJECTED, 500, "The router could not choose a worker; its log says why.")
+
+    def _partner(self, ticket: Ticket, prefill: Candidate, lineup: Lineup, prompt: Prompt) -> Claim:
+        targets = self._narrowed(ticket, self._decode, prefill.partners, lineup)
+        candidate = self._decode.choose(targets, lineup, prompt, ticket.retries is not None)
+        return Claim(candidate, self._decode, prompt, self._books)
+
+    def _narrowed(self, ticket: Ticket, chooser: Chooser, targets: Targets, lineup: Lineup) -> Targets:
+        if ticket.retries is not None:
+            return ticket.retries.candidates(targets, lineup)
+        return chooser.within_shares(targets, lineup) if lineup.shaky else targets
+
+    def _without_workers(self, ticket: Ticket, lineup: Lineup, usable: Lineup) -> Verdict:
+        """`lineup` is what is left of `usable` for the weights that the request's other samples have."""
+        demand, place = ticket.demand, self._queue.places.get(ticket)
+        for standing in usable.needed(demand.role) if place is None or place.wait != "hold" else ():
+            if standing.reasons:
+                standing.worker.wanted.set()  # What is known of the worker may be seconds old.
+        if lineup.expects(demand.role):
+            return "hold"
+        if lineup is usable:
+            return Failure(NO_WORKER, 503, lineup.shortage(demand.role))
+        if demand.has_output:
+            return Failure(REJECTED, 503, "The weights changed before a failed sample could be retried.")
+        return "hold"
+
+    def _lease_at(self, demand: Demand, endpoint: Endpoint) -> Lease:
+        candidate = Candidate(endpoint, self._fleet.standing(endpoint.worker), ())
+        return self._lease(demand, None, Claim(candidate, None, demand.prompt(), self._books), False)
+
+    def _lease(self, demand: Demand, prefill: Claim | None, main: Claim, has_waited: bool) -> Lease:
+        if prefill is None:
+            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), False)
+        else:
+            to_prefill, to_decode = self._rooms.edits(demand.info, prefill.endpoint, main.endpoint)
+            lease = Lease(prefill, main, to_prefill, to_decode, has_waited)
+        if demand.split:
+            demand.begin_sample(lease)
+        return lease

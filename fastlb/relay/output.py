@@ -1,0 +1,217 @@
+"""What an attempt has read of the answer, and when the client may have it."""
+
+from collections.abc import Callable
+from typing import Final, Protocol
+
+from ..dispatch import failures
+from ..dispatch.failures import Failure
+from ..dispatch.labels import LabelCheck, Labels
+from ..dispatch.labels import Listener as LabelListener
+from ..dispatch.lease import Claim, Lease
+from ..http.fetch import Reply
+from ..http.response import Response
+from ..http.upstream import Transfer, WorkerConnection
+from ..protocol.faults import WINDOW, fault_in
+from ..protocol.merge import Merge
+from .buffers import Buffer, appended, content_of, cut_at_event, size_of
+from .lifecycle import Event
+from .pump import Pump
+from .request import Request
+
+_MAX_PENDING: Final = 2**20  # Past this many bytes of withheld output, the main leg is no longer read.
+_MIXED: Final = Failure(failures.MIXED, 503, "The weights changed on one of this request's workers and not the other.")
+MISSHAPEN: Final = ValueError("its answer is not SGLang's")
+
+
+class Listener(Protocol):
+    """The sample that an attempt and its output belong to."""
+
+    def on_event(self, event: Event, failure: Failure | None) -> None: ...
+    def on_answer(self, headers: bytes, body: bytes) -> None: ...
+    def on_events(self, headers: bytes, events: bytes, last: bool) -> None: ...
+    def judge(self, status: int, message: str, reply: Reply | None, claim: Claim) -> Failure: ...
+    def expects_late_abort(self) -> bool: ...
+
+
+class Output(LabelListener):
+    """Owns the main leg's output on its way to the listener. The attempt adds to it, and then calls `pass_on`.
+
+    Output is withheld                                     until
+    while a merge lacks prefill's part                     `take_merge`
+    while earlier output is being merged                   that has been delivered
+    while the legs' labels are in doubt                    `Labels` allows it
+    if it is the start of an event                         the event is whole, so an error event can always follow
+    if it is the end of a part of one large answer         the next part has been searched together with it
+
+    While none of these applies and nothing needs a merge, tokens take the connection's pipe and bypass this class.
+    """
+
+    def __init__(self, listener: Listener, request: Request, lease: Lease, labels: LabelCheck) -> None:
+        self.committed = False  # The client has some of it.
+        self.comes_in_parts = False  # It is one large answer, and not events.
+        self.failure: Failure | None = None  # It had this error in it, which the client got as it was.
+        self.awaits_merge = lease.prefill is not None and request.info.merges
+        self._listener, self._request, self._main = listener, request, lease.main
+        self._leg: Transfer | None = None  # This is set until `close`.
+        self._response: Response | None = None
+        self._pending: Buffer = b""  # Of a stream, this has only whole events, and `_unfinished` the start of the next.
+        self._unfinished: Buffer = b""
+        self._merge: Merge | None = None
+        self._merging: Pump | None = None
+        self._merges_last = False
+        self.labels: Labels | None = None  # This is set for as long as the legs' labels have yet to be compared.
+        if request.dialect.carries_label and lease.label is not None:
+            self.labels = Labels(lease, labels)
+
+    def read_from(self, leg: Transfer) -> None:
+        self._leg = leg
+
+    def commit(self) -> None:
+        self.committed = True
+        self._main.begin_stream()
+        if self._leg is not None:
+            self._leg.forget_message()
+
+    def close(self) -> None:
+        self._leg = None
+        self._close_labels()
+        if self._merging is not None:
+            self._merging.cancel()
+            self._merging = None
+
+    # What comes in
+
+    @property
+    def pending(self) -> bytes:
+        return content_of(self._pending)
+
+    @property
+    def may_come_in_parts(self) -> bool:
+        return not (self.awaits_merge or self._merge or self._request.joined)
+
+    def with_part(self, part: bytes) -> bytes:
+        """The next part of a large answer, after the end of the last, so no label or failure can hide between them."""
+        self.comes_in_parts = True
+        return self.pending + part
+
+    def take_answer(self, response: Response, body: bytes) -> None:
+        self._response, self._pending = response, body
+
+    def take_events(self, response: Response, payload: bytes) -> bool:
+        """Returns False if the payload has not made any event whole."""
+        self._response = response
+        if response.done:
+            payload, self._unfinished = content_of(appended(self._unfinished, payload)), b""
+        elif self._unfinished or not payload.endswith(response.delimiter):
+            payload, self._unfinished = cut_at_event(self._unfinished, payload, response.delimiter)
+            if not payload:
+                return False
+        self._pending = appended(self._pending, payload)
+        return True
+
+    def take_merge(self, merge: Merge | None) -> None:
+        """None means that prefill's part will never come, and is not needed."""
+        self._merge, self.awaits_merge = merge, False
+
+    def note_failure(self, failure: Failure) -> None:
+        self.failure = failure
+
+    def look_for_error(self, stream: bytes) -> None:
+        if self.failure is None and (fault := fault_in(stream, True)) is not None:
+            self.failure = self._listener.judge(fault.status, fault.message, None, self._main)
+
+    # What goes out
+
+    def pass_on(self) -> None:
+        response, merge, labels = self._response, self._merge, self.labels
+        assert response is not None
+        if self.awaits_merge or self._merging or not (labels is None or self._labels_allow(labels, response.done)):
+            if (connection := self._connection) is not None:
+                connection.pipe_to(None)
+                if size_of(self._pending) > _MAX_PENDING:
+                    connection.pause(True)
+            return
+        output, self._pending = content_of(self._pending), b""
+        if self.comes_in_parts:
+            if not response.done:
+                output, self._pending = output[:-WINDOW], output[-WINDOW:]
+        elif self.committed:
+            self.look_for_error(output)
+        if merge is None:
+            self._deliver(response, output, response.done)
+        else:
+            self._merges_last = response.done
+            steps = merge.events(output) if response.delimiter else merge.whole(output)
+            self._merging = Pump(steps, bool(response.delimiter), self._merged, self._misshapen)
+            self._merging.start(len(output))
+
+    def _merged(self, output: bytes, ended: bool) -> None:
+        response = self._response
+        assert response is not None
+        if ended:
+            self._merging = None
+        self._deliver(response, output, ended and self._merges_last)
+        if ended and self._leg is not None and (response.done or self._pending):  # More came meanwhile.
+            self.pass_on()
+
+    def _misshapen(self) -> None:
+        self._listener.on_event("failed", failures.of_error(MISSHAPEN, self._main.role))
+
+    def _deliver(self, response: Response, output: bytes, last: bool) -> None:
+        if last:
+            self._listener.on_event("done", None)
+        elif output and not self.committed:
+            self._listener.on_event("batch_output" if self._request.info.batch else "output", None)
+        if response.delimiter or self.committed or not last:
+            self._listener.on_events(response.headers, output, last)
+        else:
+            self._listener.on_answer(response.headers, output)
+
+    def _labels_allow(self, labels: Labels, is_last: bool) -> bool:
+        allowed = labels.allow(self, is_last, self.comes_in_parts, self.committed and not self.comes_in_parts)
+        if labels.are_settled:
+            self._close_labels()
+        return allowed
+
+    def labels_checked(self, agree: bool) -> None:
+        self._close_labels()
+        if self._leg is None:
+            return
+        if agree:
+            self.pass_on()
+        else:
+            self._listener.on_event("failed", _MIXED)
+
+    def _close_labels(self) -> None:
+        if self.labels is not None:
+            self.labels.close()
+            self.labels = None
+
+    # The pipe
+
+    @property
+    def _connection(self) -> WorkerConnection | None:
+        return None if self._leg is None else self._leg.connection
+
+    def follow_client(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
+        """Read no faster than the client does. If the stream needs only forwarding, its tokens now go to `pipe`."""
+        if self._merging is not None:
+            self._merging.pause(paused)
+            paused = paused or size_of(self._pending) > _MAX_PENDING
+        if (connection := self._connection) is not None and self._response is not None:
+            connection.pause(paused)
+            in_doubt = self.labels is not None and self.labels.are_in_doubt
+            forwards = self._merge is None and not (self._pending or self._unfinished or in_doubt)
+            if forwards and self._response.between_chunks:
+                connection.pipe_to(pipe)
+
+    def end_pipe(self) -> bool:
+        """Returns whether tokens could reach the client unseen until now, or still can."""
+        return (connection := self._connection) is not None and connection.end_pipe()
+
+    def piped(self) -> WorkerConnection | None:
+        """The main leg's connection, if it has a pipe that no doubt about the labels can take away any more."""
+        connection, response = self._connection, self._response
+        if connection is None or response is None or self.labels is not None or not connection.can_be_lent:
+            return None
+        return connection if response.delimiter == b"\n\n" else None
