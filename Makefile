@@ -3,7 +3,7 @@ BIN := .venv/bin
 HOT_PATH := $(shell $(PYTHON) -c 'import runpy; print(*runpy.run_path("fastlb/compiled.py")["SOURCES"])')
 HOT_TESTS := $(wildcard $(addprefix tests/,$(sort $(notdir $(patsubst %/,%,$(dir $(HOT_PATH)))))))
 
-.PHONY: dependencies install programs demo test test-python test-simulation test-real test-cluster lint bench docs
+.PHONY: dependencies install programs demo test test-tools test-python test-simulation test-real test-cluster lint bench docs
 
 dependencies: .venv/dependencies
 
@@ -30,8 +30,16 @@ endif
 demo: install
 	$(BIN)/fastlb-up --demo
 
+# Most tests wait more than they compute, so three processes share each core.
+PYTEST := $(BIN)/pytest -q --numprocesses=$(shell $(PYTHON) -c 'import os; print(min(3 * len(os.sched_getaffinity(0)), 16))') --dist=worksteal
+TOOL_TESTS := tests/deploy tests/engine_launch tests/perf tests/test_compiled.py
+
 test: install programs
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadfile
+	$(PYTEST) $(addprefix --ignore=,$(TOOL_TESTS))
+
+# These test what is around the router: the chart, the launcher, the load tests and the build.
+test-tools: install programs
+	$(BIN)/pytest -q $(TOOL_TESTS)
 
 # Only the packages that have compiled modules run differently without them. `make test` runs all cases of each test.
 test-python: dependencies

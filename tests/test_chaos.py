@@ -153,15 +153,22 @@ async def test_sick_workers_of_every_kind_hang_no_request_and_leak_no_load(clust
     assert [await fleet.metric(f"fastlb_requests_{name}") for name in ("active", "held")] == [0, 0]
 
 
-async def test_no_answer_mixes_weights_whatever_the_operators_do(deploy):
-    fleet = await deploy(3, 3, engine={"token_delay": 0.001}, hold_timeout_secs=2, max_concurrent_requests=6)
+@pytest.mark.parametrize("has_faults", [False, True], ids=["updates alone fail nothing", "with faults"])
+async def test_no_answer_mixes_weights_whatever_the_operators_do(deploy, has_faults):
+    fleet = await deploy(
+        3, 3, engine={"token_delay": 0.001}, hold_timeout_secs=2 if has_faults else 20, max_concurrent_requests=6
+    )
     rng, trainer, versions, served, running = random.Random(SEED), Trainer(fleet), [BASE], [], {}
 
     async def client(user):
         for turn in itertools.count():
-            prompt, fields = f"{user} {turn}", {"rid": f"{user}-{turn:06}", **rng.choice(SHAPES)}
+            prompt, fields = (
+                f"{user} {turn} " * rng.choice([1, 1000]),
+                {"rid": f"{user}-{turn:06}", **rng.choice(SHAPES)},
+            )
             running[user] = fields["rid"]
             reply = await fleet.generate(text=prompt, **fields)
+            assert has_faults or reply.status == 200, reply
             results = [] if reply.status != 200 else reply.json if isinstance(reply.json, list) else [reply.json]
             texts = {each["text"] for each in results if each["meta_info"]["finish_reason"]["type"] == "length"}
             assert not texts or any(texts == {expected_text(prompt, weights)} for weights in versions), reply
@@ -212,7 +219,8 @@ async def test_no_answer_mixes_weights_whatever_the_operators_do(deploy):
         clients = [group.create_task(client(user)) for user in range(8)]
         for _ in range(30):
             await asyncio.sleep(rng.random() / 30)
-            action = rng.choice([from_disk, broadcast, pause, missed_update, restart, rejoin, switch, abort, fault])
+            faults = [missed_update, restart, switch, fault] * has_faults
+            action = rng.choice([from_disk, broadcast, pause, rejoin, abort, *faults])
             await action(rng.choice(fleet.engines))
         await from_disk(None)
         await until(lambda: len(served) > 20)

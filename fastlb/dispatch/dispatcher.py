@@ -38,7 +38,7 @@ class Dispatcher:
     A ticket is in `queue`, or has one lease in `leases`, or neither. `submit` asks the matcher, and grants a lease in
     the same call when it can, so an idle router pays nothing. A ticket that must wait is submitted again:
 
-        "hold"     by `_serve`, after a change in the fleet, a search for a session, or the end of a sibling sample
+        "hold"     by `_serve`, after a change in the fleet or the end of a sibling sample; and by `search_ended`
         "turn"     by `_serve`, when the scheduler says it is due: after a prefill's end, or at a time that it names
         "backoff"  by `_expire`
     """
@@ -59,7 +59,7 @@ class Dispatcher:
         self._dry_workers = DryWorkers(fleet, self.scheduler)
         self._fleet, self._args, self._counters = fleet, fleet.args, counters
         self._disaggregated = fleet.args.pd_disaggregation
-        self._is_waking = self._fleet_has_changed = self._held_may_go = False
+        self._is_waking = self._fleet_has_changed = self._sample_has_ended = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
         fleet.watch(self)
@@ -117,7 +117,7 @@ class Dispatcher:
         if demand.split:
             demand.end_sample(lease, keeps_weights=served and demand.has_output)
             if self.queue.has("hold"):  # A sibling may wait to learn which weights it needs.
-                self._held_may_go = True
+                self._sample_has_ended = True
                 self._wake()
 
     # Waiting
@@ -140,11 +140,11 @@ class Dispatcher:
             asyncio.get_running_loop().call_soon(self._serve)
 
     def _serve(self) -> None:
-        has_changed, held_may_go, gate = self._fleet_has_changed, self._held_may_go, self._fleet.gate
-        self._is_waking = self._fleet_has_changed = self._held_may_go = False
+        has_changed, sample_has_ended, gate = self._fleet_has_changed, self._sample_has_ended, self._fleet.gate
+        self._is_waking = self._fleet_has_changed = self._sample_has_ended = False
         if has_changed:
             self.rescue.evict_from_fenced(self._fleet.unpaused)
-        if (has_changed or held_may_go) and self.queue.places and (not gate.reasons or gate.is_only_draining):
+        if (has_changed or sample_has_ended) and self.queue.places and (not gate.reasons or gate.is_only_draining):
             self.scheduler.offer(self._fleet.lineup.prefill)
             for held in self.queue.in_line("hold"):
                 if held in self.queue.places:  # The end of one sample ends its siblings.
@@ -195,9 +195,10 @@ class Dispatcher:
         self._fleet_has_changed = True
         self._wake()
 
-    def search_ended(self) -> None:
-        self._held_may_go = True
-        self._wake()
+    def search_ended(self, name: str) -> None:
+        for ticket in self.queue.in_line("hold"):
+            if ticket.demand.info.needs.affinity == name and ticket in self.queue.places:
+                self.submit(ticket)
 
     def cache_lost(self, worker: Worker) -> None:
         for endpoint in worker.endpoints:

@@ -38,7 +38,7 @@ class Watcher(Protocol):
     """Acts on the fleet's changes. Its methods may be called in the middle of one, so they must not start requests."""
 
     def fleet_changed(self) -> None: ...
-    def search_ended(self) -> None: ...
+    def search_ended(self, name: str) -> None: ...
     def cache_lost(self, worker: Worker) -> None: ...
 
 
@@ -82,10 +82,10 @@ class Fleet:
         if self._watcher is not None:
             self._watcher.fleet_changed()
 
-    def _search_ended(self) -> None:
+    def _search_ended(self, name: str) -> None:
         """Any client can start a search, so its end must not cost a new lineup."""
         if self._watcher is not None:
-            self._watcher.search_ended()
+            self._watcher.search_ended(name)
 
     def cache_lost(self, worker: Worker) -> None:
         if self._watcher is not None:

@@ -22,8 +22,8 @@ _Question = tuple[str, bytes]  # A name, and the key of the client that gave it.
 class Sessions:
     """Remembers the home of each name, and asks the workers for one that it has never known or has forgotten."""
 
-    def __init__(self, homes: Homes, workers: dict[str, Worker], ended: Callable[[], None]) -> None:
-        """`ended` is called at the end of each search."""
+    def __init__(self, homes: Homes, workers: dict[str, Worker], ended: Callable[[str], None]) -> None:
+        """`ended` is called with the name at the end of each search."""
         self._homes, self._workers, self._ended = homes, workers, ended
         self._running: dict[_Question, asyncio.Task[None]] = {}
         self._settled: dict[_Question, float] = {}  # Each search ended at this time. The oldest comes first.
@@ -63,7 +63,7 @@ class Sessions:
             self._settled[question] = monotonic()
             if holder is not None and self.home_of(question[0]) is None:
                 self.settle(question[0], holder.endpoints[0])
-            self._ended()
+            self._ended(question[0])
 
     async def close(self) -> None:
         for task in self._running.values():

@@ -41,6 +41,9 @@ _NO_SAMPLING: Final = Sampling()
 _LIST_OF_LISTS: Final = re.compile(rb"\[\s*\[")
 _LIST_OF_MATRICES: Final = re.compile(rb"\[\s*\[\s*\[")
 _LIST_OF_PROMPTS: Final = re.compile(rb'\[\s*["\[]')
+_HALF_A_PAIR: Final = re.compile(
+    rb"\\u[dD](?<!\\\\u.)(?:[89abAB]\w\w(?=[^\\]|\\[^u]|\\u[^dD])|(?<!\\u[dD][89abAB]..\\u.)[c-fC-F]\w\w)"
+)
 _TOKEN_IDS: Final = re.compile(rb"[\[\s]+\d")
 _RESPONSE_ID: Final = re.compile(rb'"id": ?"([^"\\]{1,256})"')
 _LONG_ARRAYS: Final = ("input_ids", "input", "input_embeds", "messages", "text")
@@ -366,6 +369,8 @@ def read_request(dialect: Dialect, data: Data) -> tuple[Dialect, RequestInfo, Bo
         dialect = dialect.meant(fields)
         info, body = dialect.read(data, fields)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if half := _HALF_A_PAIR.search(data):  # The parser would call this body truncated.
+            raise BadRequestError(f"The request body has {half[0].decode()}, which is half a surrogate pair.") from None
         raise BadRequestError(f"The request body is not a valid JSON object: {error}") from None
     except RecursionError:
         raise BadRequestError("The request body is nested too deeply.") from None

@@ -7,7 +7,7 @@ from msgspec import Raw
 from .bodies import BadRequestError, item_rids
 from .fields import Fields
 from .request import Needs
-from .splice import decode, first_byte, is_set
+from .splice import decode, encode, first_byte, is_set
 from .structs import read_session
 from .values import batch_items, integer, is_true
 
@@ -33,6 +33,8 @@ def rids_of(given: Raw, size: int, batch: bool) -> tuple[str, ...]:
 
 def scope_of(fields: Fields) -> bytes:
     model = bytes(fields.model)
+    if b"\\" in model:  # An escape may stand for the colon.
+        model = encode(decode(model))
     adapter = model.partition(b":")[2] if b":" in model else b""  # The model may be named "base:adapter".
     if not (adapter or fields.lora_path or fields.extra_key or fields.cache_salt):
         return b""

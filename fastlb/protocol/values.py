@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from .bodies import BadRequestError
 from .fields import ABSENT
-from .splice import decode, items
+from .splice import decode, first_byte, items
 
 MAX_PROMPTS: Final = 16384  # This is four times the engine's default limit.
 _SMALL: Final = 2**18  # A value of this many bytes has too few items to do harm.
@@ -19,7 +19,8 @@ _FIRST_LIST: Final = re.compile(rb"\[\s*(?=\[\s*\d)")
 _LIST_END: Final = re.compile(rb"\](?:\s*,\s*(?=\[)|\s*(\]\Z)|())")
 _JSON_TRUE: Final = Raw(b"true")
 _JSON_FALSE: Final = Raw(b"false")
-_TRUE: Final = frozenset((b"true", b"1", b"1.0", b"on", b"t", b"y", b"yes"))
+_TRUE: Final = frozenset((1, "1", "true", "on", "t", "y", "yes"))
+_INTEGER: Final = re.compile(r"([+-]?[0-9]+(?:_[0-9]+)*)(?:\.0+)?")
 
 
 def batch_items(batch: Raw) -> list[Raw]:
@@ -63,22 +64,21 @@ def is_true(value: Raw) -> bool:
         return False
     if value == _JSON_TRUE:
         return True
-    text = bytes(memoryview(value)[:_SMALL]).lower()
-    if text.startswith(b"["):
-        return any(item.strip(b'" \t\r\n') in _TRUE for item in text[1:-1].split(b","))
-    return text.strip(b'"') in _TRUE
+    return any(_scalar(item) in _TRUE for item in (batch_items(value) if first_byte(value) == b"[" else [value]))
 
 
 def integer(value: Raw) -> int | None:
-    """`value` as pydantic reads an integer: also from 2.0 and "2"."""
-    if not 0 < len(value) < 64:
-        return None
+    """`value` as pydantic reads an integer: also from 2.0, "2", "02" and "2.0"."""
+    number = _scalar(value)
+    if isinstance(number, str):
+        return int(whole[1]) if (whole := _INTEGER.fullmatch(number.strip())) else None
+    return int(number) if number is not None and number == int(number) else None
+
+
+def _scalar(value: Raw) -> str | int | float | None:
+    """A number, a boolean or a short text, which is given in lower case. Anything else is None."""
     try:
-        number = decode(value)
-        return int(number) if isinstance(number, bool) else msgspec.convert(_stripped(number), int, strict=False)
+        scalar = decode(value) if 0 < len(value) < 64 else None
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
-
-
-def _stripped(number: object) -> object:
-    return number.strip().lstrip("+") if isinstance(number, str) else number
+    return scalar.lower() if isinstance(scalar, str) else scalar if isinstance(scalar, (int, float)) else None

@@ -200,7 +200,7 @@ class State:
         if (link := self._link) is None or self._task is None:
             return
         self._registry.see_replicas(link.others)
-        if link.up_since is not None:
+        if link.is_settled and self._fleet.is_read:  # A store that is back empty has been filled again by now.
             self._fleet.gate.open(UNREAD)
         self._release()  # A trainer may have left its update open until the router gave it up.
         # Each replica sees for itself what the workers report, so that needs storing only for a later router.

@@ -95,7 +95,7 @@ async def test_worker_with_only_an_api_key_gets_that_on_optional_routes(deploy):
 async def test_workers_admin_key_is_set_apart(deploy, own_key):
     pair = await deploy(admin_api_key=own_key, worker_admin_api_key=WORKER_KEY, engine={"admin_key": WORKER_KEY})
     assert (await admin_call(pair, pair.admin)).status == 200
-    assert (await admin_call(pair, bearer(WORKER_KEY) | REMOTE)).status in (401, 403)
+    assert (await admin_call(pair, bearer(WORKER_KEY) | REMOTE)).status == (401 if own_key else 403)
 
 
 async def test_routers_own_admin_key_never_reaches_workers_that_have_another(deploy):
@@ -113,7 +113,7 @@ async def test_with_an_admin_key_admin_routes_want_it_even_from_this_machine(dep
     router = await deploy(0, 0, api_key=API_KEY, admin_api_key=ADMIN_KEY, admin_allow=["127.0.0.0/8"])
     for path in sorted({*ADMIN_FORCED, *ADMIN_OPTIONAL, *MEMBERSHIP}):
         method = METHODS.get(path, "POST")
-        assert (await router.request(method, path, {}, bearer(API_KEY))).status in (401, 403), path
+        assert (await router.request(method, path, {}, bearer(API_KEY))).status == 401, path
         assert (await router.request(method, path, {}, bearer(ADMIN_KEY) | REMOTE)).status not in (401, 403), path
 
 
@@ -133,10 +133,16 @@ async def test_relayed_requests_and_web_pages_are_never_trusted(deploy, headers)
 
 
 @pytest.mark.parametrize(
-    "path", ["/start_profile/", "/%73tart_profile", "//start_profile", "/v1/models/../../start_profile"]
+    ("path", "status"),
+    [
+        ("/start_profile/", 403),
+        ("/%73tart_profile", 403),
+        ("//start_profile", 404),
+        ("/v1/models/../../start_profile", 404),
+    ],
 )
-async def test_other_spellings_of_an_admin_path_are_no_way_in(pair, path):
-    assert (await pair.get(path, REMOTE)).status in (403, 404)
+async def test_other_spellings_of_an_admin_path_are_no_way_in(pair, path, status):
+    assert (await pair.get(path, REMOTE)).status == status
     assert not pair.prefill.calls_to("/start_profile")
 
 
@@ -218,7 +224,7 @@ async def test_cors(deploy, origins, allowed):
     for reply in (preflight, *replies, await pair.get("/v1/models", keyed)):
         assert (reply.headers.get("access-control-allow-origin") in ("*", origin["origin"])) is allowed
     if allowed:
-        assert preflight.status in (200, 204) and "authorization" in preflight.headers["access-control-allow-headers"]
+        assert preflight.status == 200 and "authorization" in preflight.headers["access-control-allow-headers"]
 
 
 async def test_workers_open_cors_does_not_leak_through(pair):

@@ -111,3 +111,29 @@ async def test_adapter_that_only_one_leg_has_goes_to_a_plain_worker_or_is_refuse
     await pair.add(await cluster.start(lora_paths=("poet",)))
     assert (await pair.generate(lora_path="poet")).status == 200
     assert "never been loaded" in error_message(await pair.generate(lora_path="unknown"))
+
+
+async def test_adapter_that_no_longer_loads_costs_only_its_own_requests_and_can_be_unloaded(deploy):
+    fleet = await deploy(0, 0, 2, policy="round_robin")
+    assert (await fleet.post(LOAD, ADAPTER)).status == 200
+    for restarted, engine in enumerate(fleet.plains, 1):
+        engine.inject(Refuse(400), LOAD, times=None)
+        await engine.restart()
+        await until(lambda engine=engine: fleet.share(engine))
+        statuses = {(await fleet.generate(lora_path="poet")).status for _ in range(4)}
+        assert statuses == {200 if restarted == 1 else 400}
+    assert (await fleet.post(UNLOAD, {"lora_name": "poet"})).status == 200
+    assert (await fleet.post(UNLOAD, {"lora_name": "poet"})).status == 400
+    loads = len(fleet.plain.calls_to(LOAD))
+    await fleet.plain.restart()
+    await until(lambda: fleet.share(fleet.plain))
+    assert len(fleet.plain.calls_to(LOAD)) == loads
+
+
+async def test_load_that_a_restarted_worker_refused_is_repeated(deploy, brisk, monkeypatch):
+    monkeypatch.setattr("fastlb.fleet.reader._ADAPTER_RETRY_SECS", 0.1)
+    fleet = await deploy(0, 0, 1)
+    await fleet.post(LOAD, ADAPTER)
+    fleet.plain.inject(Refuse(400), LOAD, times=2)
+    await fleet.plain.restart()
+    await until(lambda: fleet.plain.adapters)

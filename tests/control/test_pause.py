@@ -35,7 +35,7 @@ async def test_call_that_every_worker_refused_holds_nothing(train, stop):
     fleet, trainer = await train()
     for engine in fleet.engines:
         engine.inject(Refuse(403), stop)
-    assert (await trainer.call(stop)).status >= 400
+    assert (await trainer.call(stop)).status == 403
     assert await trainer.serving(BASE)
 
 
@@ -195,7 +195,7 @@ async def test_held_session_does_not_go_to_its_worker_once_that_is_removed(train
     assert await stays_pending(held)
     await fleet.remove(home)
     await trainer.must(CONTINUE)
-    assert (await held).status >= 400 and not home.generations
+    assert (await held).status == 400 and not home.generations
 
 
 @pytest.mark.parametrize("fault", [lambda: Refuse(500), Stall], ids=["refuses", "hangs"])

@@ -123,7 +123,7 @@ async def test_one_switch_at_a_time(fleet):
     first = switch(fleet, fleet.decode)
     await hold.hit.wait()
     second = switch(fleet, fleet.prefill)
-    await stays_pending(second)
+    assert await stays_pending(second)
     assert not fleet.prefill.calls_to(PATH)
     hold.release()
     assert (await first).status == 200 and (await second).status == 200

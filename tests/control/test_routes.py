@@ -49,7 +49,7 @@ async def test_route_that_pairs_cannot_serve_goes_to_a_plain_worker(deploy, path
 @pytest.mark.parametrize("path", sorted(UNPAIRED_ROUTES - SCORING_ROUTES))
 async def test_without_a_plain_worker_the_error_says_so(pair, path):
     reply = await pair.post(path, BODY)
-    assert reply.status >= 400 and "plain" in reply.text
+    assert reply.status == 400 and "plain" in reply.text
 
 
 @pytest.mark.parametrize("path", sorted(SCORING_ROUTES))
@@ -112,7 +112,7 @@ async def test_one_worker_route_survives_a_dead_worker(deploy, path):
 async def test_websocket_is_refused_clearly(deploy):
     router = await deploy(0, 0, 1)
     reply = await router.get("/v1/realtime", {"connection": "Upgrade", "upgrade": "websocket"})
-    assert reply.status >= 400 and "websocket" in reply.text.lower()
+    assert reply.status == 501 and "websocket" in reply.text.lower()
 
 
 @pytest.mark.parametrize(("method", "path"), TO_ALL)
@@ -135,7 +135,7 @@ async def test_fan_out_failure_names_each_worker_that_failed_and_why(deploy):
     fleet.prefill.inject(Refuse(400, {"success": False, "message": "no such corpus"}), "/remove_external_corpus")
     await fleet.decode.kill()
     reply = await fleet.post("/remove_external_corpus", BODY)
-    assert reply.status >= 400 and reply.json["success"] is False
+    assert reply.status == 502 and reply.json["success"] is False
     assert [each.url in reply.json["message"] for each in fleet.engines] == [True, False, True, False]
     assert "no such corpus" in reply.json["message"]
 
@@ -157,7 +157,7 @@ async def test_weights_checker_returns_each_workers_result(pair):
 @pytest.mark.parametrize("path", NAMED_ONLY)
 async def test_route_about_one_instance_points_to_the_workers_own_path(pair, path):
     reply = await pair.post(path, BODY)
-    assert reply.status >= 400 and "/workers/" in reply.text
+    assert reply.status == 400 and "/workers/" in reply.text
     assert not called(pair, path)
 
 

@@ -39,7 +39,7 @@ async def test_replicated_workers_are_refused_before_anyone_can_hang(deploy, clu
 
 async def test_init_with_a_dead_worker_is_refused_before_anyone_can_hang(pair):
     await pair.decode.kill()
-    assert (await Trainer(pair).init()).status >= 400
+    assert (await Trainer(pair).init()).status == 503
     assert not pair.prefill.calls_to(INIT)
 
 

@@ -248,3 +248,11 @@ async def test_disk_update_inside_the_clients_own_bracket(train):
     await trainer.must(BEGIN)
     assert succeeded(await trainer.from_disk()) and succeeded(await trainer.call(END))
     assert await trainer.serving("/new") == fleet.engines
+
+
+async def test_update_that_meets_a_bug_in_the_router_still_opens_the_gate(train, monkeypatch, caplog):
+    fleet, trainer = await train()
+    monkeypatch.setattr("fastlb.fleet.ledger.Ledger.unproven", lambda ledger: {}["a worker that was removed"])
+    assert (await trainer.from_disk()).status == 500
+    caplog.clear()
+    assert is_whole(await fleet.generate(), weights="/new")

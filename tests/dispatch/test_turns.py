@@ -146,7 +146,7 @@ async def test_held_requests_outlive_their_worker(busy, cluster):
 async def test_held_requests_fail_when_no_worker_is_left(busy):
     pair, _, tasks = await busy()
     await pair.prefill.kill()
-    assert {reply.status for reply in await asyncio.gather(*tasks)} <= {502, 503}
+    assert {reply.status for reply in await asyncio.gather(*tasks)} == {503}
 
 
 async def test_held_bodies_count_as_buffered(busy):

@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import pytest
 
+from fastlb.fleet.registry import Pod
 from tests.standin import Hold, Refuse, Stall
 from tests.support import BODIES, STREAMED, error_message, is_whole, until
 
@@ -142,25 +143,25 @@ async def test_senseless_add_is_a_400(empty, body):
 @pytest.mark.parametrize(("real", "claimed"), [("decode", "prefill"), ("prefill", "decode"), ("plain", "decode")])
 async def test_worker_in_the_wrong_role_is_refused(empty, cluster, real, claimed):
     reply = await empty.post("/workers", {"url": (await cluster.start(real)).url, "worker_type": claimed})
-    assert 400 <= reply.status < 500 and claimed in reply.text
+    assert reply.status == 400 and claimed in reply.text
     assert await empty.workers() == {}
 
 
 async def test_half_of_a_pair_is_refused_as_a_plain_worker(deploy, cluster):
     router = await deploy(0, 0)
     reply = await router.post("/workers", {"url": (await cluster.start("decode")).url, "worker_type": "regular"})
-    assert 400 <= reply.status < 500 and "decode" in reply.text
+    assert reply.status == 400 and "decode" in reply.text
 
 
 async def test_refused_add_leaves_a_member_as_it_was(pair):
-    assert (await pair.post("/workers", {"url": pair.decode.url, "worker_type": "prefill"})).status >= 400
+    assert (await pair.post("/workers", {"url": pair.decode.url, "worker_type": "prefill"})).status == 400
     assert is_whole(await pair.generate())
 
 
 async def test_worker_with_another_model_is_refused(pair, cluster):
     other = await cluster.start("decode", model="other/model")
     reply = await pair.post("/workers", {"url": other.url, "worker_type": "decode"})
-    assert 400 <= reply.status < 500 and "other/model" in reply.text and "standin/model" in reply.text
+    assert reply.status == 400 and "other/model" in reply.text and "standin/model" in reply.text
     assert len(await pair.workers()) == 2
 
 
@@ -249,3 +250,15 @@ async def test_worker_that_refuses_the_routers_key_is_refused(deploy, cluster):
 async def test_worker_can_be_deleted_by_its_escaped_url(pair):
     assert (await pair.delete(f"/workers/{quote(pair.decode.url, safe='')}")).status == 202
     assert pair.decode.url not in await pair.workers()
+
+
+async def test_discovered_worker_that_an_admin_adds_again_still_follows_its_pod(deploy, cluster):
+    fleet, engine = await deploy(0, 0), await cluster.start()
+    reconcile = fleet.router._registry.reconcile
+    reconcile({engine.url: Pod("regular", None, True)})
+    await fleet.remove(engine)
+    await fleet.add(engine)
+    reconcile({engine.url: Pod("regular", None, False)})
+    assert await fleet.is_out(engine, "its pod is not ready")
+    reconcile({})
+    assert not await fleet.workers()

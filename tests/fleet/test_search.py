@@ -56,3 +56,11 @@ async def test_the_search_uses_the_clients_key(deploy):
     for name in reversed(names):
         assert (await second.get(f"/v1/responses/{name}", bearer("wrong"))).status == 401
         assert (await second.get(f"/v1/responses/{name}", bearer("k"))).status == 200
+
+
+async def test_unknown_ids_cost_no_new_lineup(deploy):
+    fleet = await deploy(0, 0, 3)
+    lineup = fleet.router._fleet.lineup
+    for number in range(5):
+        assert (await fleet.get(f"/v1/responses/resp_{number}")).status == 404
+    assert fleet.router._fleet.lineup is lineup

@@ -51,7 +51,7 @@ async def flood(connection, piece, limit=64 << 20):
 async def test_malformed_request_is_refused_and_the_connection_closed(pair, case):
     connection = await pair.connect(MALFORMED[case] + request_bytes("POST", "/generate", GENERATE))
     reply = await connection.reply()
-    assert reply.status in (400, 413, 501, 505) and reply.json
+    assert reply.status == 400 and reply.json
     assert await connection.is_closed()
     assert not pair.decode.generations
 
@@ -133,7 +133,7 @@ async def test_head_just_under_64_kib_is_served(pair):
     ids=["one header", "many headers", "target"],
 )
 async def test_head_over_64_kib_is_refused(pair, target, headers):
-    assert (await pair.post(target, GENERATE, headers)).status in (414, 431)
+    assert (await pair.post(target, GENERATE, headers)).status == 431
     assert not pair.decode.generations
 
 
@@ -146,22 +146,22 @@ async def test_large_body_does_not_count_as_the_next_requests_head(pair):
 
 
 @pytest.mark.parametrize(
-    ("start", "piece"),
+    ("start", "piece", "status"),
     [
-        (b"GET /", b"x"),
-        (START + b"cookie: ", b"x"),
-        (START, b"a:\r\n"),
-        (CHUNKED + b"1;", b"x"),
-        (CHUNKED + b"2\r\n{}\r\n0\r\nx-trailer: ", b"x"),
-        (CHUNKED + b"2\r\n{}\r\n0\r\n", b"a: b\r\n"),
-        (CHUNKED, b"400\r\n" + b" " * 0x400 + b"\r\n"),
+        (b"GET /", b"x", 431),
+        (START + b"cookie: ", b"x", 431),
+        (START, b"a:\r\n", 431),
+        (CHUNKED + b"1;", b"x", 400),
+        (CHUNKED + b"2\r\n{}\r\n0\r\nx-trailer: ", b"x", 400),
+        (CHUNKED + b"2\r\n{}\r\n0\r\n", b"a: b\r\n", 400),
+        (CHUNKED, b"400\r\n" + b" " * 0x400 + b"\r\n", 413),
     ],
     ids=["target", "header", "headers", "chunk extension", "trailer", "trailers", "chunks"],
 )
-async def test_endless_request_is_refused(deploy, start, piece):
+async def test_endless_request_is_refused(deploy, start, piece, status):
     pair = await deploy(max_payload_size=100_000)
     connection = await pair.connect(start + piece * (2_000_000 // len(piece)))
-    assert (await connection.reply()).status in (400, 413, 414, 431)
+    assert (await connection.reply()).status == status
 
 
 async def test_requests_pipelined_behind_a_slow_one_are_not_buffered_without_bound(pair):
@@ -256,7 +256,8 @@ async def test_client_that_stops_reading_is_dropped_with_its_legs(deploy, why):
 
 
 @pytest.mark.parametrize(
-    "line", [b"OPTIONS * HTTP/1.1", b"GET /\xff HTTP/1.1", b"GET /health", b"CONNECT a:1 HTTP/1.1"]
+    ("line", "status"),
+    [(b"OPTIONS * HTTP/1.1", 405), (b"GET /\xff HTTP/1.1", 400), (b"GET /health", 400), (b"CONNECT a:1 HTTP/1.1", 405)],
 )
-async def test_odd_request_line_is_a_4xx(pair, line):
-    assert 400 <= (await (await pair.connect(line + b"\r\n\r\n")).reply()).status < 500
+async def test_odd_request_line_is_refused(pair, line, status):
+    assert (await (await pair.connect(line + b"\r\n\r\n")).reply()).status == status

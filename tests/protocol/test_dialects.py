@@ -5,11 +5,14 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import Raw
+from pydantic import TypeAdapter, ValidationError
 
 from fastlb.protocol import samples
 from fastlb.protocol.bodies import BadRequestError
 from fastlb.protocol.dialects import DIALECTS, read_request
 from fastlb.protocol.fields import ROUTER_OWNED
+from fastlb.protocol.values import integer, is_true
 
 from .documents import seeded, spelled, texts, values
 
@@ -127,3 +130,36 @@ def test_samples_get_the_engines_seeds_and_rids_of_their_own():
 def test_what_is_no_json_object_is_refused(body):
     with pytest.raises(BadRequestError):
         read("generate", body)
+
+
+NUMBERS = ["1", "1.0", "1.00", "1e0", "10E-1", "0", "0.0", "-0", "2", "2.0", "2e1", "-3", "true", "false"]
+TEXTS = ["1", "0", "02", "+2", "-2", " 2 ", "2.0", "2.00", "1_0", "True", "YES", "on", "no", r"\u0031", r"\u0074rue"]
+SPELLINGS = NUMBERS + [f'"{text}"' for text in TEXTS]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(("kind", "reader"), [(bool, is_true), (int, integer)])
+def test_values_are_read_as_pydantic_reads_them(spelling, kind, reader):
+    try:
+        expected = TypeAdapter(kind).validate_python(json.loads(spelling))
+    except ValidationError:
+        expected = False if kind is bool else None
+    assert reader(Raw(spelling.encode())) == expected
+    assert kind is int or is_true(Raw(f"[ false,\n {spelling} ]".encode())) == expected
+
+
+def test_adapter_is_found_behind_an_escaped_colon():
+    plain, escaped = (read("chat", b'{"model":"base%bpoet"}' % colon)[0] for colon in (b":", rb"\u003a"))
+    assert (escaped.needs.adapters, escaped.scope) == ({"poet"}, plain.scope)
+
+
+@pytest.mark.parametrize("text", [r"\ud83d", r"a \uD83D b", r"\ude00", r"\ud83d\ude00\ud83d\n"])
+def test_half_a_surrogate_pair_is_named(text):
+    with pytest.raises(BadRequestError, match="half a surrogate pair"):
+        read("generate", f'{{"text":"{text}"}}'.encode())
+
+
+@pytest.mark.parametrize("text", [r"\ud83d\ude00", r"\\ud83d a", r"\ud83d"])
+def test_body_that_is_cut_off_is_called_truncated(text):
+    with pytest.raises(BadRequestError, match="truncated"):
+        read("generate", f'{{"text":"{text}'.encode())

@@ -90,11 +90,11 @@ async def test_client_that_leaves_a_stream_frees_its_slot(deploy):
     assert is_whole(await waiting)
 
 
-@pytest.mark.parametrize("fault", [lambda: Refuse(400), lambda: Refuse(500), Reset])
-async def test_failed_request_frees_its_slot(deploy, fault):
+@pytest.mark.parametrize(("fault", "status"), [(lambda: Refuse(400), 400), (lambda: Refuse(500), 500), (Reset, 502)])
+async def test_failed_request_frees_its_slot(deploy, fault, status):
     pair = await deploy(max_concurrent_requests=1, queue_size=0, disable_retries=True)
     pair.decode.inject(fault())
-    assert (await pair.generate()).status >= 400
+    assert (await pair.generate()).status == status
     assert (await pair.post("/generate", b"{bad")).status == 400
     assert is_whole(await pair.generate())
 
@@ -108,9 +108,40 @@ async def test_long_queue_of_requests_that_fail_at_once_drains(deploy):
     assert {(await connection.reply()).status for connection in queued} == {503}
 
 
-async def test_n_copies_cannot_deadlock_on_the_cap(deploy):
-    pair = await deploy(max_concurrent_requests=1, queue_size=0)
-    assert len((await pair.generate(**sampling(n=4))).json) == 4
+@pytest.mark.parametrize("n", [4, 33, 70])
+async def test_n_copies_cannot_deadlock_on_the_cap(deploy, n):
+    pair = await deploy(max_concurrent_requests=1, queue_size=2, queue_timeout_secs=10)
+    replies = await asyncio.gather(*[pair.generate(**sampling(n=n)) for _ in range(3)])
+    assert [(reply.status, len(reply.json)) for reply in replies] == [(200, n)] * 3
+
+
+@pytest.mark.parametrize(("fields", "rid"), [({}, "r"), (sampling(n=3), "r"), ({"text": ["a", "b"]}, "r_1")])
+async def test_request_that_waits_for_admission_can_be_aborted(deploy, fields, rid):
+    pair = await deploy(max_concurrent_requests=1, queue_size=1, prometheus_port=0)
+    hold, _ = await occupy(pair)
+    waiting = pair.generate(rid="r", **fields)
+    await until(lambda: pair.metric("fastlb_requests_queued"))
+    assert (await pair.post("/abort_request", {"rid": rid})).status == 200
+    if rid == "r":
+        assert (await waiting).text.count('"type":"abort"') == (3 if fields else 1)
+    hold.release()
+    if rid == "r_1":
+        assert (await waiting).status == 200
+        await until(lambda: [call.json["rid"] for call in pair.decode.calls_to("/abort_request")] == ["r_1"])
+
+
+async def test_prompt_that_is_copied_from_several_fields_counts_as_buffered(deploy):
+    pair = await deploy(prometheus_port=0)
+    text = "x" * 200_000
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for fields, copies in (({}, 1), ({"tools": tools}, 2)):
+        hold = pair.decode.inject(Hold())
+        body = {"model": "m", "messages": [{"role": "user", "content": text}], **fields}
+        answer = pair.post("/v1/chat/completions", body)
+        await hold.hit.wait()
+        assert await pair.metric("fastlb_buffered_bytes") == pytest.approx(copies * len(text), rel=0.01)
+        hold.release()
+        assert (await answer).status == 200 and await pair.metric("fastlb_buffered_bytes") == 0
 
 
 @pytest.mark.parametrize("path", ["/health", "/readiness", "/workers", "/v1/models", "/server_info"])

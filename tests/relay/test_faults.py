@@ -64,7 +64,7 @@ async def test_failure_inside_the_scheduler_reaches_the_client(once, leg, path, 
     getattr(once, leg).inject(FailInside(500, "KV went missing"))
     reply = await once.post(path, {**BODIES[path], "stream": stream})
     assert "KV went missing" in reply.text
-    assert reply.status == 500 or (stream and reply.status == 200)
+    assert reply.status == (200 if stream else 500)
     await once.settled()
 
 
@@ -87,8 +87,9 @@ async def test_broken_connection_is_a_502_that_ends_the_other_leg(once, leg, str
 @pytest.mark.parametrize("path", BODIES)
 async def test_dead_worker_is_an_error_in_the_routes_own_shape(once, leg, path):
     await getattr(once, leg).kill()
+    await until(lambda: once.is_out(getattr(once, leg), "does not answer"))
     reply = await once.post(path, BODIES[path])
-    assert reply.status in (502, 503)
+    assert reply.status == 503
     assert error_message(reply, path)
 
 

@@ -126,7 +126,8 @@ WHOLE = [
     whole(500, b"Decode handshake failed: Aborted by AbortReq"),
     whole(500, b"Aborted by decode-side abort notification"),
 ]
-SHAPES = [{}, {"text": ["a", "b"]}, {"sampling_params": {"n": 3}}, {"return_logprob": True, "logprob_start_len": 0}]
+SHAPES = [{}, {"text": ["a", "b"]}, {"sampling_params": {"n": 3}}, {"return_logprob": True, "logprob_start_len": 0}] * 3
+SHAPES += [{"text": "long " * 9000}, {"text": "long " * 500, "sampling_params": {"n": 40}}]
 
 
 class Rig:
@@ -136,7 +137,8 @@ class Rig:
         self.rng = rng = random.Random(seed)
         self.policy, self.counters, self.legs, self.clients = Tally(rng), Counters(None), [], []
         limits = {"max_concurrent_requests": rng.choice([-1, 3]), "queue_size": 2, "retry_initial_backoff_ms": 0}
-        args = RouterArgs(pd_disaggregation=True, policy=self.policy, cb_failure_threshold=3, **limits).resolved()
+        policy = rng.choice([self.policy, "cache_aware"])
+        args = RouterArgs(pd_disaggregation=True, policy=policy, cb_failure_threshold=3, **limits).resolved()
         self.fleet = fleet = Registry(args).fleet
         self.dispatcher = Dispatcher(fleet, self.counters)
         self.relay = Relay(args, self.dispatcher)
@@ -190,16 +192,38 @@ class Rig:
     def gate_moves(self):
         self.fleet.gate.close(self, "test") if self.rng.random() < 0.3 else self.fleet.gate.open(self)
 
+    def weights_are_updated(self):
+        ledger, processes = self.fleet.ledger, [worker.process for worker in self.fleet.workers.values()]
+        ledger.take_batch(sync := ledger.begin(None), dict.fromkeys(processes, ("took", None)), [], Label(None, None))
+        ledger.finish(sync, complete=True)
 
-async def test_every_request_ends_once_and_everything_taken_is_released_once(caplog):
+    async def recover(self):
+        """With the gate open and every worker answering, all requests must end by themselves."""
+        self.fleet.gate.open(self)
+        for _ in range(20_000):
+            for worker in self.fleet.workers.values():
+                for reason in list(worker.reasons):
+                    worker.mark(reason, None)
+            self.worker_speaks()
+            await asyncio.sleep(0 if any(leg.written for leg in self.legs) else 0.001)
+            if not self.relay.live:
+                return
+        raise AssertionError("a request hangs")
+
+
+async def test_every_request_ends_once_and_everything_taken_is_released_once(caplog, monkeypatch):
+    monkeypatch.setattr("fastlb.relay.attempt.HEARSAY_SECS", 0.002)
     uncaught, endings = [], Counter()
     asyncio.get_running_loop().set_exception_handler(lambda _, context: uncaught.append(context))
     for seed in range(120):
         rig = Rig(seed)
         moves = [rig.arrive, rig.worker_speaks, rig.client_leaves, rig.abort, rig.fleet_changes, rig.gate_moves]
-        for move in rig.rng.choices(moves, [10, 70, 2, 1, 3, 2], k=300):
+        moves += [rig.weights_are_updated]
+        for move in rig.rng.choices(moves, [10, 70, 2, 1, 3, 2, 1], k=300):
             move()
             await asyncio.sleep(0)
+        if seed % 4:
+            await rig.recover()
         rig.relay.close()
         await rig.fleet.close()
         await asyncio.sleep(0)  # The last answers leave the outbox.
@@ -210,7 +234,7 @@ async def test_every_request_ends_once_and_everything_taken_is_released_once(cap
         assert all(client.written or client.closing for client in rig.clients), seed
         assert not (rig.relay.live or rig.dispatcher.leases or rig.dispatcher.queue.places or rig.policy.open), seed
         assert not any(worker.load for worker in rig.fleet.workers.values()), seed
-        assert not (rig.relay.admission.queue.places or rig.relay.admission.running)
+        assert not (rig.dispatcher.scheduler.waiting or rig.relay.admission.queue.places or rig.relay.admission.running)
         endings.update(itertools.chain.from_iterable(key[1:] for key in rig.counters.endings))
     causes = {"refused", "worker_failed", "client_left", "aborted", "rejected", "shutdown"}
-    assert endings.keys() >= causes | {"queue", "hold", "backoff", "prefill", "decode", "stream"}
+    assert endings.keys() >= causes | {"queue", "hold", "turn", "backoff", "prefill", "decode", "stream"}

@@ -11,7 +11,7 @@ from redis.asyncio import Redis
 import fastlb
 from tests.dispatch.support import SMALL_STEPS, decoding, held, is_aborted, is_finished, prompt, queueing
 from tests.standin import Hold
-from tests.support import error_message, is_whole, stays_pending, until
+from tests.support import bearer, error_message, is_whole, stays_pending, until
 from tests.support.link import Link
 from tests.support.process import Command
 from tests.support.redis import RedisServer
@@ -72,7 +72,8 @@ async def test_old_copy_of_the_store_brings_no_removed_worker_back(run, redis, c
             assert await urls(first) == await urls(second) == {first.plain.url}
 
 
-async def test_router_that_starts_while_the_store_is_away_serves_no_removed_worker(run, redis, cluster):
+async def test_router_that_starts_while_the_store_is_away_serves_no_removed_worker(run, redis, cluster, monkeypatch):
+    monkeypatch.setattr("fastlb.state.link.LIVE_SECS", 1.5)
     added = await cluster.start()
     async with run(plain=1) as first:
         await first.add(added)
@@ -86,8 +87,7 @@ async def test_router_that_starts_while_the_store_is_away_serves_no_removed_work
             redis.start()
             await store_becomes(second, True)
             await field_becomes(second, added, is_healthy=True)
-            await waiting
-            assert is_whole(await second.generate()) and (await second.get("/readiness")).status == 200
+            assert is_whole(await waiting) and (await second.get("/readiness")).status == 200
     assert not first.plain.generations
 
 
@@ -266,3 +266,39 @@ async def test_abort_that_one_replica_relayed_is_no_evidence_for_another(run, cl
         for each in [*holds, hold]:
             each.release()
         assert not any(map(is_aborted, await asyncio.gather(*waiting)))
+
+
+@pytest.mark.parametrize("engine", [{}, {"api_key": "clients-key"}], ids=["no key", "only clients have the key"])
+@pytest.mark.parametrize("asked", [{"rid": "mine"}, {"abort_all": True}], ids=["rid", "all"])
+async def test_abort_at_one_replica_reaches_the_request_at_another(run, engine, asked):
+    key = bearer("clients-key")
+    async with run(1, 1, engine=engine) as first, run(like=first) as second:
+        await meet(first, second)
+        assert is_whole(await first.generate(key))
+        first.decode.inject(Hold(after=2))
+        running = second.generate(key, rid="mine")
+        await until(lambda: first.decode.jobs and not first.prefill.jobs)
+        assert (await first.post("/abort_request", asked, key)).status == 200
+        async with asyncio.timeout(3):  # A replica ends the request itself only later.
+            assert is_aborted(await running)
+
+
+@pytest.mark.parametrize("asked", [{"rid": "mine"}, {"abort_all": True}], ids=["rid", "all"])
+async def test_abort_at_one_replica_reaches_a_request_that_waits_at_another(run, asked):
+    async with run(1, 1) as first:
+        await first.post("/pause_generation", {})
+        async with run(like=first) as second:
+            await meet(first, second)
+            waiting = second.generate(rid="mine")
+            await becomes(lambda: second.metric("fastlb_requests_held"), 1)
+            assert (await first.post("/abort_request", asked)).status == 200
+            assert is_aborted(await waiting) and not first.prefill.generations
+
+
+async def test_abort_that_cannot_reach_the_replicas_says_so(run, redis):
+    async with run(1, 1) as first, run(like=first) as second:
+        await meet(first, second)
+        redis.kill()
+        await store_becomes(first, False)
+        reply = await first.post("/abort_request", {"rid": "theirs"})
+        assert reply.status == 503 and "not at its replicas" in error_message(reply)

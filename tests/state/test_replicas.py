@@ -1,6 +1,7 @@
 """Two routers on one store: replicas on Redis, or the old and the new router of a restart on a file."""
 
 import asyncio
+import random
 
 import pytest
 
@@ -130,3 +131,21 @@ async def test_readmission_holds_for_both(run):
                 await field_becomes(router, first.plain, fenced=True)
             await Trainer(first).to_one(first.plain, "/readmit")
             await field_becomes(second, first.plain, is_healthy=True)
+
+
+@pytest.mark.parametrize("store", ["redis"], indirect=True)
+async def test_replicas_agree_on_a_listed_worker_that_is_added_and_removed_at_once(run):
+    async with run(plain=2) as first, run(like=first) as second:
+        await meet(first, second)
+        path, rng = f"/workers/{(await first.worker(first.plain))['id']}", random.Random(0)
+
+        async def soon(call, *arguments):
+            await asyncio.sleep(rng.random() / 200)
+            await call(*arguments)
+
+        async def agree():
+            return await urls(first) == await urls(second)
+
+        for _ in range(40):
+            await asyncio.gather(soon(first.add, first.plain), soon(second.delete, path))
+            await until(agree, patience=5)

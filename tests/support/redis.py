@@ -5,11 +5,12 @@ import subprocess
 
 from tests.programs import program
 
+from .process import free_port
 from .waiting import wait_until
 
 
 class RedisServer:
-    def __init__(self, folder, *flags, tls=False):
+    def __init__(self, folder, *flags, tls=False, cluster=False):
         # This socket never listens. It keeps other tests from taking the port while the server is down.
         self._placeholder = socket.socket()
         self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -17,6 +18,9 @@ class RedisServer:
         self.port = self._placeholder.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}"
         ports = ("--port", 0, "--tls-port", self.port) if tls else ("--port", self.port)
+        if cluster:
+            self.bus_port = free_port()
+            flags += ("--cluster-enabled", "yes", "--cluster-port", self.bus_port, "--cluster-config-file", self.port)
         flags = (*ports, "--bind", "127.0.0.1", "--dir", folder, "--save", "", *flags)
         self._command = [program("redis-server"), *map(str, flags)]
 
