@@ -213,7 +213,7 @@ class Rig:
 
 async def test_every_request_ends_once_and_everything_taken_is_released_once(caplog, monkeypatch):
     monkeypatch.setattr("fastlb.relay.attempt.HEARSAY_SECS", 0.002)
-    uncaught, endings = [], Counter()
+    uncaught, endings, turns = [], Counter(), 0
     asyncio.get_running_loop().set_exception_handler(lambda _, context: uncaught.append(context))
     for seed in range(120):
         rig = Rig(seed)
@@ -236,5 +236,7 @@ async def test_every_request_ends_once_and_everything_taken_is_released_once(cap
         assert not any(worker.load for worker in rig.fleet.workers.values()), seed
         assert not (rig.dispatcher.scheduler.waiting or rig.relay.admission.queue.places or rig.relay.admission.running)
         endings.update(itertools.chain.from_iterable(key[1:] for key in rig.counters.endings))
+        turns += sum(rig.counters.queue_wait["turn"].counts)
     causes = {"refused", "worker_failed", "client_left", "aborted", "rejected", "shutdown"}
-    assert endings.keys() >= causes | {"queue", "hold", "turn", "backoff", "prefill", "decode", "stream"}
+    assert endings.keys() >= causes | {"queue", "hold", "backoff", "prefill", "decode", "stream"}
+    assert turns > 1000
