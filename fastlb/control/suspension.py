@@ -97,7 +97,7 @@ class Suspensions:
             self._drains[named] += step
             why = "memory is about to be released" if self._drains[named] else None
             if named:
-                named.mark(Reason.DRAINING, why)
+                named.mark(Reason.RELEASING, why)
             elif why:
                 self._fleet.gate.close(self, why)
             else:

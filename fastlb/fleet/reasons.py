@@ -19,7 +19,7 @@ class Reason(Enum):
 
     BEHIND = auto()  # The ledger knows from its label that it has missed updates.
     MISLABELLED = auto()  # Its weights are right, but its answers would carry another label.
-    DRAINING = auto()  # A call that releases its memory waits for its requests to end.
+    RELEASING = auto()  # A call that releases its memory waits for its requests to end.
     SUSPENDED = auto()  # It alone was paused, or its memory was released, through the router.
     PAUSED = auto()  # It says that it is paused, which someone did directly.
     POD_PAUSED = auto()  # Its pod turned unready while it was paused.

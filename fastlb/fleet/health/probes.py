@@ -15,7 +15,7 @@ from . import outliers
 # An engine that is starting or draining refuses a health probe at once. A paused one holds it for 20 s, or passes it.
 _AT_ONCE_SECS = 0.5
 _HELD_SECS = 25
-_EXCUSES = (Reason.DRAINING, Reason.SUSPENDED, Reason.SWITCHING)
+_EXCUSES = (Reason.RELEASING, Reason.SUSPENDED, Reason.SWITCHING)
 _FAILING_SECS = 5  # A probe that has had no answer for this long has begun to fail, whatever its time limit.
 
 
