@@ -15,6 +15,7 @@ from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..http.tasks import TaskSet
 from ..protocol.bodies import AbortBody
+from ..relay.aborts import ANYWHERE
 from ..relay.relay import Relay
 from ..state import State
 from .fanout import QUICK_SECS, Outcome, failure_of, fan_out, outcome_of
@@ -38,14 +39,16 @@ class Aborts:
         if asked.abort_all:
             self._relay.abort_all(self._relay.live)
             try:  # The replicas must end what waits there before the engines make room for it.
-                await self._state.pass_on_abort(None)
+                await self._state.pass_on_abort(AbortAsked(None))
             finally:
                 outcomes = await self.tell_all(request, self._fleet.running)
         elif asked.rid:
-            is_found, calls = self._abort_one(asked.rid, lambda worker, rid: _abort(request, worker, {"rid": rid}))
+            is_found, calls = self._abort_one(
+                asked.rid, lambda each, rid: _abort(request, each, {"rid": rid}), may_be_made_up=True
+            )
             outcomes = [outcome for each in await asyncio.gather(*calls) for outcome in each]
             try:  # Requests at two replicas may have the same rid.
-                await self._state.pass_on_abort(asked.rid)
+                await self._state.pass_on_abort(AbortAsked(asked.rid, is_found))
             except HttpError:
                 if not is_found:
                     raise
@@ -61,10 +64,10 @@ class Aborts:
         if asked.rid is None:
             self._relay.abort_all(self._relay.live)
         else:
-            self._abort_one(asked.rid, tell)
+            self._abort_one(asked.rid, tell, may_be_made_up=not asked.is_known)
 
     def _abort_one(
-        self, rid: str, tell: Callable[[Worker, str], Awaitable[Reply]]
+        self, rid: str, tell: Callable[[Worker, str], Awaitable[Reply]], may_be_made_up: bool
     ) -> tuple[bool, list[asyncio.Task[list[Outcome]]]]:
         """Returns whether a request here has this rid, and the calls so far. That for one prompt may come later."""
         calls = []
@@ -73,7 +76,11 @@ class Aborts:
             workers = [worker for worker in self._fleet.running if worker.url == url and worker.load]
             calls.append(self._tasks.spawn(fan_out(workers, lambda worker: tell(worker, name))))
 
-        return self._relay.abort(rid, send, {worker.url for worker in self._fleet.running if worker.load}), calls
+        busy = {worker.url for worker in self._fleet.running if worker.load and may_be_made_up}
+        is_found = self._relay.abort(rid, send, busy)
+        if may_be_made_up and not is_found and self._state.has_replicas:
+            self._relay.sent_aborts.note(ANYWHERE, rid)
+        return is_found, calls
 
     async def check_caller(self, request: AdminRequest) -> None:
         """Where only the workers have keys, ask one of them before the router ends anything itself."""

@@ -12,6 +12,7 @@ from .worker import Worker
 
 log = logging.getLogger("fastlb.fleet")
 
+_CALL_SECS = 120.0  # The worker serves nothing meanwhile, so a load that takes longer counts as refused.
 _LOAD, _UNLOAD = b"/load_lora_adapter", b"/unload_lora_adapter"
 
 
@@ -62,10 +63,10 @@ class Adapters:
                     log.warning("%s cannot unload the LoRA adapter %r (%d)", worker.url, name, reply.status)
                 worker.note_adapter(name, None)
             elif body is not None and worker.engine.loaded.get(name) != body:
-                reply = await worker.call("POST", _LOAD, body, access="admin", authorization=key)
+                reply = await _call(worker, _LOAD, body, key)
                 if _has_it(reply) and self._may_be_older(worker, name):
                     await _unload(worker, name, key)
-                    reply = await worker.call("POST", _LOAD, body, access="admin", authorization=key)
+                    reply = await _call(worker, _LOAD, body, key)
                     if _has_it(reply):
                         return f"it cannot unload an older LoRA adapter of the name {name!r}"
                 if reply.status != 200 and not _has_it(reply):
@@ -87,4 +88,11 @@ def _has_it(reply: Reply) -> bool:
 
 
 async def _unload(worker: Worker, name: str, key: bytes) -> Reply:
-    return await worker.call("POST", _UNLOAD, orjson.dumps({"lora_name": name}), access="admin", authorization=key)
+    return await _call(worker, _UNLOAD, orjson.dumps({"lora_name": name}), key)
+
+
+async def _call(worker: Worker, path: bytes, body: bytes, key: bytes) -> Reply:
+    try:
+        return await worker.call("POST", path, body, access="admin", authorization=key, timeout=_CALL_SECS)
+    except TimeoutError:
+        return Reply(504)

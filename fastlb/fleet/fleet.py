@@ -205,6 +205,8 @@ class Fleet:
         condition = self.records.get(Condition, worker.url)
         if condition and not worker.assume(condition, on_trust=worker.engine.is_first):
             self.records.delete(worker.url, Condition)
+        if self.gate.suspended & MEMORY_TAGS and not self.released(worker):
+            self.amend(worker, released=frozenset())  # A later router might take it for one that was told.
 
     def apply_pause(self, just_now: bool) -> None:
         pause = self.records.get(Pause)

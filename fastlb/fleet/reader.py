@@ -104,8 +104,8 @@ class Reader:
         return True
 
     async def _catch_up_on_adapters(self) -> None:
-        self._caught_up_at = time.monotonic()
-        if problem := await self._adapters.catch_up(self._worker):
+        problem, self._caught_up_at = await self._adapters.catch_up(self._worker), time.monotonic()
+        if problem:
             raise UnfitError(problem)
 
     async def fetch_report(self) -> None:

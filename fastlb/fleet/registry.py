@@ -10,6 +10,7 @@ from ..http.address import Address
 from ..roles import Role
 from .connect import Connector
 from .fleet import Fleet
+from .gate import MEMORY_TAGS
 from .homes import Homes
 from .reader import UnfitError
 from .reasons import Reason
@@ -107,10 +108,14 @@ class Registry:
     def remove(self, url: str) -> None:
         """An admin's word outweighs the command line and pod discovery."""
         self._on_trial.pop(url, None)
+        worker = self.workers.get(url)
+        # Its process may be added again, and must then be told to resume exactly what it has released.
+        if not (worker and (self.fleet.released(worker) or self.fleet.gate.suspended & MEMORY_TAGS)):
+            self.records.delete(url, Condition)
         if url in self._listed or url in self._pods:
             self.records.write((Removed, url), Removed())
         self.records.write((Added, url), None)  # Another replica may be adding it at this moment.
-        self.records.delete(url, Cordoned, Condition, StaleAdapters)
+        self.records.delete(url, Cordoned, StaleAdapters)
 
     @property
     def removed(self) -> list[str]:

@@ -55,6 +55,7 @@ class AbortAsked(msgspec.Struct, tag=True):
     """A client has called /abort_request at the router, for this rid or, with None, for all requests."""
 
     rid: str | None
+    is_known: bool = False  # That router has a request with this rid, so no engine has made it up.
 
 
 Notice = AbortsHeard | AbortAsked

@@ -6,6 +6,7 @@ from time import monotonic
 
 SendAbort = Callable[[str, str], None]  # It takes a worker's URL and a rid.
 
+ANYWHERE = ""  # This stands for the URL where another replica may have sent the abort to any worker.
 _REMEMBERED_SECS = 30
 
 
@@ -31,4 +32,5 @@ class SentAborts:
         if not self._sent:
             return False
         times = [self._sent.pop((url, rid), None) for url in urls for rid in rids]
+        times += [self._sent.get((ANYWHERE, rid)) for rid in rids]
         return any(time is not None and monotonic() - time <= _REMEMBERED_SECS for time in times)

@@ -32,7 +32,7 @@ class Relay(Owner):
         self._named = 0  # This many live exchanges have a rid.
         self._lend: Callable[[Exchange], None] | None = None
         self._dispatcher = dispatcher
-        self._sent_aborts = SentAborts()
+        self.sent_aborts = SentAborts()
         self._timeout = args.request_timeout_secs
         self._keepalive_secs = args.sse_keepalive_secs
         self._checks_ranks = args.test_external_dp_routing
@@ -60,7 +60,7 @@ class Relay(Owner):
         self._start(handler, client, Request(id, handler, dialect, info, body, False), demand)
 
     def _start(self, handler: RouteHandler, client: ClientConnection, request: Request, demand: Demand) -> None:
-        dispatcher, aborts = self._dispatcher, self._sent_aborts
+        dispatcher, aborts = self._dispatcher, self.sent_aborts
         if self._checks_ranks:
             exchange: Exchange = RankCheckingExchange(self, dispatcher, aborts, handler, client, request, demand)
         else:
@@ -108,7 +108,7 @@ class Relay(Owner):
         """
 
         def tell(url: str, name: str) -> None:
-            self._sent_aborts.note(url, name)
+            self.sent_aborts.note(url, name)
             send(url, name)
 
         found = list(self._by_rid.get(rid, {}).items())

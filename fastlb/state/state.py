@@ -184,15 +184,22 @@ class State:
         finally:
             records.delete(worker.url, Switching)
 
-    async def pass_on_abort(self, rid: str | None) -> None:
+    async def pass_on_abort(self, asked: AbortAsked) -> None:
         """Tell the other replicas, since any of them may have the request. Raises HttpError."""
-        if (link := self._link) is not None and link.others:
-            try:
-                link.check_up()
-                await link.store.publish(encode(AbortAsked(rid)))
-            except StoreError as error:
-                why = f"since the state in {link.store.name} is away: {error}"
-                raise HttpError(503, f"The abort was made at this router, but not at its replicas, {why}.") from None
+        if (link := self._link) is None or not (link.others or link.vanished or not link.format):
+            return
+        made = "The abort was made at this router, but not at its replicas"
+        try:
+            link.check_up()
+            await link.store.publish(encode(asked))
+        except StoreError as error:
+            raise HttpError(503, f"{made}, since the state in {link.store.name} is away: {error}.") from None
+        if link.vanished and not asked.is_known and asked.rid is not None:
+            raise HttpError(503, f"{made} that have vanished from the store, and may still serve.")
+
+    @property
+    def has_replicas(self) -> bool:
+        return self._link is not None and bool(self._link.others)
 
     # What the link reports
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.standin import Refuse
+from tests.standin import Refuse, Stall
 from tests.support import CHAT, GENERATE, error_message, until
 
 from .trainer import BASE
@@ -137,3 +137,12 @@ async def test_load_that_a_restarted_worker_refused_is_repeated(deploy, brisk, m
     fleet.plain.inject(Refuse(400), LOAD, times=2)
     await fleet.plain.restart()
     await until(lambda: fleet.plain.adapters)
+
+
+async def test_load_that_hangs_costs_only_that_adapter(deploy, monkeypatch):
+    monkeypatch.setattr("fastlb.fleet.adapters._CALL_SECS", 0.2)
+    fleet = await deploy(0, 0, 1)
+    await fleet.post(LOAD, ADAPTER)
+    fleet.plain.inject(Stall(), LOAD, times=None)
+    await fleet.plain.restart()
+    await until(lambda: fleet.share(fleet.plain))

@@ -329,3 +329,16 @@ async def test_old_engine_that_refused_a_release_gets_no_resume_and_stays_out(de
     await fleet.post("/release_memory_occupation", {})
     assert (await fleet.post("/resume_memory_occupation", {})).status == 200
     assert not fleet.plain.calls_to("/resume_memory_occupation") and await fleet.healthy() == fleet.plains[1:]
+
+
+@pytest.mark.parametrize("alone", ["resume", "release"])
+async def test_worker_that_is_removed_and_added_again_resumes_exactly_what_it_released(deploy, alone):
+    fleet = await deploy(0, 0, 2, engine=OLD)
+    path = f"/workers/{(await fleet.worker(fleet.plain))['id']}"
+    if alone == "resume":
+        await fleet.post("/release_memory_occupation", {})
+    assert (await fleet.post(f"{path}/{alone}_memory_occupation", {})).status == 200
+    await fleet.remove(fleet.plain)
+    await fleet.add(fleet.plain)
+    assert (await fleet.post("/resume_memory_occupation", {})).status == 200
+    assert len(fleet.plain.calls_to("/resume_memory_occupation")) == 1 and not fleet.plain.memory_released

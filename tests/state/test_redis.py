@@ -302,3 +302,16 @@ async def test_abort_that_cannot_reach_the_replicas_says_so(run, redis):
         await store_becomes(first, False)
         reply = await first.post("/abort_request", {"rid": "theirs"})
         assert reply.status == 503 and "not at its replicas" in error_message(reply)
+
+
+async def test_abort_that_a_replica_sent_on_to_its_workers_ends_no_later_request(run):
+    async with run(plain=1) as first, run(like=first) as second:
+        await meet(first, second)
+        hold = first.plain.inject(Hold())
+        nameless = second.generate()
+        await hold.hit.wait()
+        assert (await first.post("/abort_request", {"rid": "late"})).status == 200
+        await until(lambda: first.plain.calls_to("/abort_request"))
+        assert is_whole(await first.generate(rid="late"))
+        hold.release()
+        assert is_whole(await nameless)

@@ -186,3 +186,13 @@ async def test_new_router_resumes_only_the_processes_that_released(run, cluster)
         assert (await second.post("/resume_memory_occupation", {})).status == 200
         assert [len(engine.calls_to("/resume_memory_occupation")) for engine in first.plains] == [0, 1]
         assert is_whole(await second.generate())
+
+
+async def test_later_router_resumes_no_process_that_came_after_the_release(run):
+    async with run(plain=2, engine={"version": "0.5.21"}) as first:
+        await first.post("/release_memory_occupation", {})
+        await first.plain.restart()
+        await until(lambda: len(first.plain.calls_to("/v1/models")) > 1)
+    async with run(like=first) as second:
+        assert (await second.post("/resume_memory_occupation", {})).status == 200
+        assert [len(each.calls_to("/resume_memory_occupation")) for each in first.plains] == [0, 1]
