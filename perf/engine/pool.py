@@ -22,8 +22,12 @@ class Pool:
 
     def match(self, request: Request) -> int:
         """Return how many tokens need no computing. The last token always does, as it yields the first output."""
-        hits = next((i for i, block in enumerate(request.blocks) if block not in self._sizes), len(request.blocks))
-        return min(hits * BLOCK_TOKENS, request.tokens - 1)
+        tokens = 0
+        for block in request.blocks:
+            tokens += (size := self._sizes.get(block, 0))
+            if size < BLOCK_TOKENS:
+                break
+        return min(tokens, request.tokens - 1)
 
     def unlocked_tokens(self, request: Request) -> int:
         """Return how much more would be in use if this prompt ran."""
@@ -37,13 +41,13 @@ class Pool:
     def lock(self, request: Request, start: int, stop: int) -> None:
         """Cache the prompt's blocks from `start` to `stop`, and keep them until `unlock`."""
         for index, block in enumerate(request.blocks[start:stop], start):
-            size = self._sizes.setdefault(block, min(request.tokens - index * BLOCK_TOKENS, BLOCK_TOKENS))
+            earlier = self._sizes.get(block, 0)  # A later turn may fill a short block up.
+            size = self._sizes[block] = max(earlier, min(request.tokens - index * BLOCK_TOKENS, BLOCK_TOKENS))
             if block in self._idle:
                 del self._idle[block]
-                self._idle_tokens -= size
+                self._idle_tokens -= earlier
             self._locks[block] += 1
-            if self._locks[block] == 1:
-                self.used += size
+            self.used += size if self._locks[block] == 1 else size - earlier
         self.grow(0)
 
     def unlock(self, request: Request, stop: int) -> None:

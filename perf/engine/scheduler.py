@@ -10,6 +10,7 @@ from .spec import Spec
 from .timeline import Action, Timeline
 
 _ROUNDING = 1e-6
+_MOST_SORTED = 128  # SGLang serves a longer queue in order of arrival, whatever its policy.
 
 
 class Owner(Protocol):
@@ -41,6 +42,7 @@ class Scheduler:
         self._spec, self._timeline, self._owner = spec, timeline, owner
         self._free_at = self._done_at = self._decoded_at = self._told_at = 0.0
         self._wake_at = inf
+        self._token_seconds = spec.output_token_seconds
         self._overdue: list[Action] = []
 
     @property
@@ -74,7 +76,7 @@ class Scheduler:
 
     def decode(self) -> None:
         """Credit the running jobs with the time that has passed. Call this before any change to them."""
-        tokens = (self._timeline.now - self._decoded_at) / self._spec.output_token_seconds
+        tokens = (self._timeline.now - self._decoded_at) / self._token_seconds
         self._decoded_at = self._timeline.now
         if tokens and not self.is_busy and any(rank.queues["running"] for rank in self.ranks):
             self.decode_steps += tokens
@@ -129,6 +131,9 @@ class Scheduler:
 
     def _fill(self, rank: Rank, completed: list[Job]) -> float:
         seconds, room, waiting = 0.0, self._spec.chunk_tokens, rank.queues["waiting"]
+        if self._spec.longest_prefix_first and len(waiting) <= _MOST_SORTED:
+            for each in sorted(waiting, key=lambda job: (job not in rank.holders, -rank.pool.match(job.request))):
+                waiting[each] = waiting.pop(each)
         while room and (job := next(iter(waiting), None)) and (job in rank.holders or rank.admit(job, caches=True)):
             rank.cache(job, job.planned)
             tokens = min(job.request.tokens - job.planned, room)
@@ -160,14 +165,15 @@ class Scheduler:
     # Decoding
 
     def _plan_decoding(self) -> None:
-        tokens = inf
+        tokens, used = inf, max(rank.pool.used for rank in self.ranks)
+        self._token_seconds = self._spec.output_token_seconds + self._spec.context_seconds * used
         for rank in self.ranks:
             if running := rank.queues["running"]:
                 tokens = min(tokens, *(job.request.output_tokens - job.generated for job in running))
                 if len(running) > 1:
                     tokens = min(tokens, (rank.pool.capacity - rank.pool.used) / len(running))
         now = self._timeline.now
-        seconds = min(max(tokens, 0) * self._spec.output_token_seconds, self._spec.event_seconds or inf)
+        seconds = min(max(tokens, 0) * self._token_seconds, self._spec.event_seconds or inf)
         if tokens < inf and now + seconds < self._wake_at:
             self._wake_at = now + seconds
             self.later(seconds, partial(self._wake, self._wake_at))

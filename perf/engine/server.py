@@ -115,7 +115,7 @@ class Server:
             "disaggregation_bootstrap_port": BOOTSTRAP_PORT,
             "max_total_num_tokens": engine.ranks[0].pool.capacity,
             "chunked_prefill_size": spec.chunk_tokens,
-            "schedule_policy": "fcfs",
+            "schedule_policy": "lpm" if spec.longest_prefix_first else "fcfs",
             "disable_radix_cache": engine.role == "decode",
             "dp_size": 1 if spec.dp_attention else spec.ranks,
             "attn_dp_size": spec.ranks if spec.dp_attention else 1,

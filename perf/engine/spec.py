@@ -15,6 +15,7 @@ class Request(NamedTuple):
     output_tokens: int = 1
     session: int | str | None = None  # A session's turn is not sent before the turn before it has its first token.
     media_seconds: float = 0  # The engine loads a video for this long before its scheduler sees the request.
+    pause: float | None = None  # If set, it is sent this long after the whole answer to its session's last turn.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Spec:
     step_seconds: float = 0.015  # Each step of prefill costs this much, whatever is in it.
     handshake_seconds: float = 0.03
     output_token_seconds: float = 0.02
+    context_seconds: float = 0  # A step of decoding takes this much longer for each token in use.
+    longest_prefix_first: bool = False  # This is --schedule-policy lpm.
     event_seconds: float | None = None  # A stream gets an event this often, besides its first and its last.
 
     def compute_seconds(self, start: int, stop: int) -> float:

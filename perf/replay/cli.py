@@ -5,6 +5,7 @@ import math
 import shlex
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from perf.process import RouterError
 from .result import Result
 from .run import Replay, Setup
 from .trace import TraceError, read_trace
-from .workloads import Workload, agent_sessions, at_load, overlay, part_of, rl_burst
+from .workloads import AGENT_ENGINE, Workload, agent_sessions, at_load, overlay, part_of, rl_burst, rollout
 
 ROUTERS = ("fastlb", "smg", "sglang-router")
 
@@ -46,7 +47,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "workloads",
         nargs="+",
         metavar="WORKLOAD",
-        help="a Mooncake trace (.jsonl or .jsonl.xz), `agents` for generated sessions, or `burst` for one RL step",
+        help="a Mooncake trace (.jsonl or .jsonl.xz), `agents` for generated sessions, `burst` for one RL step, "
+        "or `rollout` for agents that outgrow the caches",
     )
     add(
         "--router",
@@ -62,8 +64,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
     add = parser.add_argument_group("fleet").add_argument
     add("--workers", type=count, default=8, help="prefill workers; half as many decode (default: %(default)s)")
-    add("--cache-tokens", type=count, default=Spec.cache_tokens, help="each prefill cache (default: %(default)s)")
-    add("--decode-tokens", type=count, default=Spec.decode_tokens, help="each decode's memory (default: %(default)s)")
+    add("--plain", action="store_true", help="that many plain workers, in place of pairs")
+    add("--cache-tokens", type=count, help="each prefill cache (default: 1,000,000; for `rollout`, 900,000)")
+    add("--decode-tokens", type=count, help="each decode's memory (default: 10,000,000; for `rollout`, 900,000)")
     add("--no-loads", action="store_true", help="workers answer /v1/loads with 404")
 
     add = parser.add_argument_group("traces and agents").add_argument
@@ -73,6 +76,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--warm-up", type=count, default=0, metavar="N", help="the first N requests of that part only fill the caches")
     add("--users", type=count, default=30, help="agents' users for each prefill worker (default: %(default)s)")
     add("--turns", type=count, default=30, help="turns of each of those users, roughly (default: %(default)s)")
+
+    add = parser.add_argument_group("rollout").add_argument
+    add("--agents", type=count, default=64, help="for each prefill or plain worker (default: %(default)s)")
 
     add = parser.add_argument_group("burst").add_argument
     add("--prompts", type=count, default=512, help="(default: %(default)s)")
@@ -95,6 +101,8 @@ def command(router: str, speedup: float) -> list[str]:
         return [program, *flags]
     words = [sys.executable, "-m", "fastlb"] if program == "fastlb" else peers.command(program)
     words += ["--eviction-interval-secs", str(math.ceil(60 / speedup))]
+    if program == "fastlb":
+        words += ["--memory-hold-secs", f"{500 / speedup:g}"]
     if program == "smg":
         words += ["--load-monitor-interval", str(math.ceil(10 / speedup)), "--disable-tokenizer-autoload"]
     return words + flags
@@ -103,6 +111,8 @@ def command(router: str, speedup: float) -> list[str]:
 def load_workload(name: str, spec: Spec, options: argparse.Namespace) -> Workload:
     if name == "burst":
         return rl_burst(options.prompts, options.samples, options.prompt_tokens)
+    if name == "rollout":
+        return rollout(options.agents * options.workers)
     if name == "agents":
         workload = agent_sessions(options.users * options.workers, options.turns)
     else:
@@ -138,8 +148,11 @@ def print_table(results: dict[str, Result]) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
-    spec = Spec(cache_tokens=options.cache_tokens, decode_tokens=options.decode_tokens)
-    setup = Setup(spec, options.workers, options.replicas, not options.no_loads, options.speedup, options.settle)
+    sizes = {name: size for name in ("cache_tokens", "decode_tokens") if (size := getattr(options, name))}
+    spec = replace(AGENT_ENGINE if "rollout" in options.workloads else Spec(), **sizes)
+    setup = Setup(
+        spec, options.workers, options.replicas, not options.no_loads, options.speedup, options.settle, options.plain
+    )
     results = {}
     try:
         workloads = {Path(name).name: load_workload(name, spec, options) for name in options.workloads}
@@ -152,5 +165,10 @@ def main(argv: list[str] | None = None) -> int:
     if options.plot:
         from .plot import plot  # The import waits until here because matplotlib is optional.
 
-        plot(results, f"{options.workers} simulated prefill workers at load {options.load:g}", options.plot)
+        load = "" if options.workloads == ["rollout"] else f" at load {options.load:g}"
+        plot(
+            results,
+            f"{options.workers} simulated {'plain' if options.plain else 'prefill'} workers{load}",
+            options.plot,
+        )
     return int(any(result.failed or not result.kept_up for routers in results.values() for result in routers.values()))

@@ -38,11 +38,18 @@ class Clients:
     def answered(self, number: int) -> None:
         self.answered_at[number] = self._timeline.now
         if number in self._next_turns:
-            self._plan(self._next_turns[number])
+            if self.requests[self._next_turns[number]].pause is None:
+                self._plan(self._next_turns[number])
         elif len(self.sent_at) < self.measured.start:
             self._send_now(len(self.sent_at))
         elif len(self.answered_at) == self.measured.start:
             self._start_measured()
+
+    def ended(self, number: int) -> None:
+        """The whole answer has come. Only a workload whose turns have a `pause` needs this."""
+        following = self._next_turns.get(number)
+        if following is not None and (pause := self.requests[following].pause) is not None:
+            self._timeline.at(self._timeline.now + pause, partial(self._send_now, following))
 
     def _start_measured(self) -> None:
         self._zero = self._timeline.now + REST_SECONDS

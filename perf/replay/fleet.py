@@ -18,24 +18,35 @@ class Fleet:
     """The workers of one replay, and the record of every job that they ran. They know a request by its `rid`."""
 
     def __init__(
-        self, requests: Sequence[Request], workers: int, spec: Spec, timeline: LiveTimeline, reports_loads: bool
+        self,
+        requests: Sequence[Request],
+        workers: int,
+        spec: Spec,
+        timeline: LiveTimeline,
+        reports_loads: bool,
+        is_plain: bool = False,
     ) -> None:
         self.jobs: dict[int, Job] = {}
         self.ended_at: dict[int, float] = {}  # Both workers had answered the request in full at this time.
         self._requests, self._timeline = requests, timeline
-        roles: list[Role] = ["prefill"] * workers
-        roles += ["decode"] * max(workers // 2, 1)
+        roles: list[Role] = ["plain" if is_plain else "prefill"] * workers
+        roles += [] if is_plain else ["decode"] * max(workers // 2, 1)
         network = Network(timeline)
         self._servers = [_Recorded(self, Engine(role, spec, network), reports_loads) for role in roles]
 
     async def listen(self, stack: AsyncExitStack) -> list[str]:
         """Start the workers, and return the router flags that name them."""
-        flags, loop = ["--pd-disaggregation"], asyncio.get_running_loop()
+        flags, loop = (
+            ["--worker-urls" if self._servers[0].engine.role == "plain" else "--pd-disaggregation"],
+            asyncio.get_running_loop(),
+        )
         for server in self._servers:
             listener = await loop.create_server(partial(Connection, server), "127.0.0.1", 0, backlog=4096)
             stack.callback(listener.close)
             url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
-            flags += ["--prefill", url, str(BOOTSTRAP_PORT)] if server.engine.role == "prefill" else ["--decode", url]
+            flags += {"prefill": ["--prefill", url, str(BOOTSTRAP_PORT)], "decode": ["--decode", url], "plain": [url]}[
+                server.engine.role
+            ]
         return flags
 
     def request_in(self, body: Json) -> Request | None:

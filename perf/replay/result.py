@@ -20,6 +20,7 @@ class Result:
     finish: float  # The last first token came this long after the first request was due.
     lag: float  # On average, the router, the sockets and a busy machine added this much to a request.
     failed: int
+    answered: list[float]  # Each request had its first token this long after the start. The list is sorted.
 
     @classmethod
     def of(cls, clients: Clients, served: Mapping[int, Job], lag: float = 0) -> "Result":
@@ -31,6 +32,7 @@ class Result:
             finish=max(clients.answered_at.values()) - clients.sent_at[clients.measured.start],
             lag=lag,
             failed=len(clients.measured) - len(jobs),
+            answered=sorted(clients.answered_at[number] - clients.sent_at[clients.measured.start] for number in jobs),
         )
 
     @property

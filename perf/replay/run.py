@@ -35,6 +35,7 @@ class Setup:
     reports_loads: bool
     speedup: float
     settle: float  # After its first answer, a router gets this many seconds to find all workers.
+    is_plain: bool = False
 
 
 class Replay:
@@ -48,7 +49,9 @@ class Replay:
         self._setup = setup
         self._timeline = LiveTimeline(setup.speedup)
         self._clients = Clients(workload, self._timeline, self._send)
-        self._fleet = Fleet(self._clients.requests, setup.workers, setup.spec, self._timeline, setup.reports_loads)
+        self._fleet = Fleet(
+            self._clients.requests, setup.workers, setup.spec, self._timeline, setup.reports_loads, setup.is_plain
+        )
         self._ports: list[int] = []
         self._rng = Random(0)
         self._tasks = asyncio.TaskGroup()
@@ -88,6 +91,7 @@ class Replay:
             if await client.generate(body, partial(self._answered, number)) and number in self._fleet.ended_at:
                 self._lags[number] = lateness + timeline.wall() - self._fleet.ended_at[number]
         self._answered(number)
+        timeline.happen(partial(self._clients.ended, number))
 
     def _answered(self, number: int) -> None:
         if number not in self._clients.answered_at:

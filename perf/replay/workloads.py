@@ -14,6 +14,10 @@ SYSTEM_BLOCKS = 24
 MAX_CONTEXT = 200_000
 REWRITE_SHARE = 0.04
 MEAN_PAUSE = 24  # This many seconds pass between two turns of a user, before times are scaled to a load.
+# These are round guesses for a model of 32B on four H100s.
+AGENT_ENGINE = Spec(
+    cache_tokens=900_000, decode_tokens=900_000, step_seconds=0.002, output_token_seconds=0.008, context_seconds=2.5e-8
+)
 
 
 class Workload(NamedTuple):
@@ -62,6 +66,38 @@ def _turns(rng: Random, ids: Iterator[int]) -> Iterator[Request]:
                 del blocks[rng.randint(SYSTEM_BLOCKS, len(blocks)) :]
             if tokens > MAX_CONTEXT:
                 break
+
+
+def rollout(
+    agents: int,
+    turns: tuple[int, int] = (10, 60),
+    first_tokens: int = 4000,
+    output_tokens: int = 300,
+    tool_secs: float = 3,
+    group: int = 1,
+    seed: int = 0,
+) -> Workload:
+    """Generate agents that all start at once. Each turn repeats the last one, with its answer and a tool's result.
+
+    The agents of a group share their first prompt. Sizes and times are means.
+    """
+    rng, ids, requests = Random(seed), count(), []
+
+    def draw(mean: float, spread: float) -> float:
+        return mean * rng.lognormvariate(-spread * spread / 2, spread)
+
+    for agent in range(agents):
+        if agent % group == 0:
+            first = 1 + int(draw(first_tokens, 0.4))
+            first_blocks = list(islice(ids, -(-first // BLOCK_TOKENS)))
+        tokens, blocks, pause = first, list(first_blocks), None
+        for _ in range(rng.randint(*turns)):
+            output = 1 + int(draw(output_tokens, 0.8))
+            requests.append(Request(agent / 10_000, tokens, tuple(blocks), output, agent, pause=pause))
+            # The text of a short last block is the start of the whole one's, as the engine's tokens would be.
+            tokens, pause = tokens + output + int(draw(900, 1.1)), draw(tool_secs, 1.2)
+            blocks += islice(ids, -(-tokens // BLOCK_TOKENS) - len(blocks))
+    return Workload([], requests)
 
 
 def rl_burst(prompts: int, samples: int, mean_tokens: int, seed: int = 0) -> Workload:

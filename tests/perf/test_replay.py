@@ -15,7 +15,7 @@ from perf.replay.clients import REST_SECONDS, Clients
 from perf.replay.fleet import Fleet
 from perf.replay.result import Result
 from perf.replay.trace import TraceError, prompt_text, read_trace
-from perf.replay.workloads import Workload, agent_sessions, at_load, overlay, part_of, rl_burst
+from perf.replay.workloads import Workload, agent_sessions, at_load, overlay, part_of, rl_burst, rollout
 from perf.streaming import Connection, RequestFailed
 
 from .test_engine import prompt
@@ -181,3 +181,10 @@ def test_the_benchmark_of_a_choice_covers_every_case(capsys):
     choose.main(["--requests", "10", "--rounds", "1"])
     rows = capsys.readouterr().out.splitlines()[1:]
     assert [row.count("(") for row in rows] == [len(choose.FLEETS)] * len(choose.SIZES) * len(choose.CASES)
+
+
+def test_a_rollout_is_played_on_plain_workers_and_drawn(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("perf.replay.cli.rollout", lambda agents: rollout(agents, turns=(3, 3), tool_secs=0.5))
+    flags = "rollout --plain --workers 2 --agents 2 --speedup 20 --settle 0.1 --router fastlb --plot"
+    main([*flags.split(), str(tmp_path / "rollout.png")])
+    assert "rollout: 12 requests" in capsys.readouterr().out and (tmp_path / "rollout.png").stat().st_size
