@@ -85,7 +85,9 @@ class RouterArgs:
     prefill_policy: str | Policy | None = option(None, "--policy for prefill workers", word, choices=POLICY_NAMES)
     decode_policy: str | Policy | None = option(None, "--policy for decode workers", word, choices=POLICY_NAMES)
     mini_lb: bool = option(False, "Use the random policy, as MiniLB does")
-    disable_prefill_queue: bool = option(False, "Send each request to its prefill worker as it arrives")
+    disable_prefill_queue: bool = option(False, "Send each request as it arrives, with no wait for prefill or memory")
+    memory_hold_secs: float = _secs(
+        500, "Longest wait of a cold turn while the workers' caches thrash. 0 turns that hold off", low=0)
     cache_threshold: float = option(
         _POLICY_DEFAULTS.cache_threshold,
         "cache_aware: the cached share of a prompt worth a longer wait for a warm worker",

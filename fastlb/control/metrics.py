@@ -169,6 +169,7 @@ class Metrics(Collector):
             "fastlb_prompt_tokens", "Tokens of prompts, as workers report", "", [((), counters.prompt_tokens)]
         )
         yield _counter("fastlb_cached_tokens", "Those of them that were cached", "", [((), counters.cached_tokens)])
+        yield _counter("fastlb_output_tokens", "Tokens of answers", "", [((), counters.output_tokens)])
 
     def _waits(self) -> Iterator[Metric]:
         counters, admission = self._counters, self._admission
@@ -224,6 +225,12 @@ class Metrics(Collector):
         backlog = self._dispatcher.backlog.secs(monotonic())
         backlogs = [((role,), backlog.get(role, 0)) for role in roles]
         yield _gauge("fastlb_backlog_seconds", "Time that a role needs for the work that waits", "role", backlogs)
+        holds = [
+            ((role,), each.thrashing.is_holding)
+            for role, each in self._dispatcher.matcher.memories.items()
+            if role in roles
+        ]
+        yield _gauge("fastlb_memory_hold", "1 while cold turns wait for the role's memory", "role", holds)
         verdicts = self._fleet.health_checks
         checks = [((role, result), verdicts[role, good]) for role in roles for good, result in _RESULTS.items()]
         yield _counter("smg_worker_health_checks", "Verdicts of health checks", "worker_type result", checks)

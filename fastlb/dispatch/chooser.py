@@ -27,6 +27,7 @@ class Chooser:
         # With `CacheAware` named in the type, compiled code calls the default policy directly.
         self.policy: CacheAware | Policy = make_policy(policy, role, options) if isinstance(policy, str) else policy
         self.placer: Placer | None = self.policy.placer if isinstance(self.policy, CacheAware) else None
+        self.goes_by_key = policy in ("consistent_hashing", "manual")
         self._first_tries = 0
         self._chosen_at: dict[Worker, int] = {}  # Each shaky worker was last chosen at this count of first tries.
 

@@ -9,8 +9,8 @@ from ..fleet.worker import Worker
 from ..formats.gossip import AbortsHeard
 from .gossip import Gossip
 from .lease import Lease
+from .matcher import Matcher
 from .queue import Queue
-from .scheduler import Scheduler
 from .ticket import Demand, Ticket
 
 HEARING_SECS = 3.0  # Every engine tells of an abort within this time, unless one of its steps takes longer.
@@ -22,9 +22,9 @@ _STRAGGLER_SECS = 0.5
 
 
 class Hearing:
-    """What becomes of the requests that ran on pairs when the first of some aborts was heard. It does no I/O."""
+    """What becomes of the generation that ran when the first of some aborts was heard. It does no I/O."""
 
-    def __init__(self, leases: dict[Lease, Ticket], waiting: list[Ticket], now: float) -> None:
+    def __init__(self, leases: dict[Lease, Ticket], waiting: list[Ticket], paired: bool, now: float) -> None:
         self.ends_at = now + HEARING_SECS
         self.waiting = waiting
         self.aborted: set[Demand] = set()
@@ -33,7 +33,7 @@ class Hearing:
         self._running = {
             lease: [claim.worker for claim in lease.claims if claim.active]
             for lease in leases
-            if lease.prefill is not None
+            if (lease.prefill is not None) == paired
         }
         recent = now - _STRAGGLER_SECS
         self.stragglers = {lease: leases[lease] for lease in self._running if lease.has_waited and lease.since > recent}
@@ -75,12 +75,12 @@ class DirectAborts:
         self,
         fleet: Fleet,
         queue: Queue[Ticket],
-        scheduler: Scheduler[Ticket],
+        matcher: Matcher,
         leases: dict[Lease, Ticket],
         gossip: Gossip,
     ) -> None:
         self.hearing: Hearing | None = None
-        self._fleet, self._queue, self._scheduler, self._leases, self._gossip = fleet, queue, scheduler, leases, gossip
+        self._fleet, self._queue, self._matcher, self._leases, self._gossip = fleet, queue, matcher, leases, gossip
         self._reports: dict[str, int] = {}  # Each of these replicas has had all its requests aborted, this many.
         self._has_reported = False
         gossip.listen(AbortsHeard, self._hear_replica)
@@ -88,14 +88,16 @@ class DirectAborts:
     def hear(self, ticket: Ticket, lease: Lease) -> None:
         """The lease's workers have ended it for an abort that this router did not ask for. It is not yet released."""
         now = monotonic()
-        if lease.prefill is None or any(claim.worker.was_told_to_abort(now) for claim in lease.claims):
+        if (lease.prefill is None) == self._fleet.lineup.paired or any(
+            claim.worker.was_told_to_abort(now) for claim in lease.claims
+        ):
             return
-        if self.hearing is None and (self._scheduler.waiting or self._gossip.audience):
+        if self.hearing is None and (self._waiting() or self._gossip.audience):
             self._open(now)
             self._gossip.give_notice(AbortsHeard(None))
         if self.hearing is not None:
             if self.hearing.end(lease, ticket.demand, finished=False):
-                self._scheduler.stand_still(_STILL_SECS)
+                self._matcher.stand_still(_STILL_SECS)
             self._judge(self.hearing)
 
     def released(self, lease: Lease, served: bool) -> None:
@@ -113,14 +115,17 @@ class DirectAborts:
             return  # The replica may have heard a call that this router relayed, so it gets no proof from here.
         if self.hearing is None and requests is None:
             self._open(now)
-            self._scheduler.stand_still(_STILL_SECS)
+            self._matcher.stand_still(_STILL_SECS)
         if self.hearing is not None:
             if requests is not None:
                 self._reports[replica] = requests
             self._judge(self.hearing)
 
+    def _waiting(self) -> list[Ticket]:
+        return [ticket for ticket, place in self._queue.places.items() if place.wait in ("turn", "memory")]
+
     def _open(self, now: float) -> None:
-        self.hearing = Hearing(self._leases, self._queue.waiting_for("turn"), now)
+        self.hearing = Hearing(self._leases, self._waiting(), self._fleet.lineup.paired, now)
         self._reports, self._has_reported = {}, False
 
     def _judge(self, hearing: Hearing) -> None:
@@ -138,7 +143,7 @@ class DirectAborts:
         if is_proven:  # An abort can end the caller's own request, which is in the middle of an event.
             asyncio.get_running_loop().call_soon(_abort, [*hearing.waiting, *hearing.stragglers.values()])
         elif hearing.has_emptied:
-            self._scheduler.send_all()
+            self._matcher.send_all()
 
 
 def _abort(tickets: list[Ticket]) -> None:

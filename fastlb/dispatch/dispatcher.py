@@ -21,7 +21,7 @@ from .labels import LabelCheck
 from .lease import Books, Lease
 from .matcher import Matcher
 from .placement import role_for, splits
-from .queue import Line, Queue, Wait
+from .queue import Line, Queue, Wait, wait_of
 from .rescue import Rescue
 from .scheduler import TICK_SECS
 from .signal import Signal
@@ -40,6 +40,7 @@ class Dispatcher:
 
         "hold"     by `_serve`, after a change in the fleet or the end of a sibling sample; and by `search_ended`
         "turn"     by `_serve`, when the scheduler says it is due: after a prefill's end, or at a time that it names
+        "memory"   by `_serve`, when a cache has room after a turn's end or at the sweep; and by `_expire`
         "backoff"  by `_expire`
     """
 
@@ -53,9 +54,9 @@ class Dispatcher:
             fleet, self.queue, self.rescue, Books(fleet.outliers, counters, self.changes), self._wake
         )
         self.scheduler = self.matcher.scheduler
-        self.gossip = Gossip(fleet, self.matcher.choosers)
-        self.direct_aborts = DirectAborts(fleet, self.queue, self.scheduler, self.leases, self.gossip)
-        self.backlog = Backlog(fleet, self.matcher.choosers, self.scheduler, monotonic())
+        self.gossip = Gossip(fleet, self.matcher)
+        self.direct_aborts = DirectAborts(fleet, self.queue, self.matcher, self.leases, self.gossip)
+        self.backlog = Backlog(fleet, self.matcher.choosers, self.scheduler, self.queue, self.leases, monotonic())
         self._dry_workers = DryWorkers(fleet, self.scheduler)
         self._fleet, self._args, self._counters = fleet, fleet.args, counters
         self._disaggregated = fleet.args.pd_disaggregation
@@ -84,13 +85,14 @@ class Dispatcher:
     def submit(self, ticket: Ticket) -> None:
         verdict = self.matcher.match(ticket)
         if isinstance(verdict, Lease):
-            self._unqueue(ticket)
+            self.queue.remove(ticket)
+            self.scheduler.withdraw(ticket)
             self.leases[verdict] = ticket
             ticket.on_granted(verdict)
         elif isinstance(verdict, Failure):
             self.retry(ticket, None, verdict)
         else:
-            self._wait(ticket, verdict, self._args.hold_timeout_secs if verdict == "hold" else None)
+            self._wait(ticket, verdict, self._args.hold_timeout_secs)
 
     def retry(self, ticket: Ticket, lease: Lease | None, failure: Failure) -> None:
         """Submit a ticket again after its back-off, or deny it with this failure."""
@@ -109,11 +111,15 @@ class Dispatcher:
         self.changes.fire()
 
     def release(self, lease: Lease, served: bool) -> None:
-        demand = self.leases.pop(lease).demand
+        ticket = self.leases.pop(lease)
+        demand = ticket.demand
         if lease.prefill is not None:
             lease.prefill.release(served)
         lease.main.release(served)
         self.direct_aborts.released(lease, served)
+        if ticket.conversation is not None:
+            self.matcher.released(ticket, lease)
+            self._wake()
         if demand.split:
             demand.end_sample(lease, keeps_weights=served and demand.has_output)
             if self.queue.has("hold"):  # A sibling may wait to learn which weights it needs.
@@ -122,16 +128,22 @@ class Dispatcher:
 
     # Waiting
 
-    def _wait(self, ticket: Ticket, line: Line, seconds: float | None) -> None:
-        if line == "hold" or line == "backoff":
-            self.scheduler.withdraw(ticket)
-        else:
+    def _wait(self, ticket: Ticket, line: Line, seconds: float) -> None:
+        """`seconds` is the limit of a hold or a back-off."""
+        wait = wait_of(line)
+        if wait == "turn":
+            self.queue.put(ticket, line)
             self._wake()  # This sets the timer for the ticket's turn.
-        self.queue.put(ticket, line, seconds)
+        elif wait == "memory":
+            ticket.begin_memory_wait()
+            self.queue.put(ticket, line, ticket.patience + 0.003)
+        else:
+            self.matcher.leave(ticket)
+            self.queue.put(ticket, line, seconds)
 
     def _unqueue(self, ticket: Ticket) -> None:
         self.queue.remove(ticket)
-        self.scheduler.withdraw(ticket)
+        self.matcher.leave(ticket)
 
     def _wake(self) -> None:
         """Callers may be in the middle of a change, so the queue is served only when they have returned."""
@@ -145,12 +157,12 @@ class Dispatcher:
         if has_changed:
             self.rescue.evict_from_fenced(self._fleet.unpaused)
         if (has_changed or sample_has_ended) and self.queue.places and (not gate.reasons or gate.is_only_draining):
-            self.scheduler.offer(self._fleet.lineup.prefill)
+            self.matcher.offer(self._fleet.lineup)
             for held in self.queue.in_line("hold"):
                 if held in self.queue.places:  # The end of one sample ends its siblings.
                     self.submit(held)
         for _ in range(_AT_ONCE):
-            if (ticket := self.scheduler.due()) is None:
+            if (ticket := self.matcher.due()) is None:
                 self._wake_at(self.scheduler.wake_at)
                 return
             self.submit(ticket)
@@ -168,7 +180,7 @@ class Dispatcher:
         self._wake()
 
     def _expire(self, ticket: Ticket, wait: Wait) -> None:
-        if wait == "backoff":
+        if wait != "hold":
             self.queue.remove(ticket)
             self.submit(ticket)
             return
@@ -203,13 +215,15 @@ class Dispatcher:
     def cache_lost(self, worker: Worker) -> None:
         for endpoint in worker.endpoints:
             self.matcher.choosers[worker.role].forget(endpoint.target)
+        if worker.role != "decode":
+            self.matcher.memories[worker.role].flush(worker)
 
     def sweep(self, now: float) -> None:
         self.rescue.sweep(now)
         self.backlog.sweep(now)
         self.direct_aborts.sweep(now)
         self._dry_workers.sweep(now)
-        self.scheduler.sweep()
+        self.matcher.sweep(now)
         self._wake()
 
     async def close(self) -> None:

@@ -8,11 +8,24 @@ import msgspec
 
 from ..fleet.fleet import Fleet
 from ..fleet.worker import Worker
-from ..formats.gossip import Batch, CacheLost, Ended, Finished, Item, Notice, Sent
+from ..formats.gossip import (
+    Batch,
+    CacheLost,
+    Ended,
+    Finished,
+    FirstInLine,
+    Item,
+    Notice,
+    Sent,
+    TurnBegan,
+    TurnEnded,
+    format_of,
+)
 from ..policies.cache_aware.job import ENDED, Job
 from ..policies.cache_aware.placer import Placer
 from ..roles import Role
-from .chooser import Chooser
+from .caches import Conversation
+from .matcher import Matcher
 
 encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Batch | Notice).decode
@@ -24,8 +37,9 @@ class Gossip:
     Batches may be lost. The end of a job may be among them, so after a gap none of that replica's jobs counts as load.
     """
 
-    def __init__(self, fleet: Fleet, choosers: dict[Role, Chooser]) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, matcher: Matcher) -> None:
+        self._fleet, self._memories, self._scheduler = fleet, matcher.memories, matcher.scheduler
+        choosers = matcher.choosers
         self._placers = {role: each.placer for role, each in choosers.items() if each.placer is not None}
         self.audience: set[str] = set()  # This router exchanges gossip with these replicas.
         self._listeners: dict[type, Callable[[str, Any], None]] = {}
@@ -34,6 +48,7 @@ class Gossip:
         self._items: list[tuple[Role, Item]] = []
         self._batches = 0
         self._heard: dict[str, int] = {}  # Each replica's last batch had this number.
+        self._turns: dict[str, dict[tuple[Role, int], Conversation]] = {}
         self._jobs: dict[str, dict[tuple[Role, int], Job]] = {}
 
     def address(self, audience: set[str], wake: Callable[[], None]) -> None:
@@ -41,6 +56,10 @@ class Gossip:
         earlier, self.audience = self.audience, audience
         for replica in earlier - audience:
             self.forget(replica)
+        is_understood = bool(audience) and all(format_of(replica) > 1 for replica in audience)
+        for role, memory in self._memories.items():
+            memory.share(partial(self._tell, role) if is_understood else None)
+        self._scheduler.share(partial(self._tell, "prefill") if is_understood else None)
         if audience and not earlier:
             self._start(wake)
         elif earlier and not audience:
@@ -93,10 +112,25 @@ class Gossip:
         self._heard[replica] = number
         jobs = self._jobs.setdefault(replica, {})
         for role, item in items:
-            if (placer := self._placers.get(role)) is not None:
+            if isinstance(item, FirstInLine):
+                self._scheduler.hear(replica, item.key)
+            elif isinstance(item, (TurnBegan, TurnEnded)):
+                self._enter_turn(role, item, self._turns.setdefault(replica, {}))
+            elif (placer := self._placers.get(role)) is not None:
                 self._enter(placer, role, item, jobs)
 
-    def _enter(self, placer: Placer, role: Role, item: Item, jobs: dict[tuple[Role, int], Job]) -> None:
+    def _enter_turn(self, role: Role, item: TurnBegan | TurnEnded, turns: dict[tuple[Role, int], Conversation]) -> None:
+        memory = self._memories[role]
+        if (earlier := turns.pop((role, item.id), None)) is not None:
+            memory.end_adopted(earlier, item if isinstance(item, TurnEnded) else None)
+        if isinstance(item, TurnEnded) or (worker := self._fleet.workers.get(item.url)) is None:
+            return
+        if (conversation := memory.adopt(item, worker.endpoint_at(item.rank))) is not None:
+            turns[role, item.id] = conversation
+
+    def _enter(
+        self, placer: Placer, role: Role, item: Sent | Ended | Finished | CacheLost, jobs: dict[tuple[Role, int], Job]
+    ) -> None:
         if isinstance(item, Ended):
             if (job := jobs.get((role, item.number))) is not None:
                 placer.end(job, item.answered, item.tokens, item.cached_tokens)
@@ -115,6 +149,9 @@ class Gossip:
     def forget(self, replica: str) -> None:
         """This replica's jobs no longer count as load. What they have cached is still known."""
         self._heard.pop(replica, None)
+        self._scheduler.hear(replica, None)
+        for (role, _), conversation in self._turns.pop(replica, {}).items():
+            self._memories[role].end_adopted(conversation, None)
         for (role, _), job in self._jobs.pop(replica, {}).items():
             if job.stage != ENDED:
                 self._placers[role].end(job, False, 0, 0)

@@ -9,7 +9,7 @@ from ..fleet.lineup import Candidate
 from ..fleet.worker import Worker
 from ..http.upstream import Transfer
 from ..policies import Prompt
-from ..protocol.counts import counts_in
+from ..protocol.counts import ASK_CACHED, ASK_USAGE, NO_COUNTS, counts_in
 from ..roles import Role
 from ..telemetry.counters import Counters
 from .chooser import Chooser
@@ -42,6 +42,7 @@ class Claim:
         self.sent_at = _now()
         self.active = True
         self.has_output = False
+        self.counts = NO_COUNTS
         self._chooser = chooser
         self.prompt = prompt
         self._queued = True
@@ -75,11 +76,26 @@ class Claim:
         self.has_output = True
         self.worker.pool.hear()
 
-    def read_counts(self, answer: bytes) -> None:
-        """Prefill has given this good answer."""
-        tokens, cached_tokens = counts_in(answer) if self.prompt.items == 1 else (0, 0)  # A batch has many counts.
-        self.prompt.note_reply(tokens, cached_tokens)
-        self._books.counters.count_tokens(tokens, cached_tokens)
+    def count_edits(self, wanted: bytes) -> bytes:
+        """Those of a request's edits for counts that this worker needs, and that can be undone in its answer."""
+        info = self.worker.info
+        if not wanted or not info.version or self.worker.address.scheme == "grpc":
+            return b""
+        if info.streams_usage:
+            wanted = wanted.replace(ASK_USAGE, b"")
+        return wanted.replace(ASK_CACHED, b"") if info.reports_hits or self.role == "decode" else wanted
+
+    def read_counts(self, answer: bytes, tells_misses: bool) -> None:
+        """This is the worker's good answer, or the end of it. A batch has many counts, and none is read."""
+        tells_misses = tells_misses or self.worker.info.reports_hits
+        self.counts = counts = counts_in(answer, tells_misses) if self.prompt.items == 1 else NO_COUNTS
+        tokens, cached = (counts.prompt, counts.cached) if counts.cached >= 0 else (0, 0)
+        if self.role == "prefill":
+            self.prompt.note_reply(tokens, cached)
+        if self.role == "decode":
+            self._books.counters.count_tokens(0, 0, counts.output)
+        else:
+            self._books.counters.count_tokens(tokens, cached, counts.output if self._decode is None else 0)
 
     def begin_stream(self) -> None:
         """The prompt is no longer needed, and a plain worker has shown that its prefill is over."""
@@ -134,7 +150,7 @@ class Lease:
         self.prefill_edits = prefill_edits
         self.main_edits = main_edits
         self.since = main.sent_at
-        self.has_waited = has_waited  # Its ticket waited for its turn.
+        self.has_waited = has_waited  # Its ticket came from the queue.
 
     @property
     def label(self) -> bytes | None:

@@ -8,13 +8,15 @@ from ..fleet.fleet import Fleet
 from ..fleet.lineup import Candidate, Lineup, Targets
 from ..fleet.reasons import FAIL, WAIT, Reason
 from ..fleet.worker import Endpoint
-from ..policies import PolicyOptions, Prompt
+from ..policies import PolicyOptions, Prompt, Target
 from ..policies.cache_aware.placer import Placer
+from ..protocol.counts import Counts
 from ..protocol.request import NO_NEEDS
 from ..roles import Role
 from .chooser import Chooser
 from .failures import NO_WORKER, REJECTED, Failure
 from .lease import Books, Claim, Lease
+from .memory import Memory
 from .placement import usable
 from .queue import Line, Queue
 from .rescue import Rescue
@@ -24,6 +26,8 @@ from .ticket import MAX_DEATHS, Demand, Ticket
 
 log: Final = logging.getLogger("fastlb.dispatch")
 
+_MOST_NARROWINGS: Final = 64
+
 Verdict = Lease | Line | Failure
 
 
@@ -31,7 +35,7 @@ class Matcher:
     """`match` gives a ticket a lease, or names the line in which it must wait, or says why it can have no workers.
 
     It asks in this order: is the gate open, is the request tied to one worker, does the lineup have workers that can
-    serve it, and has prefill room. Then each role's policy chooses.
+    serve it, has a cache room for its conversation, and has prefill room. Then each role's policy chooses.
     """
 
     def __init__(self, fleet: Fleet, queue: Queue[Ticket], rescue: Rescue, books: Books, wake: Callable[[], None]):
@@ -40,17 +44,70 @@ class Matcher:
         self._decode = Chooser("decode", args.decode_policy or args.policy, args)
         plain = Chooser("regular", args.policy, args)
         self.choosers: dict[Role, Chooser] = {"prefill": self._prefill, "decode": self._decode, "regular": plain}
-        placer = (
-            self._prefill.placer
-        )  # Only `cache_aware` knows the work of a prompt, so no other policy is queued for.
+        placer = self._prefill.placer  # Only `cache_aware` knows the work of a prompt, and so can order prompts.
         is_on = placer is not None and not args.disable_prefill_queue
         self.scheduler = Scheduler(placer or Placer(PolicyOptions(), "prefill"), queue, wake, is_on)
+        holds = args.memory_hold_secs > 0 and not args.disable_prefill_queue
+        self._prefill_memory, self._plain_memory = Memory(self._prefill, queue, holds), Memory(plain, queue, holds)
+        self.memories: dict[Role, Memory] = {"prefill": self._prefill_memory, "regular": self._plain_memory}
+        self._full_decoders: set[Target] = set()
+        self._with_room: dict[int, tuple[Targets, Targets]] = {}
+        self._offered: Lineup | None = None
         self._fleet, self._queue, self._rescue, self._books = fleet, queue, rescue, books
         self._rooms = Rooms(names_every_rank=bool(args.dp_aware))
         self._open_lineup: Lineup | None = None  # This is set only while the gate is open and nothing has changed.
 
     def fleet_changed(self) -> None:
         self._open_lineup = None
+
+    def offer(self, lineup: Lineup) -> None:
+        if lineup is not self._offered:
+            self._offered = lineup
+            self.scheduler.offer(lineup.prefill)
+            for memory in self.memories.values():
+                memory.offer(lineup)
+
+    def sweep(self, now: float) -> None:
+        self.offer(lineup := self._fleet.lineup)
+        self.scheduler.sweep()
+        self._prefill_memory.sweep(self.scheduler.waiting, now)
+        self._plain_memory.sweep(0, now)
+        decoders = [each for worker in lineup.workers("decode") for each in worker.endpoints]
+        full = {each.target for each in decoders if each.usage.is_full(each.target.load) and self._decode.placer}
+        if full != self._full_decoders or len(self._with_room) > _MOST_NARROWINGS:
+            self._full_decoders, self._with_room = full, {}
+
+    def due(self) -> Ticket | None:
+        """A waiting ticket for which there may be room now."""
+        return self.scheduler.due() or self._prefill_memory.due() or self._plain_memory.due()
+
+    def stand_still(self, seconds: float) -> None:
+        """For this time, no ticket is due."""
+        self.scheduler.stand_still(seconds)
+        for memory in self.memories.values():
+            memory.stand_still(seconds)
+
+    def send_all(self) -> None:
+        for memory in self.memories.values():
+            memory.send_all()
+        self.scheduler.send_all()
+
+    def leave(self, ticket: Ticket) -> None:
+        """A ticket that has no lease gives up its job and its memory."""
+        self.scheduler.withdraw(ticket)
+        if (conversation := ticket.conversation) is not None:
+            ticket.join(None)
+            self.memories[conversation.role].drop(conversation)
+
+    def released(self, ticket: Ticket, lease: Lease) -> None:
+        """The ticket's conversation rests if its prompt was computed, even if the answer was cut."""
+        conversation, first = ticket.conversation, lease.prefill or lease.main
+        if conversation is not None and lease.main.has_output:
+            ticket.join(None)
+            memory, counts = self.memories[conversation.role], first.counts
+            memory.learn_rate(first.prompt, conversation.length, counts.prompt)
+            memory.end(conversation, Counts(counts.prompt, counts.cached, lease.main.counts.output))
+        self.leave(ticket)
 
     def match(self, ticket: Ticket) -> Verdict:
         demand, fleet, lineup = ticket.demand, self._fleet, self._open_lineup
@@ -62,7 +119,7 @@ class Matcher:
                 return "hold"
             lineup = fleet.lineup
             self._open_lineup = None if fleet.gate.reasons else lineup
-            self.scheduler.offer(lineup.prefill)
+            self.offer(lineup)
         if lineup.needs_auth and fleet.probe_with_client_key(demand.authorization):
             return "hold"
         if len(demand.lost_on) >= MAX_DEATHS and (verdict := self._if_deadly(demand)) is not None:
@@ -102,15 +159,24 @@ class Matcher:
         targets = self._narrowed(ticket, chooser, lineup.prefill if paired else lineup.alone[role], lineup)
         if chooser is not self._prefill:
             self.scheduler.withdraw(ticket)  # The pairs for which it waited may be gone.
-        has_waited, prompt = ticket.job is not None, ticket.prompt or demand.prompt()
+        has_waited, prompt = ticket in self._queue.places, ticket.prompt or demand.prompt()
+        memory = self._prefill_memory if paired else self._plain_memory
+        is_followed = len(prompt.content) >= memory.least_length and (paired or role == "regular")
+        if ticket.conversation is not None and not (is_followed and ticket.conversation.role == chooser.role):
+            self.leave(ticket)  # The workers whose memory it waited for are gone.
+            prompt = demand.prompt()
+        if is_followed and (line := memory.line_for(ticket, prompt, targets)) is not None:
+            return line
         if chooser is self._prefill and (line := self.scheduler.line_for(ticket, prompt, targets)) is not None:
             return line
         first: Claim | None = None
         try:
             candidate = chooser.choose(targets, lineup, prompt, ticket.retries is not None)
             first = Claim(candidate, chooser, prompt, self._books)
+            if ticket.conversation is not None:
+                memory.begin(ticket.conversation, candidate.endpoint.target)
             if not paired:
-                return self._lease(demand, None, first, False)
+                return self._lease(demand, None, first, has_waited)
             return self._lease(demand, first, self._partner(ticket, candidate, lineup, prompt), has_waited)
         except Exception:  # A user's policy may raise anything.
             log.exception("The policy could not choose a worker")
@@ -120,6 +186,11 @@ class Matcher:
 
     def _partner(self, ticket: Ticket, prefill: Candidate, lineup: Lineup, prompt: Prompt) -> Claim:
         targets = self._narrowed(ticket, self._decode, prefill.partners, lineup)
+        if self._full_decoders and ticket.retries is None:
+            if id(targets) not in self._with_room:  # Policies need the same object for the same targets.
+                with_room = tuple([each for each in targets if each not in self._full_decoders])
+                self._with_room[id(targets)] = targets, with_room or targets
+            targets = self._with_room[id(targets)][1]
         candidate = self._decode.choose(targets, lineup, prompt, ticket.retries is not None)
         return Claim(candidate, self._decode, prompt, self._books)
 
@@ -148,7 +219,7 @@ class Matcher:
 
     def _lease(self, demand: Demand, prefill: Claim | None, main: Claim, has_waited: bool) -> Lease:
         if prefill is None:
-            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), False)
+            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), has_waited)
         else:
             to_prefill, to_decode = self._rooms.edits(demand.info, prefill.endpoint, main.endpoint)
             lease = Lease(prefill, main, to_prefill, to_decode, has_waited)

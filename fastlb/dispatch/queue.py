@@ -8,16 +8,19 @@ from typing import Final, Generic, Literal, TypeVar
 from ..policies import Prompt
 from ..policies.cache_aware.account import Account
 from ..policies.cache_aware.job import Job
+from .caches import Cache, Conversation
 
 Wait = Literal[
     "queue",  # The request waits for admission.
     "hold",  # The gate is closed, or the workers that the ticket needs are expected back.
     "turn",  # The prefill workers are busy, or one of them is computing the same prefix for another request.
+    "memory",  # The workers thrash, and no cache has room for another conversation.
     "backoff",  # The ticket's last attempt has failed.
 ]
 # A line has all who wait for the same thing. The line "turn" waits for any prefill worker. An account's line waits for
 # that prefill worker alone, and a job's line for the reply to that job. Those two also count as the wait "turn".
-Line = Wait | Account | Job
+# Likewise, "memory" and "prefill memory" wait for room in any cache of their role, and a cache's line for room there.
+Line = Wait | Literal["prefill memory"] | Account | Job | Cache
 Key = tuple[int, float, int]
 
 # A job is overtaken only by those that arrive before each worker has done this many times its work.
@@ -30,6 +33,7 @@ class Waiter:
     def __init__(self) -> None:
         self.job: Job | None = None  # The job and the prompt are set only during the wait "turn".
         self.prompt: Prompt | None = None
+        self.conversation: Conversation | None = None
 
     def note_job(self, job: Job | None, prompt: Prompt | None) -> None:
         self.job, self.prompt = job, prompt
@@ -39,12 +43,22 @@ class Waiter:
 
 
 def order(waiter: Waiter, serial: int) -> Key:
-    """The order of every line, lowest first: by the engine's priority, then the shortest work, then by arrival."""
-    job = waiter.job
-    return (0, 0.0, serial) if job is None else (job.urgency, job.arrival + _PATIENCE * job.work, serial)
+    """The order of every line, lowest first: by arrival, unless a rule for the waiter's wait comes first."""
+    job, conversation = waiter.job, waiter.conversation
+    if job is not None:  # For prefill, the engine's priority comes first, and then the shortest work.
+        return job.urgency, job.arrival + _PATIENCE * job.work, serial
+    if conversation is not None:  # For memory, the longest conversation goes first, since it is nearest its end.
+        return 0, -float(conversation.tokens), serial
+    return 0, 0.0, serial
 
 
 W = TypeVar("W", bound=Waiter)
+
+
+def wait_of(line: Line) -> Wait:
+    if isinstance(line, str):
+        return "memory" if line == "prefill memory" else line
+    return "memory" if isinstance(line, Cache) else "turn"
 
 
 class Place:
@@ -52,7 +66,7 @@ class Place:
 
     def __init__(self, line: Line, key: Key) -> None:
         self.line, self.key = line, key
-        self.wait: Wait = line if isinstance(line, str) else "turn"
+        self.wait = wait_of(line)
         self._timer: asyncio.TimerHandle | None = None
 
     def set_timer(self, timer: asyncio.TimerHandle | None) -> None:

@@ -64,7 +64,7 @@ class Rescue:
     def narrowed(self, lineup: Lineup, demand: Demand, paired: bool) -> Lineup:
         """The lineup for a stream, which goes to a worker that is silent on too few requests to be judged.
 
-        A policy may never choose that worker again. Only a stream is risked that adds to the evidence and can move.
+        A policy may never choose that worker again. The stream must be new to it, and able to move if it hangs.
         """
         worker, role, prompt = self._fleet.outliers.unasked.popitem()[0], demand.role, demand.prompt()
         can_move = worker.engine.silence.tells_pauses and self._fleet.args.retries_enabled and demand.is_free
@@ -123,8 +123,8 @@ class Rescue:
             ticket = self._leases.get(lease)
             if ticket is None or not ticket.demand.is_free:
                 continue
-            has_waited = now - lease.since > _prefill_secs(len(lease.main.prompt.content))
-            is_first_move = ticket.demand.info.stream and has_waited and not self._moved_from(lease)
+            is_late = now - lease.since > _prefill_secs(len(lease.main.prompt.content))
+            is_first_move = ticket.demand.info.stream and is_late and not self._moved_from(lease)
             if is_first_move or (is_hung and silent_for > outliers.HUNG_SECS):
                 ticket.history().note_move(worker)
                 ticket.on_evicted(failure)

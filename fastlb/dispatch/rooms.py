@@ -33,8 +33,6 @@ class Rooms:
             rooms = orjson.dumps([room + item * ranks for item in range(info.size)] if info.room_list else room)
             both = b'%b%b,"disagg_prefill_dp_rank":%d' % (peer, rooms, rank)
             to_prefill = both + _rank_edits(prefill)
-        if info.count_edits and worker.address.scheme != "grpc":
-            to_prefill += info.count_edits
         return to_prefill, both if is_spread or decode.rank is None else both + _rank_edits(decode)
 
     def edits_alone(self, info: RequestInfo, endpoint: Endpoint) -> bytes:

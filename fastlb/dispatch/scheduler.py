@@ -6,6 +6,7 @@ from math import inf
 from statistics import fmean
 from typing import Final, Generic
 
+from ..formats.gossip import FirstInLine
 from ..policies import Prompt, Target
 from ..policies.cache_aware.account import Account
 from ..policies.cache_aware.job import PLACED, SENT, UNPLACED, Job
@@ -15,6 +16,8 @@ from .queue import Line, Queue, W
 
 _ALLOWANCE: Final = 0.05  # Each worker may run ahead by this share of the waiting work, which buys throughput.
 TICK_SECS: Final = 0.001  # The loop's timers are no finer than this, so no job waits for a shorter time.
+_GOSSIP_SECS: Final = 0.015  # A replica's word arrives within this time.
+_YIELD_SECS: Final = 0.1  # An open worker is left this long to replicas that have earlier jobs.
 _LAST: Final = 2**63  # The engine gives this urgency to a request with no priority.
 
 
@@ -43,11 +46,15 @@ class Scheduler(Watcher, Generic[W]):
         self._allowed_for = 0  # Every worker's opening time includes the allowance for at least this much waiting work.
         self._progress = 0.0  # The average worker has done this much work.
         self._serial = 0
+        self._tell: Callable[[FirstInLine], None] | None = None
+        self._sent_at = self._burst_at = -inf
+        self._told: tuple[int, float] | None = None
+        self._rivals: dict[str, tuple[int, float]] = {}  # Each replica's first job for any worker has this key.
         if is_on:
             placer.watch(self)
 
     def offer(self, targets: Sequence[Target]) -> None:
-        """These are all the prefill targets in service. One that must always be open would draw every waiting job."""
+        """Take all prefill targets in service. If one of them cannot be closed none is, or it would get every job."""
         self._everyone = targets
         closes = self._is_on and not self._gives_way and all(_gains_from_order(each) for each in targets)
         if closes != self._closes_workers:
@@ -91,7 +98,11 @@ class Scheduler(Watcher, Generic[W]):
         else:
             job = placer.new_job(prompt)
             job.arrive(self._progress, _urgency(job.account.target, prompt.priority))
-            if self._queue.has("turn") or not self._is_open(job.account, now):
+            if (
+                self._queue.has("turn")
+                or (self._tell is not None and self._begins_burst(job, now))
+                or not self._is_open(job.account, now)
+            ):
                 self._wait_for_any_worker(waiter, job, prompt, now)
                 return "turn"
         line = self._place(job, prompt, now) if job.stage == UNPLACED else None
@@ -130,6 +141,9 @@ class Scheduler(Watcher, Generic[W]):
         waiter.note_job(None, None)
         self.waiting -= 1
         self._waiting_work -= job.work
+        if self._tell is not None and not self.waiting:
+            self._tell(FirstInLine(None))
+            self._told = None
         self._allowed_for = min(self._allowed_for, self._waiting_work)
 
     def withdraw(self, waiter: W) -> None:
@@ -144,6 +158,8 @@ class Scheduler(Watcher, Generic[W]):
     def due(self) -> W | None:
         """The first in order among those who wait for an open worker, or for any worker while one is open."""
         now = self._clock()
+        if self._tell is not None:
+            self._tell_first(self._tell)
         self.wake_at = self._still_until if self._still_until > now else inf
         if not self.waiting or self._still_until > now:
             return None
@@ -156,8 +172,9 @@ class Scheduler(Watcher, Generic[W]):
                 return self._queue.first(["turn"])
             self._placer.offer(self._everyone, now)
             freest = self._placer.ranking.order[0]
-            self.wake_at = min(self.wake_at, freest.opens)
-            lines += ["turn", freest] if self._is_open(freest, now) else []
+            opens = freest.opens if self._tell is None else self._opens_for_us(freest)
+            self.wake_at = min(self.wake_at, opens)
+            lines += ["turn", freest] if opens <= now + TICK_SECS or self._sends_all else []
         return self._queue.first(lines)
 
     def _next_to_open(self) -> Account | None:
@@ -191,6 +208,40 @@ class Scheduler(Watcher, Generic[W]):
         self._awaited_workers.add(job.account)
         self._note_opening(job.account)
 
+    # Other replicas
+
+    def share(self, tell: Callable[[FirstInLine], None] | None) -> None:
+        self._tell = tell
+
+    def hear(self, replica: str, key: tuple[int, float] | None) -> None:
+        """A key counts from the progress of its own router, so no clocks need agree."""
+        self._rivals.pop(replica, None)
+        if key is not None:
+            self._rivals[replica] = key[0], key[1] + self._progress
+        self._wake()
+
+    def _first_key(self) -> tuple[int, float] | None:
+        first = self._queue.first(["turn"])
+        return None if first is None or first.job is None else self._queue.places[first].key[:2]
+
+    def _begins_burst(self, job: Job, now: float) -> bool:
+        """Replicas that get a burst would all fill the same workers before they had heard of each other's jobs."""
+        is_large = 4 * job.tokens >= job.account.target.traits.chunk
+        if is_large and now - self._sent_at < _GOSSIP_SECS:
+            self._burst_at = now
+        return is_large and (self._burst_at == now or bool(self._rivals))
+
+    def _opens_for_us(self, account: Account) -> float:
+        own = self._first_key()
+        if self._rivals and own is not None and min(self._rivals.values()) < own:
+            return max(account.opens, self._burst_at) + _YIELD_SECS
+        return max(account.opens, self._burst_at + _GOSSIP_SECS)
+
+    def _tell_first(self, tell: Callable[[FirstInLine], None]) -> None:
+        if (key := self._first_key()) != self._told:
+            self._told = key
+            tell(FirstInLine(key and (key[0], key[1] - self._progress)))
+
     # What the placer reports
 
     def account_changed(self, account: Account) -> None:
@@ -204,6 +255,7 @@ class Scheduler(Watcher, Generic[W]):
             self._note_opening(account)
 
     def job_sent(self, job: Job, now: float) -> None:
+        self._sent_at = now
         if self._awaited_jobs:
             if job in self._awaited_jobs:
                 self._awaited_jobs[job] = job.account.pace.overdue_at(now)

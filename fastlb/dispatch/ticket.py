@@ -1,5 +1,7 @@
 """What a request asks of the dispatcher."""
 
+from math import inf
+from time import monotonic
 from typing import Final
 
 from ..fleet.fleet import Fleet
@@ -10,6 +12,7 @@ from ..fleet.worker import Endpoint, Worker
 from ..policies import Prompt
 from ..protocol.request import Body, RequestInfo
 from ..roles import Role
+from .caches import Conversation
 from .failures import ERROR, LOST, STALE, TRANSFER, Failure
 from .lease import Claim, Lease
 from .placement import usable
@@ -114,6 +117,18 @@ class Ticket(Waiter):
         super().__init__()
         self.demand = demand
         self.retries: Retries | None = None  # Most tickets never fail, and so never need this.
+        self._goes_at = 0.0  # Once it has waited for memory, it goes at this time whether or not there is room.
+
+    def join(self, conversation: Conversation | None) -> None:
+        self.conversation = conversation
+
+    def begin_memory_wait(self) -> None:
+        self._goes_at = self._goes_at or monotonic() + self.demand.fleet.args.memory_hold_secs
+
+    @property
+    def patience(self) -> float:
+        """For how much longer it may wait for memory. The loop's timers can be a little early."""
+        return self._goes_at - monotonic() - 0.002 if self._goes_at else inf
 
     def history(self) -> Retries:
         if self.retries is None:
@@ -128,7 +143,7 @@ class Ticket(Waiter):
             self.demand.note_output()
 
     def blame(self, lease: Lease, failure: Failure, may_retry: bool) -> bool:
-        """Tell the judge of a failure. Returns whether the worker that failed is new to this ticket."""
+        """Tell `Outliers` of a failure. Returns whether the worker that failed is new to this ticket."""
         culprit, partner = lease.sides(failure.role)
         if failure.kind in (LOST, STALE, ERROR, TRANSFER):
             self.demand.note_loss(culprit.worker, culprit.process)

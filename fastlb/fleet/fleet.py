@@ -30,12 +30,12 @@ from .worker import Worker
 
 log = logging.getLogger("fastlb.fleet")
 
-_WITNESSES, _WITNESS_SECS = 4, 1
+_ASKED_PEERS, _ASKING_SECS = 4, 1
 _DERIVED = (Reason.FENCED, Reason.BEHIND, Reason.UNPAIRED, Reason.MISMATCHED, Reason.UNFIT)
 
 
 class Watcher(Protocol):
-    """Acts on the fleet's changes. Its methods may be called in the middle of one, so they must not start requests."""
+    """Acts on the fleet's changes. Only `search_ended` may start requests, since the others run during a change."""
 
     def fleet_changed(self) -> None: ...
     def search_ended(self, name: str) -> None: ...
@@ -264,9 +264,9 @@ class Fleet:
 
     async def _fetch_some_labels(self) -> None:
         """A trainer updates all workers together, so a few are enough to show that it has."""
-        asked = list(islice((each for each in self.workers.values() if each.is_up), _WITNESSES))
+        asked = list(islice((each for each in self.workers.values() if each.is_up), _ASKED_PEERS))
         with suppress(TimeoutError):
-            async with asyncio.timeout(_WITNESS_SECS):
+            async with asyncio.timeout(_ASKING_SECS):
                 await asyncio.gather(*map(self.fetch_label, asked))
 
     async def relabel(self, workers: list[Worker], authorization: bytes) -> None:

@@ -37,6 +37,7 @@ class ServerInfo:
     tokenizers: int = 1
     rust_frontend: bool = False
     cache_tokens: int = 0  # Each rank's cache holds this many tokens; 0 means unknown.
+    prefix_tokens: int = 0  # With its host memory, it holds at least this many.
     traits: Traits = Traits()  # noqa: RUF009
     caches_on_decode: bool = False
     has_shared_cache: bool = False  # Its hierarchical cache ends in a store that other workers may use too.
@@ -44,6 +45,8 @@ class ServerInfo:
     has_lora: bool = False
     launch_adapters: frozenset[str] = frozenset()
     keyed: bool = False
+    reports_hits: bool = False  # The usage of each answer counts its cached tokens.
+    streams_usage: bool = False  # Streams end with their usage even if the client does not ask.
     answers_alone: bool = False
     stores_responses: bool = False
     started: float | None = None  # The process started at this time, by its own clock.
@@ -80,6 +83,7 @@ class ServerInfo:
             tokenizers=tokenizers,
             rust_frontend=info.get("frontend") == "rust",
             cache_tokens=0 if any(map(info.get, _LARGER_CACHES)) else int(info.get("max_total_num_tokens") or 0),
+            prefix_tokens=int(int(info.get("max_total_num_tokens") or 0) * _host_ratio(info | states[0])),
             traits=_traits_of(info | states[0]),
             caches_on_decode=bool(info.get("disaggregation_decode_enable_radix_cache")),
             has_shared_cache=bool((info | states[0]).get("hicache_storage_backend")),
@@ -87,6 +91,8 @@ class ServerInfo:
             has_lora=bool(info.get("enable_lora") or info.get("lora_paths")),
             launch_adapters=frozenset(map(_adapter_name, info.get("lora_paths") or ())),
             keyed=bool(info.get("api_key") or info.get("admin_api_key")),
+            reports_hits=bool(info.get("enable_cache_report")),
+            streams_usage=bool(info.get("stream_response_default_include_usage")),
             answers_alone=bool(info.get("prefill_answers_alone")),
             stores_responses=bool(info.get("enable_response_store", True)),
             started=started if tokenizers == 1 else None,  # Each tokenizer process would give its own time.
@@ -126,6 +132,12 @@ def _traits_of(settings: dict[str, Any]) -> Traits:
         priority_sign=sign if settings.get("enable_priority_scheduling") else 0,
         default_priority=settings.get("default_priority_value"),
     )
+
+
+def _host_ratio(settings: dict[str, Any]) -> float:
+    """The host's tier has a copy of the GPU's, so their sizes do not add up. One given in gigabytes has no ratio."""
+    is_by_ratio = settings.get("enable_hierarchical_cache") and not settings.get("hicache_size")
+    return max(float(settings.get("hicache_ratio") or 1), 1) if is_by_ratio else 1
 
 
 def _is_in_lockstep(settings: dict[str, Any]) -> bool:

@@ -40,8 +40,7 @@ class Registry:
         self.records, self.homes = Records(), Homes()
         self.fleet = Fleet(args, self.records, self.homes)  # There is one model, and so every worker joins this fleet.
         self.workers: dict[str, Worker] = {}  # The key is the URL.
-        # The first of its 16 digits is one less than the newest stored format that this router writes.
-        self.replica = f"{(args.state_format - 1) << 60 | secrets.randbits(60):x}"
+        self.replica = f"{(args.state_format - 1) << 60 | secrets.randbits(60):x}"  # See `format_of`.
         self._other_replicas: set[str] = set()
         self._listed = {url: Added("prefill", None, port, None) for url, port in args.prefill_urls}
         self._listed |= dict.fromkeys(args.decode_urls, Added("decode", None, None, None))

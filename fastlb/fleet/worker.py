@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from dataclasses import replace
 from functools import partial
 from math import inf
 from time import monotonic
@@ -26,7 +27,7 @@ from .health.evidence import Legs, Silence
 from .info import ServerInfo
 from .ledger import Process, is_made_up
 from .reasons import Reason, Reasons
-from .report import Report
+from .report import Report, Usage
 
 log = logging.getLogger("fastlb.fleet")
 
@@ -85,14 +86,21 @@ class Endpoint:
         self.worker = worker
         self.rank = rank
         self.target = Target(worker.url, rank)  # A policy sees only this.
+        self.prefix_tokens = 0  # Its prefix cache holds at least this many; 0 means unknown.
+        self.usage = Usage()
         self.logged = ""  # The access log names the endpoint so.
 
     def describe(self) -> None:
         worker, rank = self.worker, self.rank
         self.target.cache_tokens = worker.info.cache_tokens * (worker.info.ranks if rank is None else 1)
+        self.prefix_tokens = worker.info.prefix_tokens
         self.target.traits = worker.info.traits_as(worker.role, pooled=rank is None and worker.info.ranks > 1)
         name = "worker" if worker.role == "regular" else worker.role
         self.logged = f" {name}={worker.url}" + ("" if rank is None else f"@{rank}")
+
+    def note_report(self, report: Report | None) -> None:
+        usage = None if report is None else report.usages.get(self.rank)
+        self.usage = replace(usage or Usage(), load=self.target.load)
 
     def count(self, step: int) -> None:
         """Only a lease calls this."""
@@ -213,6 +221,8 @@ class Worker:
 
     def note_report(self, report: Report | None) -> None:
         self.report = report
+        for endpoint in self.endpoints:
+            endpoint.note_report(report)
 
     @property
     def waiting(self) -> int:

@@ -16,6 +16,7 @@ class Sent(msgspec.Struct, tag=0, array_like=True, gc=False):
     tokens: float
     items: int
     cached: int
+    conversation: int = 0
 
 
 class Ended(msgspec.Struct, tag=1, array_like=True, gc=False):
@@ -37,7 +38,32 @@ class CacheLost(msgspec.Struct, tag=3, array_like=True, gc=False):
     url: str
 
 
-Item = Sent | Ended | Finished | CacheLost
+class TurnBegan(msgspec.Struct, tag=4, array_like=True, gc=False):
+    """A conversation has memory on a worker. Routers of format 1 cannot read this item or the next two."""
+
+    id: int
+    url: str
+    rank: int | None
+    length: int
+    tokens: int
+    shared: int
+    is_soon: bool
+
+
+class TurnEnded(msgspec.Struct, tag=5, array_like=True, gc=False):
+    id: int
+    prompt: int  # This is -1 if the turn was not served.
+    cached: int
+    output: int
+
+
+class FirstInLine(msgspec.Struct, tag=6, array_like=True, gc=False):
+    """The key of the router's first job that waits for any prefill worker, less the progress that it has counted."""
+
+    key: tuple[int, float] | None
+
+
+Item = FirstInLine | Sent | Ended | Finished | CacheLost | TurnBegan | TurnEnded
 Batch = tuple[int, list[tuple[Role, Item]]]  # The number shows whether a batch was lost.
 Tell = Callable[[Item], None]
 
@@ -59,3 +85,8 @@ class AbortAsked(msgspec.Struct, tag=True):
 
 
 Notice = AbortsHeard | AbortAsked
+
+
+def format_of(replica: str) -> int:
+    """The newest format that a replica writes. The first of the 16 digits of its name is one less than that."""
+    return (int(replica, 16) >> 60) + 1

@@ -33,6 +33,16 @@ def are_whole_events(data: bytes) -> bool:
     return end > 0
 
 
+def may_be_piped(data: bytes) -> bool:
+    """Whether a read is whole events that need no look. One with no choices may have counts that must be taken out.
+
+    Events that start with their text have none, and can be long, so they are not searched.
+    """
+    if not are_whole_events(data):
+        return False
+    return data.startswith(b'data: {"text"', data.find(b"\n") + 1) or data.find(b'"choices":[]') < 0
+
+
 def _is_line_end(data: bytes, at: int) -> bool:
     return data[at] == _CR and data[at + 1] == _LF
 

@@ -8,7 +8,7 @@ from io import BytesIO
 from time import monotonic
 from typing import Final, cast
 
-from .chunks import are_whole_events
+from .chunks import may_be_piped
 from .errors import ConnectError, FramingError, StaleError
 from .outbox import Pieces, running_outbox
 from .response import Response
@@ -145,7 +145,7 @@ class WorkerConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         pipe = self._pipe
         if pipe is not None:
-            if are_whole_events(data):
+            if may_be_piped(data):
                 self._pool.hear()
                 self._earlier_piped, self._last_piped = self._last_piped, data
                 pipe(data)

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from .target import Target
+
 _SAMPLE: Final = 64
 
 
@@ -37,6 +39,15 @@ class Prompt:
         self.tokens = 0  # This stays 0 if the reply does not count the prompt's tokens.
         self.cached_tokens = 0
         self._likeness: bytes | None = None
+        # The router sets these two for `cache_aware`.
+        self.conversation = 0
+        self.wanted: Target | None = None  # Memory is reserved for the prompt there.
+
+    def join(self, conversation: int) -> None:
+        self.conversation = conversation
+
+    def send_to(self, target: Target) -> None:
+        self.wanted = target
 
     def note_reply(self, tokens: int, cached_tokens: int) -> None:
         self.answered, self.tokens, self.cached_tokens = True, tokens, cached_tokens

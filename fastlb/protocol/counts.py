@@ -1,60 +1,95 @@
-"""Asking prefill how many tokens a prompt had, and how many it found in its cache. /generate always says."""
+"""Asking a worker how many tokens a request had, reading that, and keeping it from a client that did not ask."""
 
+import re
 from typing import Final
 
 from msgspec import Raw
 
-from . import events
+from .splice import is_set
 
-_ASK_CACHED: Final = b',"return_cached_tokens_details":true'
-_ASK_USAGE: Final = b',"stream_options":{"include_usage":true}'
-_ASK_BOTH: Final = _ASK_CACHED + _ASK_USAGE
+ASK_CACHED: Final = b',"return_cached_tokens_details":true'
+ASK_USAGE: Final = b',"stream_options":{"include_usage":true}'
 _PROMPT_KEY: Final = b'"prompt_tokens":'
 _CACHED_KEY: Final = b'"cached_tokens":'
 _DETAILS_KEY: Final = b'"cached_tokens_details":{'
 _TIER_KEYS: Final = (b'"device":', b'"host":', b'"storage":')
 _ENDS: Final = 2048  # In a large answer, the counts stand within this many bytes of its start or its end.
+NO_CHOICES: Final = b'"choices":[]'  # The events that carry counts have this, and no token has.
+_EXTENSION: Final = b'"sglext":{' + _DETAILS_KEY
+_DETAILS: Final = re.compile(rb'"sglext":\{"cached_tokens_details":\{[^{}]*\}([,}])')
 
 
-def edits_for(stream: bool, has_cached: bool, stream_options: Raw) -> bytes:
-    """What prefill's copy of a chat or a completion needs, beyond what the client asks for itself."""
-    if stream and not (stream_options and b'"include_usage":true' in b"".join(bytes(stream_options).split())):
-        return _ASK_USAGE if has_cached else _ASK_BOTH
-    return b"" if has_cached else _ASK_CACHED
+class Counts:
+    """A count of 0 is unknown, except that of the cached tokens, for which -1 is."""
+
+    def __init__(self, prompt: int, cached: int, output: int) -> None:
+        self.prompt: Final = prompt
+        self.cached: Final = cached
+        self.output: Final = output
 
 
-def counts_in(answer: bytes) -> tuple[int, int]:
-    """The prompt's tokens and its cached tokens, or (0, 0) if the answer does not say. Text has its quotes escaped."""
-    if len(answer) > 2 * _ENDS:
-        answer = answer[:_ENDS] + answer[-_ENDS:]
-    tokens = _number_after(answer, _PROMPT_KEY)
-    if tokens <= 0:
-        return 0, 0
-    if b"cached_tokens" not in answer:
-        # OpenAI's routes leave out a count of zero. In /generate it is hidden between two long arrays.
-        return (tokens, 0) if b'usage"' in answer or b'"output_ids"' not in answer else (0, 0)
-    cached = _number_after(answer, _CACHED_KEY)
-    if cached < 0:
-        details = answer.partition(_DETAILS_KEY)[2].partition(b"}")[0]
-        cached = sum(max(_number_after(details, key), 0) for key in _TIER_KEYS)
-    return tokens, cached
+NO_COUNTS: Final = Counts(0, -1, 0)
+
+
+def wants_no_usage(stream_options: Raw) -> bool:
+    """Whether asking for usage would replace no option of the client's."""
+    return not is_set(stream_options) or b"".join(bytes(stream_options).split()) in (b"{}", b'{"include_usage":false}')
+
+
+def ends_of(answer: bytes) -> bytes:
+    return answer if len(answer) <= 2 * _ENDS else answer[:_ENDS] + answer[-_ENDS:]
+
+
+def counts_in(answer: bytes, tells_misses: bool) -> Counts:
+    """Text has its quotes escaped, so it holds no key. Without `tells_misses`, a reply may leave its hits out."""
+    answer = ends_of(answer)
+    prompt, cached = _number_after(answer, _PROMPT_KEY), _number_after(answer, _CACHED_KEY)
+    output = _number_after(answer, b'"completion_tokens":')
+    if prompt <= 0:  # /v1/responses and /v1/messages have other names, and the second counts hits apart.
+        read = _number_after(answer, b'"cache_read_input_tokens":')
+        prompt, cached = _number_after(answer, b'"input_tokens":') + max(read, 0), max(cached, read)
+        output = _number_after(answer, b'"output_tokens":')
+    elif cached < 0 and (at := answer.rfind(_DETAILS_KEY)) >= 0:
+        details = answer[at : answer.find(b"}", at)]
+        cached = sum([max(_number_after(details, key), 0) for key in _TIER_KEYS])
+    elif cached < 0 and b'"output_ids"' in answer and b'usage"' not in answer:
+        tells_misses = False  # In /generate the count can be hidden between two long arrays.
+    if prompt <= 0:
+        return Counts(0, -1, max(output, 0))
+    return Counts(prompt, cached if cached > 0 else 0 if tells_misses else -1, max(output, 0))
 
 
 def _number_after(text: bytes, key: bytes) -> int:
     """The number after the last such key, or -1 if there is none."""
-    _, found, rest = text.rpartition(key)
-    number, at, end = 0, 0, min(len(rest), 12)
-    while at < end and (48 <= (byte := rest[at]) <= 57 or byte == 32):
+    at = text.rfind(key)
+    if at < 0:
+        return -1
+    number, at = 0, at + len(key)
+    end = min(len(text), at + 12)
+    while at < end and (48 <= (byte := text[at]) <= 57 or byte == 32):
         if byte != 32:
             number = 10 * number + byte - 48
         at += 1
-    return number if found else -1
+    return number
 
 
-def as_client_asked(stream: bytes, edits: bytes) -> bytes:
-    """Prefill's failed stream, which the client gets, without the events that only `edits` asked for."""
-    unasked = [key for ask, key in ((_ASK_USAGE, _PROMPT_KEY), (_ASK_CACHED, _DETAILS_KEY)) if ask in edits]
-    if not unasked:
-        return stream
-    parts = [(before, bytes(data)) for before, data in events.split(stream)]
-    return b"".join([events.event(before, data) for before, data in parts if not any(key in data for key in unasked)])
+def answer_as_asked(answer: bytes) -> bytes:
+    """An answer, or an event, without what ASK_CACHED has added."""
+    at = answer.rfind(_EXTENSION)
+    if at < 0 or (found := _DETAILS.match(answer, at)) is None:
+        return answer
+    return answer[: at - 1] + answer[found.end() :] if found[1] == b"}" else answer[: at + 10] + answer[found.end() :]
+
+
+def stream_as_asked(stream: bytes, edits: bytes) -> bytes:
+    """Whole events, without what these edits have added."""
+    kept: list[bytes] = []
+    for event in stream.split(b"\n\n"):
+        if NO_CHOICES in event and ASK_CACHED in edits and _EXTENSION in event:
+            event = answer_as_asked(event)
+            if b'"sglext"' not in event:
+                continue
+        elif NO_CHOICES in event and ASK_USAGE in edits and _PROMPT_KEY in event:
+            continue
+        kept.append(event)
+    return b"\n\n".join(kept)

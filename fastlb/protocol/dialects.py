@@ -184,6 +184,7 @@ class Generate(Dialect):
             merges,
             attachments=attachments,
             recomputes=recomputes,
+            counts_always=True,
         )
 
     def sample_edits(self, fields: Fields, index: int) -> bytes:
@@ -391,12 +392,17 @@ def _info(
     attachments: int = 0,
     recomputes: bool = False,
     asks_counts: bool = False,
+    counts_always: bool = False,
 ) -> RequestInfo:
     """Add what every dialect reads alike. A `batch_size` of 0 stands for a single prompt."""
     scope, stream = scope_of(fields), is_true(fields.stream)
     count_edits = b""
+    tells_misses = bool(fields.return_cached_tokens_details) and is_true(fields.return_cached_tokens_details)
     if asks_counts and batch_size < 2:
-        count_edits = counts.edits_for(stream, is_true(fields.return_cached_tokens_details), fields.stream_options)
+        if not (tells_misses or wants_routed_experts(fields)):  # The experts would share an object with the hits.
+            count_edits, tells_misses = counts.ASK_CACHED, True
+        if stream and counts.wants_no_usage(fields.stream_options):
+            count_edits += counts.ASK_USAGE
     return RequestInfo(
         stream=stream,
         token_ids=token_ids,
@@ -414,6 +420,7 @@ def _info(
         recomputes=recomputes,
         priority=integer(fields.priority) if fields.priority else None,
         count_edits=count_edits,
+        tells_misses=tells_misses or counts_always,
         rank_edits=rank_edits_of(fields),
     )
 

@@ -76,9 +76,18 @@ class Attempt:
         prefill, main = lease.prefill, lease.main
         if prefill is not None:
             edits += request.body.pair_edits
-            self._prefill = Leg(self, prefill, request.message(prefill, edits + lease.prefill_edits, tries), False)
+            self._prefill = Leg(
+                self,
+                prefill,
+                request.message(
+                    prefill, edits + lease.prefill_edits + prefill.count_edits(request.info.count_edits), tries
+                ),
+                False,
+            )
             prefill.send(self._prefill, fresh)
-        self._main = Leg(self, main, request.message(main, edits + lease.main_edits, tries), True)
+        self._main = Leg(
+            self, main, request.message(main, edits + lease.main_edits + self.output.count_edits, tries), True
+        )
         self.output.read_from(self._main)
         main.send(self._main, fresh)
 
@@ -113,10 +122,15 @@ class Attempt:
         if fault is not None and not (self.output.failure is not None and 400 <= fault.status < 500):
             reply = None
             if streamed and not self._speaks_of_items(body):
-                reply = Reply(200, counts.as_client_asked(body, self._request.info.count_edits), response.headers)
+                reply = Reply(
+                    200,
+                    counts.stream_as_asked(body, claim.count_edits(self._request.info.count_edits)),
+                    response.headers,
+                )
             self._fail(self._listener.judge(fault.status, fault.message, reply, claim))
             return
-        claim.read_counts(body)
+        info = self._request.info
+        claim.read_counts(body, info.tells_misses and claim.count_edits(info.count_edits) == info.count_edits)
         if self.output.labels is not None:
             self.output.labels.hear_prefill(body)
         if self.output.awaits_merge:
@@ -171,7 +185,7 @@ class Attempt:
         if self.lease.main.has_output:
             self.lease.main.hear()
             if piped:
-                self.output.look_for_error(piped)
+                self.output.note_piped(piped)
         else:
             first = self.output.pending
             if events.is_preamble(first):
@@ -189,6 +203,7 @@ class Attempt:
         if fault is None or self._is_own_abort(fault, True):
             return True
         last_event, is_partial = self._request.dialect.last_event, self._speaks_of_items(first)
+        first = counts.stream_as_asked(first, self.output.count_edits)
         reply = None if is_partial else Reply(200, first.removesuffix(last_event) + last_event, response.headers)
         failure = self._listener.judge(fault.status, fault.message, reply, self.lease.main)
         if failure.kind is not failures.REFUSED:

@@ -11,6 +11,7 @@ from ..dispatch.lease import Claim, Lease
 from ..http.fetch import Reply
 from ..http.response import Response
 from ..http.upstream import Transfer, WorkerConnection
+from ..protocol import counts
 from ..protocol.faults import WINDOW, fault_in
 from ..protocol.merge import Merge
 from .buffers import Buffer, appended, content_of, cut_at_event, size_of
@@ -19,6 +20,7 @@ from .pump import Pump
 from .request import Request
 
 _MAX_PENDING: Final = 2**20  # Past this many bytes of withheld output, the main leg is no longer read.
+_KEPT: Final = 1024
 _MIXED: Final = Failure(failures.MIXED, 503, "The weights changed on one of this request's workers and not the other.")
 MISSHAPEN: Final = ValueError("its answer is not SGLang's")
 
@@ -59,6 +61,8 @@ class Output(LabelListener):
         self._merge: Merge | None = None
         self._merging: Pump | None = None
         self._merges_last = False
+        self.count_edits = lease.main.count_edits(request.info.count_edits)  # The client must not see what these add.
+        self._counted = b""  # The counts of a stream are among these latest events.
         self.labels: Labels | None = None  # This is set for as long as the legs' labels have yet to be compared.
         if request.dialect.carries_label and lease.label is not None:
             self.labels = Labels(lease, labels)
@@ -116,6 +120,12 @@ class Output(LabelListener):
     def note_failure(self, failure: Failure) -> None:
         self.failure = failure
 
+    def note_piped(self, piped: bytes) -> None:
+        """These were the last reads that took the pipe."""
+        if counts.NO_CHOICES not in self._counted:
+            self._counted = counts.ends_of(piped)
+        self.look_for_error(piped)
+
     def look_for_error(self, stream: bytes) -> None:
         if self.failure is None and (fault := fault_in(stream, True)) is not None:
             self.failure = self._listener.judge(fault.status, fault.message, None, self._main)
@@ -131,7 +141,7 @@ class Output(LabelListener):
                 if size_of(self._pending) > _MAX_PENDING:
                     connection.pause(True)
             return
-        output, self._pending = content_of(self._pending), b""
+        output, self._pending = self._without_counts(content_of(self._pending), response), b""
         if self.comes_in_parts:
             if not response.done:
                 output, self._pending = output[:-WINDOW], output[-WINDOW:]
@@ -144,6 +154,26 @@ class Output(LabelListener):
             steps = merge.events(output) if response.delimiter else merge.whole(output)
             self._merging = Pump(steps, bool(response.delimiter), self._merged, self._misshapen)
             self._merging.start(len(output))
+
+    def _without_counts(self, output: bytes, response: Response) -> bytes:
+        """Read the counts once the answer is whole, and take out those that the client has not asked for."""
+        if not response.delimiter:
+            if response.done:
+                self._main.read_counts(output, self._tells_misses)
+            return counts.answer_as_asked(output) if counts.ASK_CACHED in self.count_edits else output
+        has_counts = output.find(counts.NO_CHOICES) >= 0
+        if response.done:
+            self._main.read_counts(self._counted + counts.ends_of(output), self._tells_misses)
+        else:
+            self._counted = self._counted[-_KEPT:] + counts.ends_of(output)
+        return counts.stream_as_asked(output, self.count_edits) if has_counts and self.count_edits else output
+
+    @property
+    def _tells_misses(self) -> bool:
+        info = self._request.info
+        return info.tells_misses and (
+            counts.ASK_CACHED in self.count_edits or counts.ASK_CACHED not in info.count_edits
+        )
 
     def _merged(self, output: bytes, ended: bool) -> None:
         response = self._response

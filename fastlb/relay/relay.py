@@ -131,11 +131,11 @@ class Relay(Owner):
     def running(self, on: str | None) -> list[Exchange]:
         """The requests that run on the worker at this URL or, with None, on any.
 
-        One that waits for its turn counts for the fleet, since it would otherwise be in an engine's queue.
+        One that waits for prefill or memory counts for the fleet, since it would otherwise be in an engine's queue.
         """
 
         def runs(sample: Sample) -> bool:
-            return on in sample.running_urls if on else bool(sample.running_urls) or sample.phase == "turn"
+            return on in sample.running_urls if on else bool(sample.running_urls) or sample.phase in ("turn", "memory")
 
         return [exchange for exchange in self.live if any(map(runs, exchange.samples))]
 

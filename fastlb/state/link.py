@@ -9,6 +9,7 @@ from typing import Protocol
 
 from ..fleet.records import Key
 from ..fleet.registry import Registry
+from ..formats.gossip import format_of
 from ..formats.records import Home
 from . import codec
 from .store import FORMAT, LIVE_SECS, Batch, RefusedError, Row, Store, StoreError
@@ -22,7 +23,7 @@ _CHUNK = 2000  # One pass of the loop handles this many homes.
 
 
 class Owner(Protocol):
-    def beaten(self) -> None:
+    def replicas_counted(self) -> None:
         """The link has counted the replicas, or has lost the store."""
 
     def published(self, replica: str, gossip: bytes) -> None: ...
@@ -105,7 +106,7 @@ class Link:
             await asyncio.sleep(0)
         log.info("The state in %s is %s", self.store.name, "back" if self._problem else "loaded")
         self._problem = ""
-        self._owner.beaten()
+        self._owner.replicas_counted()
 
     async def _reconcile(self, rows: list[Row], marked: int) -> None:
         """Merge the store's rows, and then leave it exactly this router's, in one step that also marks their format.
@@ -126,7 +127,7 @@ class Link:
 
     def _wanted_spelling(self) -> tuple[int, str]:
         """The format and the model to write. A format rises only once every replica has had time to show itself."""
-        formats = [(int(name, 16) >> 60) + 1 for name in (self._registry.replica, *self.others, *self.vanished)]
+        formats = [format_of(name) for name in (self._registry.replica, *self.others, *self.vanished)]
         return min(*formats, FORMAT if self.is_settled else self.format), self._registry.fleet.model or self._model
 
     async def _serve(self) -> None:
@@ -149,7 +150,7 @@ class Link:
             self._expected |= dict.fromkeys(self.others, monotonic())
         self.up_since, self._problem = None, problem
         self._unsaved_homes.clear()
-        self._owner.beaten()
+        self._owner.replicas_counted()
         await self.store.disconnect()
 
     def check_up(self) -> None:
@@ -167,7 +168,7 @@ class Link:
         """Bring `others` up to date. Raises StoreError."""
         self.check_up()
         await self._count_replicas()
-        self._owner.beaten()
+        self._owner.replicas_counted()
 
     async def _count_replicas(self) -> None:
         async with self._beating:

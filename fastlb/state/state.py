@@ -40,7 +40,7 @@ _NOTICE_SECS = 0.25  # Other replicas get this long to stop using a worker.
 class State:
     """Keeps the fleet's records and homes in the store that --state names, or does nothing if it names none.
 
-    Requests never wait for the store. An admin's change does: it is answered once it is stored.
+    Once the state is read, no request waits for the store. An admin's change does: it is answered once it is stored.
 
     A replica announces an exclusive change and then counts the others, while a new replica joins the count and then
     looks for such an announcement. So either the change is refused, or the newcomer holds its requests until it ends.
@@ -77,7 +77,7 @@ class State:
     def start(self) -> None:
         if self._link is not None:
             self._task = asyncio.create_task(self._link.run())
-            self.beaten()
+            self.replicas_counted()
 
     async def close(self) -> None:
         if self._task is not None:
@@ -203,7 +203,7 @@ class State:
 
     # What the link reports
 
-    def beaten(self) -> None:
+    def replicas_counted(self) -> None:
         if (link := self._link) is None or self._task is None:
             return
         self._registry.see_replicas(link.others)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from time import monotonic, process_time
 from typing import Final
 
-from ..http.chunks import are_whole_events
+from ..http.chunks import may_be_piped
 from .wire import MARK, ORDER, RECALL, Return, framed
 
 _READ_SIZE: Final = 120_000  # From 128 KiB on, glibc would map new memory for each read.
@@ -43,7 +43,7 @@ class _Stream:
         data = read
         if self._unread:
             data, self._unread = self._unread + read, b""
-        if are_whole_events(data):
+        if may_be_piped(data):
             self._earlier, self._last = self._last, data
             return data
         self._unread, self.needs_router = data, not (read and _is_unfinished_chunk(data))

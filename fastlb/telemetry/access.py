@@ -46,6 +46,8 @@ class AccessLog:
                 f"{request} status={code} ms={ms} id={id} ended_by={ending} tries={_numeral(how.tries)}"
                 f" queued_ms={_ms(how.queued)} ttft_ms={_ms(how.first_token) if how.first_token else '-'}{by}"
             )
+            if how.waited_for:
+                line += f" waited_for={how.waited_for}"
         self._lines.append(line)
 
     def flush(self) -> None:
@@ -76,6 +78,7 @@ class JsonAccessLog(AccessLog):
         if how is not None:
             ttft = int(how.first_token * 1000) if how.first_token else None
             fields |= {"tries": how.tries, "queued_ms": int(how.queued * 1000), "ttft_ms": ttft}
+            fields |= {"waited_for": how.waited_for} if how.waited_for else {}
         workers: dict[str, list[str]] = {}
         for worker in by.split():
             role, _, url = worker.partition("=")

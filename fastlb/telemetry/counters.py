@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Final, Literal
 
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 45, 60, 90, 120, 180, 240)
-WAITS: Final = ("queue", "hold", "turn", "backoff")
+WAITS: Final = ("queue", "hold", "turn", "memory", "backoff")
 
 Cause = Literal[
     "completed", "refused", "worker_failed", "client_left", "aborted", "rejected", "timeout", "shutdown", "stream_lost"
 ]
-Phase = Literal["request", "queue", "hold", "turn", "backoff", "prefill", "decode", "stream", "control", "done"]
+Phase = Literal[
+    "request", "queue", "hold", "turn", "memory", "backoff", "prefill", "decode", "stream", "control", "done"
+]
 ENDED_BY: dict[Cause, str] = {
     "completed": "worker",
     "refused": "worker",
@@ -73,6 +75,7 @@ class Counters:
         self.retries: Counter[str] = Counter()
         self.prompt_tokens = 0  # Workers have reported prompts of this many tokens, and had so many of them cached.
         self.cached_tokens = 0
+        self.output_tokens = 0
         self.first_token = Histogram(self._bounds)
         self.queue_wait = {wait: Histogram(self._bounds) for wait in WAITS}
 
@@ -86,7 +89,8 @@ class Counters:
         if ENDED_BY[cause] != "client" and phase not in ("request", "control"):
             route.errors[status] += 1
 
-    def count_tokens(self, prompt: int, cached: int) -> None:
+    def count_tokens(self, prompt: int, cached: int, output: int) -> None:
+        self.output_tokens += output
         self.prompt_tokens += prompt
         self.cached_tokens += cached
 

@@ -33,6 +33,8 @@ class Timeline:
         self.trace: Final = trace
         self.tries = 0
         self.queued = 0.0
+        self.waited_for = ""  # Its longest wait was of this kind.
+        self._longest = 0.0
         self.first_token = 0.0  # The first token came after this many seconds, or else is not known to have come.
         self._id = id
         self._counters = counters
@@ -40,6 +42,8 @@ class Timeline:
 
     def waited(self, wait: str, seconds: float, in_all: float) -> None:
         self.queued = max(self.queued, in_all)
+        if seconds >= self._longest:
+            self.waited_for, self._longest = wait, seconds
         self._counters.queue_wait[wait].observe(seconds)
         if self.trace is not None:
             self.trace.waited(wait, seconds)

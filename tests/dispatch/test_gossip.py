@@ -17,7 +17,7 @@ def replicas(deploy):
         second = await deploy(first.prefills, first.decodes, first.plains)
         for each in (first, second):
             each.gossip = each.router._dispatcher.gossip
-            each.gossip.address({"other"}, lambda: None)
+            each.gossip.address({"1" * 16}, lambda: None)
         return first, second
 
     return both

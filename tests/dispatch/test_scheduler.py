@@ -287,3 +287,20 @@ def test_every_prompt_goes_once_and_nothing_is_left_over(seed):
     assert sorted(map(id, queue.sent)) == sorted(id(each) for each in prompts if each not in withdrawn)
     assert not any(account.work or account.pace.flying for account in queue.placer.ranking.accounts.values())
     assert jobs() == before
+
+
+@pytest.mark.parametrize(("theirs", "delay"), [(1000, 0.1), (10**6, 0)])
+def test_an_open_worker_is_left_for_a_moment_to_a_replica_with_an_earlier_job(theirs, delay):
+    alone, queue, told = Queue().learn_speed(), Queue().learn_speed(), []
+    queue.scheduler.share(told.append)
+    for each in (alone, queue):
+        each.wait(1)
+        each.arrive(text(0, 40_000))
+        each.wait(0.1)
+        waiting = each.arrive(text(1, 8000))
+    queue.scheduler.hear("other", (0, theirs))
+    queue.wait(0)
+    assert told[-1].key == (0, pytest.approx(4 * 2104, rel=0.01))
+    assert queue.scheduler.wake_at - alone.scheduler.wake_at == pytest.approx(delay)
+    queue.wait(queue.scheduler.wake_at - queue.clock.now)
+    assert waiting in queue.flying and told[-1].key is None

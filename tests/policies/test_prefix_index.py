@@ -13,7 +13,7 @@ TEXT = text(0, 300_000)
 
 def match(first, second):
     index = PrefixIndex(retained=2**30)
-    index.remember(index.trace(first, b""), Account(Target("w")), choice=1, cached=0)
+    index.remember(index.trace(first, b""), Account(Target("w")), choice=1, cached=0, conversation=0)
     return max(index.trace(second, b"").prefixes.values(), default=0)
 
 

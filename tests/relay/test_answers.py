@@ -154,7 +154,8 @@ async def test_plain_worker_gets_the_clients_bytes_and_splits_n_itself(deploy, r
     router = await deploy(0, 0, 1)
     body = {**BODIES[path], "n": 2, **sampling(n=2)}
     assert essence(await router.post(path, body)) == essence(await reference.post(path, body))
-    assert [call.json for call in router.plain.generations] == [body]
+    (call,) = router.plain.generations
+    assert {name: value for name, value in call.json.items() if name != "return_cached_tokens_details"} == body
 
 
 @pytest.mark.parametrize("body", [STREAMED, STREAMED | LOGPROBS, STREAMED | samples(2)], ids=["bare", "merge", "n"])

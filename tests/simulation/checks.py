@@ -38,6 +38,8 @@ def _every_request_ends(run):
     for record in run.records:
         if record.call.data.count(b"HTTP/1.1 ") > 1 or record.call.data.count(b"[DONE]") > 1:
             yield f"ended twice: {record}"
+        if b"sglext" in record.call.data or b'"choices":[]' in record.call.data:
+            yield f"got counts that it did not ask for: {record}"
         if len(record.weights) > 1:
             yield f"mixed weights {record.weights}: {record}"
         if any(worker in run.misfits for worker, _, _ in record.legs):

@@ -14,10 +14,11 @@ _WHOLE = re.compile(rb'"finish_reason":(?:\{"type":)?"length"')
 class Call(asyncio.Protocol):
     """One request, on a connection of its own. `ended` is given the call, whose `status` is 0 if it had no answer."""
 
-    def __init__(self, world, port, method, path, body, ended):
+    def __init__(self, world, port, method, path, body, ended, key=None):
         self.data, self._ended = b"", ended
         world.connect(world.listeners[port](), self, port)
         head = f"{method} {path} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\ncontent-type: application/json\r\n"
+        head += f"x-smg-routing-key: {key}\r\n" if key else ""
         self.transport.write(b"%bconnection: close\r\ncontent-length: %d\r\n\r\n%b" % (head.encode(), len(body), body))
 
     def connection_made(self, transport):
@@ -40,12 +41,15 @@ class Record:
         self.sent_at, self.ended_at = run.world.time(), None
         self.first_tokens = {}  # Each job that decoded it had its first token at this time.
         self.legs = []  # Each has its worker, the time of its arrival and a list for the time of its end.
+        self.cached = 0
         self.aborts = []  # An engine gave it up for each of these reasons.
         self.may_be_aborted = self.has_left = False
         run.records.append(self)
         run.open.add(self)
         path = "/v1/chat/completions" if ask.is_chat else "/generate"
-        self.call = Call(run.world, run.ports[self.number % len(run.ports)], "POST", path, self._body(), self._ended)
+        self.call = Call(
+            run.world, run.ports[self.number % len(run.ports)], "POST", path, self._body(), self._ended, ask.key
+        )
         run.world.timeline.at(self.sent_at + ask.patience, self._lose_patience)
 
     def _body(self):
@@ -61,6 +65,7 @@ class Record:
         return orjson.dumps(body)
 
     def note_token(self, job):
+        self.cached = job.cached
         self.first_tokens.setdefault(job, self._run.world.time())
 
     def note_abort(self, worker, ending):

@@ -22,8 +22,9 @@ FORWARDING = {"disable_prefill_queue": True, "disable_health_check": True, "disa
 
 
 class Run(logging.Handler):
-    def __init__(self, scenario, options, shows_log=False):
+    def __init__(self, scenario, options, shows_log=False, horizon=HORIZON):
         super().__init__()
+        self._horizon = horizon
         self.scenario, self.rng, self._shows_log = scenario, Random(scenario.seed), shows_log
         self.world = World(scenario.seed)
         self.network = Network(self.world.timeline)
@@ -74,7 +75,7 @@ class Run(logging.Handler):
             self._start(self._calls())
             if self.sick:
                 self._start(self._fault())
-            while (self._planned or self.open) and self.world.time() < self.zero + HORIZON:
+            while (self._planned or self.open) and self.world.time() < self.zero + self._horizon:
                 await asyncio.sleep(0.5)
                 for router in routers:
                     self._look_at(router._fleet)

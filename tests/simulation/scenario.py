@@ -6,6 +6,7 @@ from itertools import count
 from random import Random
 
 from perf.engine.spec import BLOCK_TOKENS, Request, Spec
+from perf.replay.workloads import rollout
 
 FLEETS = ("plain", "plain ranks", "pairs", "pairs", "pair ranks", "dp attention", "pipeline")
 TRAFFIC = ("chats", "agents", "rl bursts", "long answers")
@@ -26,6 +27,7 @@ class Ask:
     streams: bool = True
     samples: int = 1
     has_rid: bool = False
+    key: str | None = None  # This is its routing key.
     patience: float = math.inf  # The client leaves if it has nothing after this long.
     is_poison: bool = False  # Any engine fails it after its first token.
     next_turn: "Ask | None" = None  # This follows `request.at` seconds after the whole answer.
@@ -83,6 +85,8 @@ def draw(seed):
             speeds = {"tokens_per_second": own.tokens_per_second * speed}
             scenario.workers.append((role, replace(own, output_token_seconds=0.02 / speed, **speeds)))
     _draw_events(rng, scenario, counts, span)
+    if (scenario.traffic, memory) == ("agents", "small memory") and seed % 2:
+        _outgrow_the_caches(scenario)
     return scenario
 
 
@@ -104,6 +108,34 @@ def _with_small_memory(rng, spec, asks, workers):
     sizes = [each.request.tokens + each.request.output_tokens + BLOCK_TOKENS for each in all_turns(asks)]
     tokens = int(max(2 * max(sizes), sum(sizes) * rng.choice([0.08, 0.15, 0.3]) / workers / spec.ranks))
     return replace(spec, decode_tokens=tokens, cache_tokens=max(tokens, 2 * spec.chunk_tokens))
+
+
+def asks_of(requests, streams=False, is_keyed=False):
+    """A request with a pause follows the last one of its session."""
+    asks, last = [], {}
+    for request in requests:
+        ask = Ask(request, is_chat=streams, streams=streams, key=f"s{request.session}" if is_keyed else None)
+        if request.pause is None:
+            asks.append(ask)
+        else:
+            ask.request, last[request.session].next_turn = request._replace(at=request.pause), ask
+        last[request.session] = ask
+    return asks
+
+
+def _outgrow_the_caches(scenario):
+    """Replace the traffic with agents that need a few times the memory that the caches have."""
+    rng, (first_role, spec) = Random(-scenario.seed), scenario.workers[0]
+    caches = sum(spec.ranks for role, _ in scenario.workers if role == first_role)
+    made = rollout(min(14 * caches, 56), (12, 18), 12_000, 40, rng.choice([0.3, 1, 5]), seed=scenario.seed).requests
+    made = [each._replace(blocks=tuple(block + 10**7 for block in each.blocks)) for each in made]
+    scenario.traffic, scenario.asks = "thrashing agents", asks_of(made, streams=rng.random() < 0.5)
+    largest = max(each.tokens for each in made)
+    tokens = max(len(scenario.asks) * 20_000 // rng.choice([2, 3]) // caches, 2 * largest)
+    small = {"cache_tokens": tokens, "decode_tokens": 10**7}
+    scenario.workers = [(role, replace(own, **small)) for role, own in scenario.workers]
+    scenario.quirks = [each for each in scenario.quirks if each == "uneven speeds"]
+    scenario.calls = [(at + 40, name, number) for at, name, number in scenario.calls]
 
 
 def all_turns(asks):

@@ -154,7 +154,8 @@ class Process(Server):
             return [{"error": {"message": job.ending.message, "code": job.ending.status}}]
         whole = self.answer(body, job)
         chunk = {"id": "chat", "choices": whole["choices"]}
-        return [chunk, whole | {"choices": []}] if job.ending and "stream_options" in body else [chunk]
+        counts = [{"id": "chat", "choices": [], name: whole[name]} for name in ("sglext", "usage") if name in whole]
+        return [chunk, *[each for each in counts if job.ending and ("sglext" in each or "stream_options" in body)]]
 
     # Administration
 

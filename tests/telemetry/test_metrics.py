@@ -225,3 +225,19 @@ async def test_backlog_grows_where_requests_wait(brisk, pair):
     await until(lambda: pair.metric("fastlb_backlog_seconds", role="decode"))
     hold.release()
     await answer
+
+
+async def test_wait_for_decodes_memory_is_decodes_backlog_and_an_idle_replica_has_none(brisk, deploy):
+    busy = await deploy(prometheus_port=0)
+    idle = await deploy(busy.prefills, busy.decodes, prometheus_port=0)
+    holds = [engine.inject(Hold(), times=None) for engine in busy.engines]
+    busy.prefill.extra_load = {"num_waiting_reqs": 4, "disaggregation": {"prefill_bootstrap_queue_reqs": 4}}
+    busy.decode.extra_load = {"num_running_reqs": 4, "num_waiting_reqs": 4}
+    answers = [busy.generate() for _ in range(8)]
+    await until(lambda: busy.metric("fastlb_backlog_seconds", role="decode"))
+    assert await busy.metric("fastlb_backlog_seconds", role="decode") < 30
+    assert await busy.metric("fastlb_backlog_seconds", role="prefill") == 0
+    assert await idle.metric("fastlb_backlog_seconds") == 0
+    for hold in holds:
+        hold.release()
+    await asyncio.gather(*answers)

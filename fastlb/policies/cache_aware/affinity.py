@@ -14,7 +14,7 @@ DOUBTFUL_AFFINITY: Final = 2  # This factor applies when the worker has probably
 RUSH: Final = 3
 RUSH_GAP: Final = 2
 
-# When a prefix has more cached_on than this, only this many of the least busy workers are considered.
+# When a prefix is cached on more workers than this, only this many of the least busy workers are considered.
 MAX_CANDIDATES: Final = 16
 
 
@@ -37,7 +37,7 @@ class Affinity:
         """Return the worker for a job, and how many of the prompt's bytes that worker has cached."""
         prefixes, parts = path.prefixes, bool(path.new)  # A prompt that does not part from the known ones is a repeat.
         free = self._ranking.order[0]
-        cached_on_free = self._cached(free, prefixes)
+        cached_on_free = self.cached_bytes(free, prefixes)
         for prefix, matched in reversed(prefixes.items()):
             if matched <= cached_on_free:
                 break
@@ -61,7 +61,7 @@ class Affinity:
                 break
             if parts and wait > saving:
                 prefix.waited += wait - saving
-            return warm, self._cached(warm, prefixes) if doubtful else matched
+            return warm, self.cached_bytes(warm, prefixes) if doubtful else matched
         return free, cached_on_free
 
     def best_match(self, path: Path, now: float) -> int:
@@ -96,7 +96,7 @@ class Affinity:
                     best, best_retention, least = account, retention, backlog
         return best, best_retention == DOUBTFUL
 
-    def _cached(self, account: Account, prefixes: dict[Prefix, int]) -> int:
+    def cached_bytes(self, account: Account, prefixes: dict[Prefix, int]) -> int:
         for prefix in reversed(prefixes):
             if account in prefix.cached_on and self._index.retention(account, prefix.cached_on[account]) == CACHED:
                 return prefixes[prefix]

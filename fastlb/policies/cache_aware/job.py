@@ -29,6 +29,7 @@ class Job(Flight):
         self.matched = 0  # Its worker was once sent this many of its tokens. If this is set, the reply tests the cache.
         self.age = 0  # That many tokens had been written since.
         self.marks: Marks | None = None  # These spare a waiting job a second hashing, and tell other routers of it.
+        self.conversation = 0
         self.arrival = 0.0  # The scheduler's progress stood here when the job arrived.
         self.urgency = 0  # The lowest goes first, whatever the work.
 

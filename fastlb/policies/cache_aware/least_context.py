@@ -32,9 +32,7 @@ class LeastContext:
         self._contexts: dict[Target, _Context] = {}
         self._charges: dict[Prompt, tuple[_Context, int]] = {}
         self._offered: list[_Context] = []
-        self._changes = (
-            0  # A new offer keeps this count, so ties rotate even if every choice is offered a new sequence.
-        )
+        self._choices = 0  # A new offer keeps this count, so ties rotate even if each choice has a new offer.
         self._lightest = _Context(Target(""))
 
     def choose(self, targets: Sequence[Target], prompt: Prompt) -> Target:
@@ -44,8 +42,8 @@ class LeastContext:
         if prompt.token_ids:
             size = size * TEXT_BYTES_PER_TOKEN // ID_BYTES_PER_TOKEN
         size += ANSWER_BYTES
-        self._changes += 1
-        chosen, other = self._offered[self._changes % len(self._offered)], self._lightest
+        self._choices += 1
+        chosen, other = self._offered[self._choices % len(self._offered)], self._lightest
         if other.size < chosen.size:
             chosen, other = other, chosen
         chosen.size += size

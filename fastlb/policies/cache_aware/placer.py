@@ -109,7 +109,7 @@ class Placer:
     def adopt(self, sent: Sent, target: Target) -> Job:
         """Account for a job of another router as for one of ours."""
         job = Job(self.ranking.account_of(target), self._rates.unused, sent.size, sent.items, 0)
-        job.tokens = sent.tokens
+        job.tokens, job.conversation = sent.tokens, sent.conversation
         self._bind(job, job.account, self._index.follow(sent.marks), sent.cached, False)
         self._send(job, self.clock())
         return job
@@ -118,6 +118,13 @@ class Placer:
 
     def watch(self, watcher: Watcher) -> None:
         self._watcher = watcher
+
+    def conversation_of(self, prompt: Prompt) -> tuple[int, int]:
+        """The conversation that last had the longest known prefix of a prompt, or 0, and that prefix's bytes."""
+        prefixes = self._index.trace(prompt.content, prompt.scope).prefixes
+        for prefix in reversed(prefixes):
+            return prefix.conversation, prefixes[prefix]
+        return 0, 0
 
     def estimate(self, job: Job, prompt: Prompt, now: float) -> None:
         """Give a job that is not placed yet the work that it would be on the worker with its best match."""
@@ -156,8 +163,15 @@ class Placer:
         marks = job.marks
         path = self._index.trace(prompt.content, prompt.scope) if marks is None else self._index.follow(marks)
         account, cached, sibling = self.ranking.order[0], 0, None
+        job.conversation, wanted = prompt.conversation, prompt.wanted
+        is_bound = wanted is not None and self.ranking.account_of(wanted).place != 0
+        if wanted is not None and is_bound:
+            account = self.ranking.account_of(wanted)
         if path.prefixes and not prompt.recomputes:
-            account, cached = self._affinity.weigh(job, path, self._choices + 1, now)
+            if is_bound:
+                cached = self._affinity.cached_bytes(account, path.prefixes)
+            else:
+                account, cached = self._affinity.weigh(job, path, self._choices + 1, now)
             if cached and self._writers:
                 sibling = self._sibling(job, account, path, cached)
             if sibling is None and job.tokens >= _TESTS_THE_CACHE:
@@ -201,7 +215,7 @@ class Placer:
         if new_tokens >= WORTH_WAITING and not (traits.pooled or self._running_share or job.items > 1):
             self._writers[job.number] = job
         self._written += new_tokens
-        self._index.remember(path, account, job.number, cached)
+        self._index.remember(path, account, job.number, cached, job.conversation)
         if self._index.size > self._max_marks or (self._written > self._retained and self._sweep_is_due()):
             self._index.age()
             self._written = 0
@@ -214,7 +228,19 @@ class Placer:
         self.changed(account, now)
         if marks is not None and self._tell is not None:
             job.marks = None
-            self._tell(Sent(job.number, target.url, target.rank, marks, job.size, job.tokens, job.items, job.cached))
+            self._tell(
+                Sent(
+                    job.number,
+                    target.url,
+                    target.rank,
+                    marks,
+                    job.size,
+                    job.tokens,
+                    job.items,
+                    job.cached,
+                    job.conversation,
+                )
+            )
         if self._watcher is not None:
             self._watcher.job_sent(job, now)
         return target

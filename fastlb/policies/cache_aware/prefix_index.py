@@ -36,16 +36,17 @@ _BLOCKS: Final = (
 class Prefix:
     """A run of marks between two points at which prompts ended or parted, like an edge of a radix tree.
 
-    All marks of the run share this object, and so have the same cached_on. A prompt that ends or parts inside the run
-    splits it in two.
+    All marks of the run share this object, and so are cached on the same workers. A prompt that ends or parts inside
+    the run splits it in two.
     """
 
-    __slots__ = ("cached_on", "end", "rush", "seen", "waited", "writer")
+    __slots__ = ("cached_on", "conversation", "end", "rush", "seen", "waited", "writer")
 
     def __init__(
         self, end: int, cached_on: dict[Account, int], seen: int, writer: int, rush: int = 0, waited: int = 0
     ) -> None:
         self.end = end
+        self.conversation = 0  # A prompt of this conversation ended here.
         self.cached_on = cached_on  # Each holder maps to its `written` at the time when it last used this prefix.
         self.seen = seen  # This is the number of the last choice whose prompt had this prefix.
         self.writer = writer  # This is the number of the last choice whose worker had to compute it.
@@ -104,7 +105,7 @@ class PrefixIndex:
         if last is not None and last[0] is content and last[1] == scope:
             return last[2]
         path = self._search(content, scope)
-        self._last = None if path.new else (content, scope, path)
+        self._last = content, scope, path
         return path
 
     def _search(self, content: bytes | memoryview, scope: bytes) -> Path:
@@ -156,26 +157,27 @@ class PrefixIndex:
                 path.new[key] = position
         return path
 
-    def remember(self, path: Path, account: Account, choice: int, cached: int) -> None:
+    def remember(self, path: Path, account: Account, choice: int, cached: int, conversation: int) -> None:
         """The traced prompt went to `account`, which had its first `cached` bytes."""
         young, written = self._young, account.written
         for prefix, matched in path.prefixes.items():
             if matched < prefix.end:
                 prefix = self._split(prefix, matched, path.known)
             if account not in prefix.cached_on:
-                self._drop_lost_cached_on(prefix)
+                self._drop_lost(prefix)
                 self.size += 1
             prefix.cached_on[account] = written
             prefix.seen = choice
             if matched > cached:
                 prefix.writer = choice
         if path.new:
-            prefix = Prefix(0, {account: written}, choice, choice)
+            self._last, prefix = None, Prefix(0, {account: written}, choice, choice)
+            prefix.conversation = conversation
             for key, position in path.new.items():
                 young[key], prefix.end = prefix, position
             self.size += len(path.new) + PREFIX_SIZE
 
-    def _drop_lost_cached_on(self, prefix: Prefix) -> None:
+    def _drop_lost(self, prefix: Prefix) -> None:
         cached_on = prefix.cached_on.items()
         prefix.cached_on = {holder: used for holder, used in cached_on if self.retention(holder, used) != LOST}
 
