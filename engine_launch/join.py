@@ -27,6 +27,8 @@ JOIN_OPTIONS = {
     "admin_api_key",
     "worker_admin_api_key",
     "ca_cert_paths",
+    "config",
+    "given_flags",
     "log_dir",
     "log_level",
     "shutdown_grace_period_secs",

@@ -28,24 +28,26 @@ class Stack:
 @asynccontextmanager
 async def up(args: LaunchArgs, router_args: RouterArgs | None = None) -> AsyncIterator[Stack]:
     """What `fastlb-up` does. The router can serve when the block begins, and no process is left when it ends."""
+    given = router_args or RouterArgs()
     try:
-        options = (router_args or RouterArgs()).resolved()
+        options = given.resolved()
     except ValueError as error:
         raise LaunchError(str(error)) from None
     args = dataclasses.replace(args, worker_log_dir=args.worker_log_dir or options.log_dir)
-    async with joined(args.join, args, options) if args.join else routed(args, options) as stack:
+    async with joined(args.join, args, options) if args.join else routed(args, given, options) as stack:
         yield stack
 
 
 @asynccontextmanager
-async def routed(args: LaunchArgs, options: RouterArgs) -> AsyncIterator[Stack]:
+async def routed(args: LaunchArgs, given: RouterArgs, options: RouterArgs) -> AsyncIterator[Stack]:
+    """`options` are the resolved ones. The router gets those that were `given`, so that it follows its config file."""
     check_ports(options)
     async with start_engines(args, api_key=options.api_key, admin_key=worker_key(options)) as engines:
         ours = engines.router_options()
         for name in ("prefill_urls", "decode_urls", "worker_urls"):
             ours[name] += getattr(options, name)
         ours["pd_disaggregation"] |= options.pd_disaggregation
-        async with Router(dataclasses.replace(options, **ours)) as router:
+        async with Router(dataclasses.replace(given, **ours)) as router:
             # The listener is our own, and its certificate need not name this address.
             client = Client(router.url, options.api_key, ssl._create_unverified_context())
             await wait_ready(client, len(engines.workers), options.worker_startup_timeout_secs)

@@ -1,25 +1,30 @@
 """Every option of the router. The flags and docs/options.md derive from these declarations."""
 
 import argparse
+import copy
 import dataclasses
 import ipaddress
 import os
+import re
 from dataclasses import dataclass
 from posixpath import normpath
 from typing import Any
 
+from .config import mistake, options_in, read_config
 from .foreign_flags import add_peer_flags, is_ignored
 from .http.address import Address
 from .options import add_flag, checked, declared, option, word
 from .policies import ASSIGNMENT_MODES, POLICY_NAMES, Policy, PolicyOptions
+from .tenant_args import THE_REST, tenants_of
 
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error", "critical")
 _NEVER_PREFIXED = ("host", "port", "worker_urls")
+_SELECTORS = ("selector", "prefill_selector", "decode_selector")
 # A trainer may have attributes of these names that mean something else.
 _ONLY_PREFIXED = (
-    *("prefill_urls", "decode_urls", "selector", "prefill_selector", "decode_selector"),
+    *("prefill_urls", "decode_urls", *_SELECTORS),
     *("state", "state_name", "log_format", "reuse_port", "ignored_flags", "same_weights", "replica_timeout_secs"),
-    "state_format",
+    *("state_format", "config", "given_flags", "tenants", "earlier_api_keys", "cache_salt_key"),
 )
 _POLICY_DEFAULTS = PolicyOptions()
 _CACHE_POLICIES = ("cache_aware", "consistent_hashing")  # The second routes as the first does when there is no key.
@@ -33,8 +38,8 @@ def _count(default: int, help: str, low: int = 1, **details: Any) -> Any:
     return option(default, help, int, low=low, **details)
 
 
-def _key(help: str, env: str) -> Any:
-    return option(None, help, env=env, secret=True)
+def _key(help: str, env: str, **details: Any) -> Any:
+    return option(None, help, env=env, secret=True, live=True, **details)
 
 
 def _ignored(default: int, reason: str) -> Any:
@@ -62,13 +67,13 @@ class RouterArgs:
         None, "Send a comment line on a stream that is silent this long; off if left out or 0", float, low=0)
 
     # Workers
-    worker_urls: list[str] = option([], "Plain workers")
+    worker_urls: list[str] = option([], "Plain workers", live=True)
     pd_disaggregation: bool = option(
         False, "Send each request to a prefill and a decode worker; implied if such workers are listed or selected")
     prefill_urls: list[tuple[str, int | None]] = option(
         [], "A prefill worker and its bootstrap port, which is read from the worker if left out or 'none'",
-        flag="prefill", repeated="URL PORT")
-    decode_urls: list[str] = option([], "A decode worker", flag="decode", repeated="URL URL")
+        flag="prefill", repeated="URL PORT", live=True)
+    decode_urls: list[str] = option([], "A decode worker", flag="decode", repeated="URL URL", live=True)
     same_weights: list[str] = option([], "Model paths that hold the same weights, so that their workers may be paired")
     worker_startup_timeout_secs: float = _secs(600, "Exit if the listed workers leave the router unready this long")
     worker_startup_check_interval: float = _secs(30, "Longest wait, in seconds, between tries at a worker that is down")
@@ -85,7 +90,7 @@ class RouterArgs:
     prefill_policy: str | Policy | None = option(None, "--policy for prefill workers", word, choices=POLICY_NAMES)
     decode_policy: str | Policy | None = option(None, "--policy for decode workers", word, choices=POLICY_NAMES)
     mini_lb: bool = option(False, "Use the random policy, as MiniLB does")
-    disable_prefill_queue: bool = option(False, "Send each request as it arrives, with no wait for prefill or memory")
+    disable_prefill_queue: bool = option(False, "Send each request as it arrives, with no wait for room on a worker")
     memory_hold_secs: float = _secs(
         500, "Longest wait of a cold turn while the workers' caches thrash. 0 turns that hold off", low=0)
     cache_threshold: float = option(
@@ -119,21 +124,36 @@ class RouterArgs:
     state_format: int = option(2, "Newest format to store. 1 lets fastlb 0.2.0 open the state", int, choices=(1, 2))
 
     # Keys
-    api_key: str | None = _key("Key that clients must present, and that workers get", "FASTLB_API_KEY")
+    api_key: str | None = _key(
+        "Key that clients must present. If it is repeated, all are accepted. Workers get the last", "FASTLB_API_KEY",
+        gathers=True)
+    earlier_api_keys: list[str] = option([], "The keys of --api-key before its last", flag="", secret=True, live=True)
     admin_api_key: str | None = _key("Key for the admin routes", "FASTLB_ADMIN_API_KEY")
     worker_admin_api_key: str | None = _key(
         "The workers' admin key, if it is not --admin-api-key", "FASTLB_WORKER_ADMIN_API_KEY")
     admin_allow: list[str] = option(
-        [], "Networks (CIDR) that may use the admin routes while there is no admin key", env="FASTLB_ADMIN_ALLOW")
+        [], "Networks (CIDR) that may use the admin routes while there is no admin key", env="FASTLB_ADMIN_ALLOW",
+        live=True)
+
+    # Tenants
+    config: str | None = option(None, "TOML file with any of these options, and a table for each tenant")
+    tenant_api_key: list[str] = option([], "ID:KEY, a key by which a tenant is known", secret=True, live=True)
+    trust_tenant_header: bool = option(False, "Let callers name their tenant in a header, as a gateway does", live=True)
+    tenant_header_name: str = option("x-smg-tenant-id", "That header", live=True)
+    tenants: dict[str, Any] = option({}, "Each tenant's [table](tenants.md#settings)", flag="", secret=True, live=True)
+    cache_salt_key: str | None = _key(
+        "Secret behind the tenants' private caches, the same on all replicas", "FASTLB_CACHE_SALT_KEY")
 
     # Limits
-    max_payload_size: int = _count(512 * 2**20, "Largest request body, in bytes")
-    max_buffered_bytes: int = _count(4 * 2**30, "Limit on all buffered request bodies together")
-    max_concurrent_requests: int = _count(-1, "Requests that may run at once; -1 or 0 for no limit", low=-1)
-    rate_limit_tokens_per_second: float | None = option(None, "Requests that may start per second", float, low=0)
-    queue_size: int = _count(100, "Requests that may wait for those two limits", low=0)
-    queue_timeout_secs: float = _secs(60, "Longest wait in that queue")
-    request_timeout_secs: float = _secs(1800, "Longest life of a request, streaming included")
+    max_payload_size: int = _count(512 * 2**20, "Largest request body, in bytes", live=True)
+    max_buffered_bytes: int = _count(4 * 2**30, "Limit on all buffered request bodies together", live=True)
+    max_concurrent_requests: int = _count(-1, "Requests that may run at once; -1 or 0 for no limit", low=-1, live=True)
+    rate_limit_tokens_per_second: float | None = option(
+        None, "Requests that may start per second", float, low=0, live=True)
+    queue_size: int = _count(
+        100, "Requests of one class and tenant that may wait for those two limits", low=0, live=True)
+    queue_timeout_secs: float = _secs(60, "Longest wait in that queue", live=True)
+    request_timeout_secs: float = _secs(1800, "Longest life of a request, streaming included", live=True)
     client_timeout_secs: float = _secs(30, "Longest stall of a client that is sending or being sent to")
     hold_timeout_secs: float = _secs(300, "Longest hold for a weight update or pause, and longest silence of a trainer")
     stream_processes: int | str = option(
@@ -196,6 +216,7 @@ class RouterArgs:
     tokenizer_cache_enable_l1: bool = _ignored(False, "fastlb has no tokenizer cache")
     tokenizer_cache_l1_max_memory: int = _ignored(50 * 2**20, "fastlb has no tokenizer cache")
     ignored_flags: list[str] = option([], "The peers' other tuning flags that were given, for the log", flag="")
+    given_flags: list[str] = option([], "Flags that win over --config even where they have their default", flag="")
     # fmt: on
 
     @staticmethod
@@ -222,12 +243,41 @@ class RouterArgs:
                 values[name] = value
         values["prefill_urls"] = [_prefill(*entry) for entry in values.get("prefill_urls", ())]
         values["decode_urls"] = [url for entry in values.get("decode_urls", ()) for url in entry]
-        for name in ("selector", "prefill_selector", "decode_selector"):
+        for name in _SELECTORS:
             values[name] = _labels(values.get(name, ()))
         return cls(**values)
 
-    def resolved(self) -> "RouterArgs":
-        """Return a checked copy, with the environment's values filled in. Raises ValueError."""
+    def resolved(self, config_text: str | None = None) -> "RouterArgs":
+        """Return a checked copy, with the values of the config file and the environment filled in. Raises ValueError.
+
+        `config_text` is the content of that file, if the caller has read it.
+        """
+        if not self.config:
+            return self._checked()
+        text = read_config(self.config) if config_text is None else config_text
+        try:
+            return self._over(options_in(text, RouterArgs))._checked()
+        except ValueError as error:
+            raise mistake(self.config, error) from None
+
+    def _over(self, values: dict[str, Any]) -> "RouterArgs":
+        """A copy in which these values stand for the options that were not given."""
+        args, defaults = copy.copy(self), RouterArgs()
+        for name, flag, spec in declared(self):
+            is_default = getattr(self, name) in (getattr(defaults, name), spec.cli_default)
+            if name in values and is_default and flag not in self.given_flags:
+                setattr(args, name, values[name])
+        args.ignored_flags = [*self.ignored_flags, *values["ignored_flags"]]
+        return args
+
+    def update(self, newer: "RouterArgs") -> list[str]:
+        """Take the options that a running router can change. Returns the flags of the others that differ."""
+        for name, _, spec in declared(self):
+            if spec.live:
+                setattr(self, name, getattr(newer, name))
+        return [flag or name for name, flag, _ in declared(self) if getattr(self, name) != getattr(newer, name)]
+
+    def _checked(self) -> "RouterArgs":
         args = dataclasses.replace(self)
         added = {name: name.replace("_", "-") for name in vars(self) if name not in vars(args)}
         if unknown := [name for name, flag in added.items() if not is_ignored(flag, getattr(self, name))]:
@@ -237,21 +287,19 @@ class RouterArgs:
             if spec.env and not value:
                 value = os.environ.get(spec.env) or value
             setattr(args, name, checked(flag, spec, value))
-        for name in ("api_key", "admin_api_key", "worker_admin_api_key"):
-            key = (getattr(args, name) or "").strip()
-            if not key.isprintable():
-                raise ValueError(f"--{name.replace('_', '-')} holds a line break or another control character")
-            setattr(args, name, key or None)
+        args._settle_keys()
         args.admin_allow = [_network(text) for text in _words(args.admin_allow)]
         args.cors_allowed_origins = [origin.lower().rstrip("/") for origin in _words(args.cors_allowed_origins)]
         args.same_weights = [normpath(path) for path in _words(args.same_weights)]
-        args.worker_urls = [_url(url) for url in _words(args.worker_urls)]
-        args.decode_urls = [_url(url) for url in _words(args.decode_urls)]
-        prefills = [_prefill(each) if isinstance(each, str) else _prefill(*each) for each in args.prefill_urls]
-        args.prefill_urls = [(_url(url), port) for url, port in prefills]
+        args.worker_urls = [_url("worker-urls", url) for url in _words(args.worker_urls)]
+        args.decode_urls = [_url("decode", url) for url in _words(args.decode_urls)]
+        prefills = [_prefill(*(each.split() or [""]) if isinstance(each, str) else each) for each in args.prefill_urls]
+        args.prefill_urls = [(_url("prefill", url), port) for url, port in prefills]
         args.health_check_endpoint = "/" + args.health_check_endpoint.strip().lstrip("/")
         args.stream_processes = _stream_processes(args.stream_processes)
         args.ignored_flags = list(dict.fromkeys([*args.ignored_flags, *added.values()]))
+        for name in _SELECTORS:
+            setattr(args, name, {key: str(value) for key, value in getattr(args, name).items()})
         if args.prefill_urls or args.decode_urls or args.prefill_selector or args.decode_selector:
             args.pd_disaggregation = True
         args.state = str(args.state or "").strip() or None
@@ -264,6 +312,31 @@ class RouterArgs:
             args.policy, args.prefill_policy, args.decode_policy = "random", None, None
         args._check_combinations()
         return args
+
+    def _settle_keys(self) -> None:
+        given = [*self.earlier_api_keys, *(self.api_key if isinstance(self.api_key, list) else [self.api_key])]
+        keys = [key for each in given if (key := _stripped("api_key", each))]
+        self.earlier_api_keys, self.api_key = keys[:-1], keys[-1] if keys else None
+        for name in ("admin_api_key", "worker_admin_api_key", "cache_salt_key"):
+            setattr(self, name, _stripped(name, getattr(self, name)))
+        pairs = [self.tenant_api_key] if isinstance(self.tenant_api_key, str) else self.tenant_api_key
+        self.tenants, self.tenant_api_key = tenants_of(self.tenants, pairs, self.own_keys), []
+        self.tenant_header_name = self.tenant_header_name.strip().lower()
+        if not re.fullmatch(r"[\w.-]+", self.tenant_header_name, re.ASCII):
+            raise ValueError(f"--tenant-header-name must be a header's name, not {self.tenant_header_name!r}")
+        for name, tenant in self.tenants.items():
+            if tenant.private_cache and not self.cache_salt_key:
+                raise ValueError(f"tenants.{name}.private_cache needs --cache-salt-key, a secret of your choice")
+
+    @property
+    def own_keys(self) -> list[str]:
+        """The keys that are no tenant's."""
+        keys = (*self.earlier_api_keys, self.api_key, self.admin_api_key, self.worker_admin_api_key)
+        return [key for key in keys if key]
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key) or any(tenant.keys for tenant in self.tenants.values())
 
     @property
     def retries_enabled(self) -> bool:
@@ -283,6 +356,13 @@ class RouterArgs:
             if reason and getattr(self, name) != getattr(defaults, name):
                 notices.append(f"--{flag} has no effect: {reason}")
         notices += [f"--{flag} has no effect: it tunes another router's internals" for flag in self.ignored_flags]
+        if not self.trust_tenant_header:
+            keyless = [name for name, tenant in self.tenants.items() if not tenant.keys and name != THE_REST]
+            notices += [f"tenants.{name} has no effect: it needs keys, or --trust-tenant-header" for name in keyless]
+            if self.tenant_header_name != defaults.tenant_header_name:
+                notices.append("--tenant-header-name has no effect: it needs --trust-tenant-header")
+        if self.needs_key and not (self.api_key or self.admin_api_key):
+            notices.append("Only tenants have keys, so nobody can call the admin routes: set --admin-api-key")
         for url in (*self.worker_urls, *self.decode_urls, *(url for url, _ in self.prefill_urls)):
             if url.endswith("/v1"):
                 notices.append(f"{url} ends in /v1, so chats go to {url}/v1/chat/completions: is that meant?")
@@ -304,8 +384,18 @@ def _words(values: str | list[str]) -> list[str]:
     return (values if isinstance(values, str) else " ".join(values)).replace(",", " ").split()
 
 
-def _url(text: str) -> str:
-    return str(Address.parse(text))
+def _url(flag: str, text: str) -> str:
+    try:
+        return str(Address.parse(text))
+    except ValueError as error:
+        raise ValueError(f"--{flag}: {error}") from None
+
+
+def _stripped(name: str, key: str | None) -> str | None:
+    key = (key or "").strip()
+    if not key.isprintable():
+        raise ValueError(f"--{name.replace('_', '-')} holds a line break or another control character")
+    return key or None
 
 
 def _stream_processes(value: int | str) -> int | str:

@@ -14,16 +14,16 @@ ROOT = Path(__file__).parent
 # This is the only list of compiled modules: setup.py and the Makefile read it. Each package that it names must put
 # `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
-    "dispatch": "caches chooser direct_aborts dispatcher gossip labels lease matcher memory queue rooms"
-    " scheduler signal thrashing ticket",
+    "dispatch": "caches capacity chooser direct_aborts dispatcher gauges gossip labels lease matcher memory queue"
+    " rooms scheduler shares signal thrashing ticket",
     "fleet": "bootstrap lineup worker",
     "fleet/health": "breaker evidence outliers",
-    "front": "admission entry",
+    "front": "admission entry tenants",
     "http": "acceptor body chunks client fetch limits outbox request response server template upstream",
     "policies": "prompt simple target",
     "policies/cache_aware": "account affinity job least_context pace placer policy prefix_index ranking work",
-    "protocol": "arrays counts dialects events faults fields join merge needs request splice steps values",
-    "relay": "aborts attempt buffers exchange joiner lifecycle output pump relay request sample",
+    "protocol": "arrays counts dialects events faults fields join merge namespace needs request splice steps values",
+    "relay": "aborts attempt bill buffers exchange joiner lifecycle output pump relay request sample",
     "streams": "forwarder",
     "telemetry": "access counters timeline",
 }

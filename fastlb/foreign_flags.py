@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from .options import declared
+from .options import declared, word
 
 # These only tune a peer's internals, so they are accepted, and the log says that they have no effect.
 _TUNING = """
@@ -26,6 +26,7 @@ _TUNING = """
     history-memory-max-responses history-memory-max-items history-memory-retention-secs disable-audit-logging
     multimodal-tensor-transport multimodal-shm-min-bytes multimodal-max-inflight-bytes mm-processing mm-pixel-cache-mb
     mm-pixel-rdma rdma-listen-ip rdma-slot-ttl-s log-mm-timing
+    priority-scheduler-enabled priority-scheduler-tenant-metric-top-n
 """.split()  # noqa: SIM905
 
 # To ignore one of these would change answers, access or what is recorded.
@@ -40,11 +41,18 @@ _REFUSED = """
     oracle-pool-timeout-secs postgres-db-url postgres-pool-max postgres-pool-max-size postgres-op-timeout-secs
     redis-url redis-pool-max redis-pool-max-size redis-retention-days redis-op-timeout-secs
     control-plane-api-keys control-plane-audit-enabled jwt-issuer jwt-audience jwt-jwks-uri jwt-role-mapping
-    jwt-role-claim tenant-api-key trust-tenant-header tenant-header-name tenant-rate-limit-enabled
-    tenant-rate-limit-config priority-scheduler-enabled priority-scheduler-default-max-class priority-scheduler-config
-    priority-scheduler-tenant-metric-top-n enable-mesh mesh-server-name mesh-host mesh-advertise-host mesh-port
+    jwt-role-claim enable-mesh mesh-server-name mesh-host mesh-advertise-host mesh-port
     mesh-peer-urls mesh-tls-ca-cert mesh-tls-cert mesh-tls-key router-selector
 """.split()  # noqa: SIM905
+
+# These are refused too, but the same can be said in the file of --config.
+_TOKEN_LIMITS = "give each [tenants.NAME] its tokens_per_minute and max_concurrent_requests"
+_IN_THE_CONFIG = {
+    "tenant-rate-limit-enabled": _TOKEN_LIMITS,
+    "tenant-rate-limit-config": _TOKEN_LIMITS,
+    "priority-scheduler-config": "give each [tenants.NAME] its max_class; the classes themselves need no settings",
+    "priority-scheduler-default-max-class": 'set max_class under [tenants."*"]',
+}
 
 # With one of these values, a refused flag asks for nothing that fastlb lacks, and is treated as a tuning flag.
 _HARMLESS = {
@@ -70,6 +78,10 @@ def is_ignored(flag: str, value: object) -> bool:
     return flag in _TUNING or str(value).strip().lower() in _HARMLESS.get(flag, ())
 
 
+def is_refused(flag: str) -> bool:
+    return flag in _REFUSED or flag in _IN_THE_CONFIG
+
+
 class _PeerFlag(argparse.Action):
     """Notes a flag that has no effect, and fails on any other, which a parser that skips unknown flags would drop."""
 
@@ -91,9 +103,11 @@ def add_peer_flags(parser: argparse.ArgumentParser, prefix: str, options: type) 
         add(flag, name, type=specs[name].parse)
     for flag, name in _SHORT_SWITCHES.items():
         add(flag, name, action="store_true")
-    for flag in (*_TUNING, *_REFUSED):
+    for flag in (*_TUNING, *_REFUSED, *_IN_THE_CONFIG):
         add(flag, "ignored_flags", action=_PeerFlag, nargs="*", const=flag)
 
 
 def lacks(flags: Sequence[str]) -> str:
+    if way := _IN_THE_CONFIG.get(word(flags[0].lstrip("-")).replace("_", "-").removeprefix("router-")):
+        return f"fastlb has no {flags[0]}: in the TOML file of --config, {way} (see docs/tenants.md)"
     return f"fastlb has no {', '.join(flags)}; docs/migration.md lists what it lacks of sglang-router and smg"

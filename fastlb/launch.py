@@ -5,11 +5,13 @@ import asyncio
 import signal
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import uvloop
 
 from .args import RouterArgs
+from .options import declared
 from .router import Router
 from .tuning import tuned
 
@@ -18,7 +20,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 def serve(**options: Any) -> None:
     """Run a router with these RouterArgs fields. Blocks."""
-    launch_router(RouterArgs(**options))
+    flags = [flag for name, flag, _ in declared(RouterArgs) if name in options]
+    launch_router(replace(RouterArgs(**options), given_flags=flags))
 
 
 def launch_router(args: RouterArgs | argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """Wiring, start and graceful stop."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
@@ -10,12 +11,15 @@ from typing import Self
 
 from .args import RouterArgs
 from .compiled import is_active as is_compiled
+from .config import read_config
 from .control.endpoints import Control
 from .control.metrics import Metrics
+from .control.reload import Reloader
 from .dispatch.dispatcher import Dispatcher
 from .fleet.reasons import NEEDS_ADMIN
 from .fleet.registry import Registry
 from .front.entry import BeginTrace, HandlerFactory
+from .front.tenants import Tenants
 from .http import tls
 from .http.deadline import ABSENT_SECS
 from .http.server import Server
@@ -65,7 +69,9 @@ class Router:
     metrics_url: str | None = None
 
     def __init__(self, args: RouterArgs) -> None:
-        self.args = args.resolved()
+        self._config_text = read_config(args.config) if args.config else ""
+        self.args = args.resolved(self._config_text)
+        self._reloader = Reloader(copy.copy(args), self.args, self._reconfigure) if args.config else None
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -129,10 +135,10 @@ class Router:
         self._state = state = State(registry, dispatcher)
         stack.push_async_callback(state.close)
         await state.open()
-        control = Control(registry, dispatcher, relay, state)
-        routes = HandlerFactory(
-            args, counters, self._access_log, relay.serve, control.serve, fleet.probe_with_client_key, begin_trace
-        )
+        self._tenants = tenants = Tenants(args, counters, dispatcher.gossip, self._access_log.spell)
+        control = Control(registry, dispatcher, relay, state, tenants)
+        serving = relay.serve, control.serve, fleet.probe_with_client_key
+        self._routes = routes = HandlerFactory(args, counters, self._access_log, tenants, *serving, begin_trace)
         self._lender = lender = Lender(args.stream_processes, relay.live)
         if args.stream_processes not in (0, "auto"):
             relay.offer_streams_to(lender.offer)
@@ -153,6 +159,8 @@ class Router:
         context = tls.towards_clients(args.server_cert_path, args.server_key_path)
         registry.start()
         state.start()
+        if self._reloader is not None:
+            self._tasks.append(asyncio.create_task(self._reloader.run(self._config_text)))
         # Whether a worker has missed updates shows only beside its peers.
         fleet.gate.close(self, "the workers are being read")
         with _taking_ports():
@@ -174,6 +182,15 @@ class Router:
                 is_given = self._has_listed_workers or args.service_discovery
                 await (self._become_ready() if is_given else fleet.first_reading())
             await self._listen()
+
+    def _reconfigure(self) -> None:
+        """The options that a running router can change have new values."""
+        self._tenants.configure()
+        self._routes.configure()
+        self._relay.admission.configure()
+        self._server.set_sizes(self.args.max_payload_size, self.args.max_buffered_bytes)
+        self._server.forget_handlers()
+        self._registry.relist()
 
     async def _listen(self) -> None:
         with _taking_ports():
@@ -201,14 +218,15 @@ class Router:
             "fastlb_requests_queued": ("Requests that wait for admission", lambda: len(admission.queue.places)),
             "fastlb_requests_held": (
                 "Requests held by a pause or an update",
-                lambda: len(dispatcher.queue.waiting_for("hold")),
+                lambda: dispatcher.queue.count("hold"),
             ),
             "fastlb_buffered_bytes": ("Request bodies in memory", lambda: server.buffered),
             "fastlb_weight_updates": ("Weight updates that the fleet has taken", lambda: fleet.ledger.updates),
             "fastlb_stream_processes": ("Stream processes that are ready", lambda: len(self._lender.ready)),
             "fastlb_streams_lent": ("Streams that those processes forward", lambda: self._lender.lent),
         }
-        metrics = Metrics(counters, fleet, dispatcher, admission, {**gauges, **self._state.gauges})
+        more = self._state.gauges | (self._reloader.gauges if self._reloader else {})
+        metrics = Metrics(counters, fleet, dispatcher, admission, {**gauges, **more})
         self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
         host = self.args.prometheus_host or "127.0.0.1"
         self.metrics_url = await self._servers[-1].bind(host, port, shared=self.args.reuse_port)
@@ -235,6 +253,8 @@ class Router:
                 self._dispatcher.sweep(now)
                 self._relay.sweep(now)
                 self._lender.sweep(now)
+                if self._tenants.sweep(now):
+                    self._server.forget_handlers()
             except Exception:  # Whatever went wrong, the deadlines must go on.
                 log.exception("A sweep failed")
             was_absent = False

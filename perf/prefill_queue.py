@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from fastlb.classes import DEFAULT_CLASS
 from fastlb.dispatch.queue import Queue, Waiter
 from fastlb.dispatch.scheduler import Scheduler
+from fastlb.dispatch.shares import Clock, Share
 from fastlb.policies import PolicyOptions, Prompt, Target
 from fastlb.policies.cache_aware.placer import Placer
 
@@ -13,13 +15,14 @@ class PrefillQueue:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.placer = Placer(PolicyOptions(), "prefill", clock)
+        self._share = Share("", DEFAULT_CLASS, Clock())
         self.queue: Queue[Waiter] = Queue(lambda waiter, wait: None)
         self.scheduler = Scheduler(self.placer, self.queue, lambda: None, is_on=True)
         self.waiting: dict[Prompt, Waiter] = {}
 
     def submit(self, targets: Sequence[Target], prompt: Prompt) -> Target | None:
         """None means that the prompt waits until `due` names it."""
-        waiter = self.waiting.pop(prompt, None) or Waiter()
+        waiter = self.waiting.pop(prompt, None) or Waiter(self._share)
         if (line := self.scheduler.line_for(waiter, prompt, targets)) is None:
             self.queue.remove(waiter)
             return self.placer.choose(targets, prompt)

@@ -35,7 +35,13 @@ PEERS_FLAGS = [
     *("--enable-igw", "--control-plane-audit-enabled"),
     *("--reasoning-parser qwen3", "--tool-call-parser=json", "--jwt-issuer x"),
     *("--mcp-config-path x", "--history-backend redis", "--redis-url x", "--postgres-db-url x", "--oracle-username x"),
-    *("--control-plane-api-keys x", "--backend openai", "--tenant-api-key a:b", "--model-alias a=b", "--enable-mesh"),
+    *(
+        "--control-plane-api-keys x",
+        "--backend openai",
+        "--tenant-rate-limit-config x",
+        "--model-alias a=b",
+        "--enable-mesh",
+    ),
 ]
 
 

@@ -30,6 +30,8 @@ discovery:
 # The Secret whose keys become environment variables, such as FASTLB_API_KEY and FASTLB_ADMIN_API_KEY.
 # A Secret that is named here must exist. By default the router takes the one with its own name, if there is one.
 keysSecret: ""
+# A Secret whose key fastlb.toml is the router's --config, with tenants and their keys. The router follows its changes.
+configSecret: ""
 # A Secret of type kubernetes.io/tls. With it the router serves HTTPS.
 tlsSecret: ""
 

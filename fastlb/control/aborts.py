@@ -11,6 +11,7 @@ from ..fleet.fleet import Fleet
 from ..fleet.reasons import Reason
 from ..fleet.worker import Worker
 from ..formats.gossip import AbortAsked
+from ..front.tenants import Tenants
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..http.tasks import TaskSet
@@ -29,30 +30,38 @@ _ABORT = b"/abort_request"
 class Aborts:
     """Each `named` is the one worker that a call is for, or None for the fleet."""
 
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay, state: State, tasks: TaskSet) -> None:
+    def __init__(
+        self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay, state: State, tenants: Tenants, tasks: TaskSet
+    ) -> None:
+        self._tenants = tenants
         self._fleet, self._dispatcher, self._relay, self._state, self._tasks = fleet, dispatcher, relay, state, tasks
         dispatcher.gossip.listen(AbortAsked, self._hear_replica)
 
     async def abort(self, request: AdminRequest) -> Reply:
         asked, outcomes = request.read(AbortBody), list[Outcome]()
         await self.check_caller(request)
-        if asked.abort_all:
+        tenant = request.handler.tenant.name
+        if asked.abort_all and not tenant:
             self._relay.abort_all(self._relay.live)
             try:  # The replicas must end what waits there before the engines make room for it.
                 await self._state.pass_on_abort(AbortAsked(None))
             finally:
                 outcomes = await self.tell_all(request, self._fleet.running)
-        elif asked.rid:
-            is_found, calls = self._abort_one(
-                asked.rid, lambda each, rid: _abort(request, each, {"rid": rid}), may_be_made_up=True
+        elif asked.rid or asked.abort_all:
+            rid = None if asked.abort_all else asked.rid
+            is_found, calls = self._abort_some(
+                AbortAsked(rid, False, tenant), lambda each, name: _abort(request, each, {"rid": name})
             )
             outcomes = [outcome for each in await asyncio.gather(*calls) for outcome in each]
             try:  # Requests at two replicas may have the same rid.
-                await self._state.pass_on_abort(AbortAsked(asked.rid, is_found))
+                await self._state.pass_on_abort(AbortAsked(rid, is_found, tenant))
             except HttpError:
-                if not is_found:
+                if asked.abort_all or not is_found:
                     raise
-        return failure_of([outcome for outcome in outcomes if not outcome.unsent]) or Reply()  # The dead run nothing.
+        failure = failure_of([outcome for outcome in outcomes if not outcome.unsent])  # The dead run nothing.
+        if failure and tenant:  # A tenant is not told the workers' addresses.
+            raise HttpError(failure.status, "A worker has not taken the abort.")
+        return failure or Reply()
 
     def _hear_replica(self, replica: str, asked: AbortAsked) -> None:
         """That replica has checked the caller. For an abort_all it also tells the workers."""
@@ -61,21 +70,24 @@ class Aborts:
             body, key = orjson.dumps({"rid": rid}), worker.client_key
             return await worker.call("POST", _ABORT, body, access="optional", authorization=key, timeout=QUICK_SECS)
 
-        if asked.rid is None:
+        if asked.rid is None and not asked.tenant:
             self._relay.abort_all(self._relay.live)
         else:
-            self._abort_one(asked.rid, tell, may_be_made_up=not asked.is_known)
+            self._abort_some(asked, tell)
 
-    def _abort_one(
-        self, rid: str, tell: Callable[[Worker, str], Awaitable[Reply]], may_be_made_up: bool
+    def _abort_some(
+        self, asked: AbortAsked, tell: Callable[[Worker, str], Awaitable[Reply]]
     ) -> tuple[bool, list[asyncio.Task[list[Outcome]]]]:
         """Returns whether a request here has this rid, and the calls so far. That for one prompt may come later."""
-        calls = []
+        calls: list[asyncio.Task[list[Outcome]]] = []
 
         def send(url: str, name: str) -> None:
             workers = [worker for worker in self._fleet.running if worker.url == url and worker.load]
             calls.append(self._tasks.spawn(fan_out(workers, lambda worker: tell(worker, name))))
 
+        if asked.tenant:
+            return self._relay.abort_own(self._tenants.named(asked.tenant), asked.rid, send), calls
+        rid, may_be_made_up = asked.rid or "", not asked.is_known
         busy = {worker.url for worker in self._fleet.running if worker.load and may_be_made_up}
         is_found = self._relay.abort(rid, send, busy)
         if may_be_made_up and not is_found and self._state.has_replicas:

@@ -7,6 +7,7 @@ from time import monotonic
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.registry import Registry
 from ..front.entry import RouteHandler
+from ..front.tenants import Tenants
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError, ShutdownError
 from ..http.fetch import JSON, Reply
@@ -74,11 +75,13 @@ class _ControlTask(RequestTask):
 class Control:
     """Serves every route that is not generation."""
 
-    def __init__(self, registry: Registry, dispatcher: Dispatcher, relay: Relay, state: State) -> None:
+    def __init__(
+        self, registry: Registry, dispatcher: Dispatcher, relay: Relay, state: State, tenants: Tenants
+    ) -> None:
         fleet = registry.fleet
         self._fleet, self._relay, self._state = fleet, relay, state
         self._tasks = TaskSet()
-        aborts, groups = Aborts(fleet, dispatcher, relay, state, self._tasks), WeightGroups(registry)
+        aborts, groups = Aborts(fleet, dispatcher, relay, state, tenants, self._tasks), WeightGroups(registry)
         self._weights = weights = Weights(fleet, aborts, groups, self._tasks)
         pauses, roles = Suspensions(fleet, aborts, dispatcher, relay), Roles(registry, dispatcher, state)
         info, members, every = Info(fleet, relay), Membership(registry), AllWorkers(fleet, dispatcher.gossip)

@@ -10,7 +10,7 @@ from ..fleet.fleet import Fleet
 from ..fleet.gate import UNREAD
 from ..fleet.reasons import Reason
 from ..fleet.worker import Worker
-from ..front.access import presents
+from ..front.access import is_operator
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..protocol.redact import without_keys
@@ -31,8 +31,7 @@ async def read_info(request: AdminRequest, worker: Worker, name: bytes) -> Reply
 
 
 def redacted(fleet: Fleet, worker: Worker, reply: Reply) -> Any:
-    keys = (fleet.args.api_key, fleet.args.admin_api_key, fleet.args.worker_admin_api_key)
-    return without_keys(reply.fields(), [key for key in (*keys, worker.api_key) if key])
+    return without_keys(reply.fields(), [key for key in (*fleet.args.own_keys, worker.api_key) if key])
 
 
 class Info:
@@ -65,7 +64,7 @@ class Info:
             raise HttpError(503, "Every worker is cordoned.")
         outcomes = await survey(workers, lambda each: request.forward(each, timeout=QUICK_SECS))
         failure, args, head = failure_of(outcomes, 503), self._fleet.args, request.handler.head
-        if failure and args.api_key and not (presents(head, args.api_key) or presents(head, args.admin_api_key)):
+        if failure and (request.handler.tenant.name or not is_operator(head, args)):
             return Reply(503)  # The route is open, but the workers' addresses are not.
         return failure or Reply()
 

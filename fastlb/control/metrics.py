@@ -17,6 +17,7 @@ from ..front.admission import Admission
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import TEXT
+from ..http.limits import Budget
 from ..roles import ROLE_NAMES, Role
 from ..telemetry.counters import WAITS, Cause, Counters, Histogram, Phase, RouteCounters
 from ..telemetry.stderr import LINES
@@ -87,6 +88,7 @@ class Metrics(Collector):
 
     denial: HttpError | None = None
     needs_body = False
+    budget: Budget | None = None
 
     def __init__(
         self, counters: Counters, fleet: Fleet, dispatcher: Dispatcher, admission: Admission, gauges: Gauges
@@ -112,6 +114,7 @@ class Metrics(Collector):
         yield from self._requests()
         yield from self._generation()
         yield from self._waits()
+        yield from self._tenants()
         yield from self._workers()
         yield from self._roles()
         yield _counter("fastlb_log_lines_dropped", "Log lines that found no room", "", [((), LINES["dropped"])])
@@ -186,6 +189,21 @@ class Metrics(Collector):
         rejected = sum(counters.endings[ending] for ending in _NOT_ADMITTED)
         results = [(("allowed",), admission.admitted), (("rejected",), rejected)]
         yield _counter("smg_http_rate_limit", "Decisions of admission", "result", results)
+
+    def _tenants(self) -> Iterator[Metric]:
+        if not (tenants := self._counters.tenants.items()):
+            return
+
+        def rows(field: str, *more: str) -> Rows:
+            return [((name, *more), getattr(each, field)) for name, each in tenants]
+
+        yield _counter("fastlb_tenant_requests", "Requests within the tenant's limits", "tenant", rows("requests"))
+        yield _gauge("fastlb_tenant_requests_active", "Those that are in the router", "tenant", rows("active"))
+        refusals = [*rows("over_requests", "requests"), *rows("over_tokens", "tokens")]
+        yield _counter("fastlb_tenant_refusals", "Requests past a limit of the tenant", "tenant limit", refusals)
+        for kind in ("prompt", "cached", "output"):
+            help = f"The {kind} tokens of the tenant's requests that have ended"
+            yield _counter(f"fastlb_tenant_{kind}_tokens", help, "tenant", rows(f"{kind}_tokens"))
 
     def _workers(self) -> Iterator[Metric]:
         standings = [((worker.url,), each) for worker, each in self._fleet.lineup.standings.items()]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from itertools import count
+from urllib.parse import quote
 
 import msgspec
 
@@ -13,6 +14,7 @@ from ..fleet.worker import Endpoint, Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..protocol import routes
+from ..protocol.splice import encode, extended
 from .fanout import QUICK_SECS, as_one, fan_out, fan_out_together, members, outcome_of
 from .info import read_info, redacted
 from .membership import worker_named
@@ -27,6 +29,15 @@ _LIST_SECS = 2  # Once one worker has listed its models, the others get this muc
 
 class _Session(msgspec.Struct):
     session_id: str | None = None
+
+
+def _session_in(request: AdminRequest, is_new: bool) -> tuple[str | None, str | None, object]:
+    """A session's name as the client gives it and as workers know it, and the body for them if it must change."""
+    given, tenant = request.read(_Session).session_id, request.handler.tenant
+    if not tenant.name or (given is None and not is_new):
+        return given, given, None
+    own = tenant.namespace.new_name() if given is None else tenant.namespace.own(given)
+    return given, own, msgspec.Raw(extended(request.document(), b',"session_id":' + encode(own)))
 
 
 class OneWorker:
@@ -82,33 +93,44 @@ class OneWorker:
 
     async def open_session(self, request: AdminRequest) -> Reply:
         await self._read_with_key_of(request)
-        endpoint = self._holder(request.read(_Session).session_id, "A session")
-        reply = await _answer(endpoint.worker, request.forward(endpoint.worker))
-        if reply.status == 200 and isinstance(name := reply.json(), str):
-            self._fleet.sessions.settle(name, endpoint)
-        return reply
+        given, own, document = _session_in(request, is_new=True)
+        endpoint = self._holder(own, "A session")
+        reply = await _answer(endpoint.worker, request.forward(endpoint.worker, document=document))
+        if reply.status != 200 or not isinstance(name := reply.json(), str):
+            return reply
+        self._fleet.sessions.settle(name, endpoint)
+        return reply if given in (None, name) else Reply.of(given)
 
     async def close_session(self, request: AdminRequest) -> Reply:
         """A session that was never opened is one of the radix cache, and any worker may hold part of it."""
-        name = request.read(_Session).session_id or ""
-        if (endpoint := self._fleet.sessions.home_of(name)) is None:
+        _, name, document = _session_in(request, is_new=False)
+        if name is None or (endpoint := self._fleet.sessions.home_of(name)) is None:
             workers = members(self._fleet)
-            outcomes = await fan_out(workers, lambda worker: request.forward(worker, timeout=QUICK_SECS))
+            outcomes = await fan_out(workers, lambda each: request.forward(each, None, document, timeout=QUICK_SECS))
             return as_one([outcome for outcome in outcomes if not outcome.unsent] or outcomes)
-        reply = await _answer(endpoint.worker, request.forward(endpoint.worker))
+        reply = await _answer(endpoint.worker, request.forward(endpoint.worker, document=document))
         if reply.status == 200:
             self._fleet.sessions.settle(name, None)
         return reply
 
     async def stored_response(self, request: AdminRequest) -> Reply:
         await self._read_with_key_of(request)
-        name = request.params["id"]
+        handler, given = request.handler, request.params["id"]
+        name = handler.tenant.namespace.own(given)
         if self._fleet.sessions.home_of(name) is None and (
-            search := self._fleet.sessions.seek(name, request.handler.authorization)
+            search := self._fleet.sessions.seek(name, handler.authorization)
         ):
             await asyncio.wait([search])
         worker = self._holder(name, "A stored response").worker
-        return await _answer(worker, request.forward(worker))
+        if not handler.tenant.name:
+            return await _answer(worker, request.forward(worker))
+        if "/" in name:  # A proxy in front of the worker could resolve the path to another route.
+            raise HttpError(404, "No such response.")
+        path = handler.route.path.replace("{id}", quote(name)).encode()
+        reply = await _answer(worker, request.forward(worker, b"?".join(filter(None, (path, handler.head.query)))))
+        if name == given:
+            return reply
+        return Reply(reply.status, handler.tenant.namespace.restored(reply.body), reply.headers)
 
     async def _read_with_key_of(self, request: AdminRequest) -> None:
         """Where only clients have the workers' key, no worker is on offer while it is read with this client's."""

@@ -51,12 +51,20 @@ class Backlog:
         reports = [each.report for each in lineup.workers("prefill") if each.is_up and each.report is not None]
         decode_is_full = any(each.waiting for each in lineup.workers("decode") if each.is_up)
         is_decodes = decode_is_full and sum(each.waiting_for_partner - each.waiting for each in reports) > 0
-        waits = Counter(place.wait for place in self._queue.places.values())
-        in_router = {
-            "decode" if is_decodes else "prefill" if lineup.paired else "regular": waits["turn"] + waits["memory"]
-        }
-        backlog = {role: self._secs_of(role, in_router.get(role, 0), now) for role in self._choosers}
-        if not is_decodes and not waits["memory"] and (secs := self._scheduler.backlog_secs()) is not None:
+        count = self._queue.count
+        in_router: Counter[Role] = Counter()
+        in_router["decode" if is_decodes else "prefill" if lineup.paired else "regular"] = count("turn") + count(
+            "memory"
+        )
+        # Requests also wait for capacity when those ahead of them, which wait for prefill, will take all that is left.
+        behind_prefill = count("turn") > sum(worker.load for worker in lineup.workers("decode")) and not is_decodes
+        in_router["regular" if not lineup.paired else "prefill" if behind_prefill else "decode"] += count("capacity")
+        backlog = {role: self._secs_of(role, in_router[role], now) for role in self._choosers}
+        if (
+            not is_decodes
+            and in_router["prefill"] == count("turn")
+            and (secs := self._scheduler.backlog_secs()) is not None
+        ):
             backlog["prefill"] = secs
         return backlog
 

@@ -10,7 +10,7 @@ from ..formats.gossip import AbortsHeard
 from .gossip import Gossip
 from .lease import Lease
 from .matcher import Matcher
-from .queue import Queue
+from .queue import FOR_WORKERS, Queue
 from .ticket import Demand, Ticket
 
 HEARING_SECS = 3.0  # Every engine tells of an abort within this time, unless one of its steps takes longer.
@@ -122,7 +122,7 @@ class DirectAborts:
             self._judge(self.hearing)
 
     def _waiting(self) -> list[Ticket]:
-        return [ticket for ticket, place in self._queue.places.items() if place.wait in ("turn", "memory")]
+        return [ticket for ticket, place in self._queue.places.items() if place.wait in FOR_WORKERS]
 
     def _open(self, now: float) -> None:
         self.hearing = Hearing(self._leases, self._waiting(), self._fleet.lineup.paired, now)
@@ -141,7 +141,10 @@ class DirectAborts:
     def _close(self, hearing: Hearing, is_proven: bool) -> None:
         self.hearing = None
         if is_proven:  # An abort can end the caller's own request, which is in the middle of an event.
-            asyncio.get_running_loop().call_soon(_abort, [*hearing.waiting, *hearing.stragglers.values()])
+            # A tenant can make engines abort all its requests, by a rid's prefix. That must not end another's.
+            tenants = {demand.share.tenant for demand in hearing.aborted} or {""}
+            tickets = [*hearing.waiting, *hearing.stragglers.values()]
+            asyncio.get_running_loop().call_soon(_abort, [each for each in tickets if each.share.tenant in tenants])
         elif hearing.has_emptied:
             self._matcher.send_all()
 

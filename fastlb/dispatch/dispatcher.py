@@ -9,6 +9,7 @@ from typing import Final
 from ..fleet.fleet import Fleet
 from ..fleet.reasons import Reason
 from ..fleet.worker import Worker
+from ..policies.cache_aware.work import Rates
 from ..protocol.request import NO_NEEDS, Body, RequestInfo
 from ..roles import Role
 from ..telemetry.counters import Counters
@@ -19,11 +20,13 @@ from .failures import EXPIRED, Failure
 from .gossip import Gossip
 from .labels import LabelCheck
 from .lease import Books, Lease
+from .load_polls import LoadPolls
 from .matcher import Matcher
-from .placement import role_for, splits
+from .placement import check_salt, role_for, splits
 from .queue import Line, Queue, Wait, wait_of
 from .rescue import Rescue
-from .scheduler import TICK_SECS
+from .scheduler import TICK_SECS, urgency_at
+from .shares import Share
 from .signal import Signal
 from .ticket import Demand, Ticket
 
@@ -41,6 +44,7 @@ class Dispatcher:
         "hold"     by `_serve`, after a change in the fleet or the end of a sibling sample; and by `search_ended`
         "turn"     by `_serve`, when the scheduler says it is due: after a prefill's end, or at a time that it names
         "memory"   by `_serve`, when a cache has room after a turn's end or at the sweep; and by `_expire`
+        "capacity" by `_serve`, when a worker that decodes has room after a request's end or a reading of its loads
         "backoff"  by `_expire`
     """
 
@@ -58,6 +62,8 @@ class Dispatcher:
         self.direct_aborts = DirectAborts(fleet, self.queue, self.matcher, self.leases, self.gossip)
         self.backlog = Backlog(fleet, self.matcher.choosers, self.scheduler, self.queue, self.leases, monotonic())
         self._dry_workers = DryWorkers(fleet, self.scheduler)
+        self._load_polls = LoadPolls(fleet, self.queue, self.matcher.capacities, self._wake)
+        self._rates = Rates()
         self._fleet, self._args, self._counters = fleet, fleet.args, counters
         self._disaggregated = fleet.args.pd_disaggregation
         self._is_waking = self._fleet_has_changed = self._sample_has_ended = False
@@ -66,21 +72,38 @@ class Dispatcher:
         fleet.watch(self)
 
     def demand(
-        self, info: RequestInfo, body: Body, handler: str, routing_key: bytes | None, authorization: bytes
+        self, info: RequestInfo, body: Body, handler: str, routing_key: bytes | None, authorization: bytes, share: Share
     ) -> Demand:
         """Raises HttpError if this fleet has no kind of worker for the request."""
         role: Role | None = None if self._disaggregated else "regular"
+        if info.needs is not NO_NEEDS and info.needs.salted_since:
+            check_salt(self._fleet.lineup, info.needs)
         if self._disaggregated and (info.needs is not NO_NEEDS or info.samples > 1 or handler != "pair"):
             role = role_for(self._fleet.lineup, info.needs, handler)
         split = info.samples > 1 and splits(self._fleet.lineup, info.needs, role)
-        return Demand(self._fleet, info, body, role, split, routing_key, authorization)
+        return Demand(self._fleet, info, body, role, split, routing_key, authorization, share, self._rates)
 
-    def demand_of(self, url: str, info: RequestInfo, body: Body) -> Demand:
+    def demand_of(self, url: str, info: RequestInfo, body: Body, share: Share) -> Demand:
         """An admin's request for one member, which passes all limits, holds and fences."""
         worker = self._fleet.workers[url]
-        return Demand(self._fleet, info, body, worker.role, False, None, b"", worker.endpoints[0])
+        return Demand(self._fleet, info, body, worker.role, False, None, b"", share, self._rates, worker.endpoints[0])
+
+    def urgency_of(self, demand: Demand) -> int:
+        """The place that the engines would give a request's `priority`, lowest first."""
+        lineup = self._fleet.lineup
+        targets = lineup.prefill or lineup.alone["regular"]
+        return urgency_at(targets[0], demand.priority) if targets else 0
 
     # A ticket's life
+
+    def enter(self, ticket: Ticket) -> None:
+        """Submit a new ticket. A tenant that asks for little goes before the others that wait in its class."""
+        share, work = ticket.share, ticket.demand.work
+        if work and self.queue.places:
+            own = self.queue.count_of(share)
+            if self.queue.of_class[share.class_] > own and share.is_light(own, work):
+                ticket.give_rank(2 * share.class_)
+        self.submit(ticket)
 
     def submit(self, ticket: Ticket) -> None:
         verdict = self.matcher.match(ticket)
@@ -88,6 +111,8 @@ class Dispatcher:
             self.queue.remove(ticket)
             self.scheduler.withdraw(ticket)
             self.leases[verdict] = ticket
+            if ticket.demand.work:
+                ticket.demand.charge(ticket.rank)
             ticket.on_granted(verdict)
         elif isinstance(verdict, Failure):
             self.retry(ticket, None, verdict)
@@ -117,9 +142,10 @@ class Dispatcher:
             lease.prefill.release(served)
         lease.main.release(served)
         self.direct_aborts.released(lease, served)
-        if ticket.conversation is not None:
-            self.matcher.released(ticket, lease)
-            self._wake()
+        if served:
+            demand.learn(lease)
+        self.matcher.released(ticket, lease)
+        self._wake()
         if demand.split:
             demand.end_sample(lease, keeps_weights=served and demand.has_output)
             if self.queue.has("hold"):  # A sibling may wait to learn which weights it needs.
@@ -137,6 +163,10 @@ class Dispatcher:
         elif wait == "memory":
             ticket.begin_memory_wait()
             self.queue.put(ticket, line, ticket.patience + 0.003)
+        elif wait == "capacity":
+            self.queue.put(ticket, line)
+            self._load_polls.start()
+            self._wake()  # It may be ahead of those for whom there is no room.
         else:
             self.matcher.leave(ticket)
             self.queue.put(ticket, line, seconds)
@@ -224,8 +254,10 @@ class Dispatcher:
         self.direct_aborts.sweep(now)
         self._dry_workers.sweep(now)
         self.matcher.sweep(now)
+        self.queue.promote_starved(self.leases.values(), now)
         self._wake()
 
     async def close(self) -> None:
         await self.labels.close()
         await self._dry_workers.close()
+        await self._load_polls.close()

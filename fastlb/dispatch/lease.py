@@ -3,13 +3,14 @@
 from time import monotonic
 from typing import Final
 
+from ..classes import DEFAULT_CLASS
 from ..fleet.health.breaker import HALF_OPEN
 from ..fleet.health.outliers import Outliers
 from ..fleet.lineup import Candidate
 from ..fleet.worker import Worker
 from ..http.upstream import Transfer
 from ..policies import Prompt
-from ..protocol.counts import ASK_CACHED, ASK_USAGE, NO_COUNTS, counts_in
+from ..protocol.counts import ASK_CACHED, ASK_USAGE, NO_COUNTS, Counts, counts_in
 from ..roles import Role
 from ..telemetry.counters import Counters
 from .chooser import Chooser
@@ -42,7 +43,7 @@ class Claim:
         self.sent_at = _now()
         self.active = True
         self.has_output = False
-        self.counts = NO_COUNTS
+        self.counts = self.totals = NO_COUNTS  # The second is for all answers together, and is read only for tenants.
         self._chooser = chooser
         self.prompt = prompt
         self._queued = True
@@ -96,6 +97,14 @@ class Claim:
             self._books.counters.count_tokens(0, 0, counts.output)
         else:
             self._books.counters.count_tokens(tokens, cached, counts.output if self._decode is None else 0)
+
+    def note_totals(self, totals: Counts) -> None:
+        self.totals = totals
+
+    def priority_edit(self, class_: int) -> bytes:
+        """The values are less than 10 apart, at which an engine would preempt."""
+        sign = self.endpoint.target.traits.priority_sign
+        return b',"priority":%d' % (sign * (class_ - DEFAULT_CLASS)) if sign else b""
 
     def begin_stream(self) -> None:
         """The prompt is no longer needed, and a plain worker has shown that its prefill is over."""

@@ -8,16 +8,18 @@ from ..fleet.fleet import Fleet
 from ..fleet.lineup import Candidate, Lineup, Targets
 from ..fleet.reasons import FAIL, WAIT, Reason
 from ..fleet.worker import Endpoint
-from ..policies import PolicyOptions, Prompt, Target
+from ..policies import PolicyOptions, Prompt
 from ..policies.cache_aware.placer import Placer
 from ..protocol.counts import Counts
 from ..protocol.request import NO_NEEDS
 from ..roles import Role
+from .capacity import Capacity, Rivalry
 from .chooser import Chooser
 from .failures import NO_WORKER, REJECTED, Failure
+from .gauges import FULL
 from .lease import Books, Claim, Lease
 from .memory import Memory
-from .placement import usable
+from .placement import no_salt, takes_salt, usable
 from .queue import Line, Queue
 from .rescue import Rescue
 from .rooms import Rooms
@@ -26,8 +28,6 @@ from .ticket import MAX_DEATHS, Demand, Ticket
 
 log: Final = logging.getLogger("fastlb.dispatch")
 
-_MOST_NARROWINGS: Final = 64
-
 Verdict = Lease | Line | Failure
 
 
@@ -35,7 +35,8 @@ class Matcher:
     """`match` gives a ticket a lease, or names the line in which it must wait, or says why it can have no workers.
 
     It asks in this order: is the gate open, is the request tied to one worker, does the lineup have workers that can
-    serve it, has a cache room for its conversation, and has prefill room. Then each role's policy chooses.
+    serve it, has a worker that decodes capacity, has a cache room for its conversation, and has prefill room. Then each
+    role's policy chooses.
     """
 
     def __init__(self, fleet: Fleet, queue: Queue[Ticket], rescue: Rescue, books: Books, wake: Callable[[], None]):
@@ -50,8 +51,10 @@ class Matcher:
         holds = args.memory_hold_secs > 0 and not args.disable_prefill_queue
         self._prefill_memory, self._plain_memory = Memory(self._prefill, queue, holds), Memory(plain, queue, holds)
         self.memories: dict[Role, Memory] = {"prefill": self._prefill_memory, "regular": self._plain_memory}
-        self._full_decoders: set[Target] = set()
-        self._with_room: dict[int, tuple[Targets, Targets]] = {}
+        self._rivalry = rivalry = Rivalry()
+        self._decoders, self._plains = Capacity(self._decode, queue, rivalry), Capacity(plain, queue, rivalry)
+        self.capacities = [self._decoders, self._plains]
+        self._is_queuing = not args.disable_prefill_queue
         self._offered: Lineup | None = None
         self._fleet, self._queue, self._rescue, self._books = fleet, queue, rescue, books
         self._rooms = Rooms(names_every_rank=bool(args.dp_aware))
@@ -66,26 +69,31 @@ class Matcher:
             self.scheduler.offer(lineup.prefill)
             for memory in self.memories.values():
                 memory.offer(lineup)
+            for capacity in self.capacities:
+                capacity.offer(lineup)
 
     def sweep(self, now: float) -> None:
-        self.offer(lineup := self._fleet.lineup)
+        self.offer(self._fleet.lineup)
+        self._rivalry.sweep(now)
+        for capacity in self.capacities:
+            capacity.sweep(now)
         self.scheduler.sweep()
-        self._prefill_memory.sweep(self.scheduler.waiting, now)
-        self._plain_memory.sweep(0, now)
-        decoders = [each for worker in lineup.workers("decode") for each in worker.endpoints]
-        full = {each.target for each in decoders if each.usage.is_full(each.target.load) and self._decode.placer}
-        if full != self._full_decoders or len(self._with_room) > _MOST_NARROWINGS:
-            self._full_decoders, self._with_room = full, {}
+        self.scheduler.shorten_steps(self._rivalry.is_contested)
+        self._prefill_memory.sweep(self.scheduler.waiting + _queued_behind_decode(self._fleet.lineup), now)
+        self._plain_memory.sweep(self._queue.count("capacity"), now)
 
     def due(self) -> Ticket | None:
         """A waiting ticket for which there may be room now."""
-        return self.scheduler.due() or self._prefill_memory.due() or self._plain_memory.due()
+        ticket = self._decoders.due(self.scheduler.waiting) or self._plains.due(0)
+        return ticket or self.scheduler.due() or self._prefill_memory.due() or self._plain_memory.due()
 
     def stand_still(self, seconds: float) -> None:
         """For this time, no ticket is due."""
         self.scheduler.stand_still(seconds)
         for memory in self.memories.values():
             memory.stand_still(seconds)
+        for capacity in self.capacities:
+            capacity.stand_still(seconds)
 
     def send_all(self) -> None:
         for memory in self.memories.values():
@@ -101,9 +109,14 @@ class Matcher:
 
     def released(self, ticket: Ticket, lease: Lease) -> None:
         """The ticket's conversation rests if its prompt was computed, even if the answer was cut."""
-        conversation, first = ticket.conversation, lease.prefill or lease.main
-        if conversation is not None and lease.main.has_output:
+        capacity = self._plains if lease.prefill is None else self._decoders
+        if capacity.is_in_use:
+            capacity.released(lease.main)
+        if (conversation := ticket.conversation) is None:
+            return
+        if lease.main.has_output:
             ticket.join(None)
+            first = lease.prefill or lease.main
             memory, counts = self.memories[conversation.role], first.counts
             memory.learn_rate(first.prompt, conversation.length, counts.prompt)
             memory.end(conversation, Counts(counts.prompt, counts.cached, lease.main.counts.output))
@@ -142,6 +155,8 @@ class Matcher:
 
     def _at_home(self, demand: Demand, endpoint: Endpoint) -> Verdict:
         standing = self._fleet.standing(endpoint.worker)
+        if not takes_salt(endpoint.worker, demand.info.needs):
+            return Failure(REJECTED, 400, no_salt(demand.info.needs).message)
         if not FAIL.isdisjoint(standing.reasons):
             endpoint.worker.wanted.set()
             return Failure(NO_WORKER, 503, f"The worker that holds it cannot serve: {standing.why}.")
@@ -161,6 +176,15 @@ class Matcher:
             self.scheduler.withdraw(ticket)  # The pairs for which it waited may be gone.
         has_waited, prompt = ticket in self._queue.places, ticket.prompt or demand.prompt()
         memory = self._prefill_memory if paired else self._plain_memory
+        capacity = self._decoders if paired else self._plains
+        self._rivalry.note(ticket.rank)
+        if ticket.needs_capacity and self._is_queuing and (paired or role == "regular"):
+            pending = self.scheduler.waiting if paired else 0
+            if (line := capacity.line_for(ticket, prompt, lineup, pending)) is not None:
+                return line
+            ticket.pass_capacity()
+        if not paired and capacity.is_in_use and not memory.thrashing.is_holding:
+            targets = self._with_room(capacity, chooser, ticket, targets, prompt)
         is_followed = len(prompt.content) >= memory.least_length and (paired or role == "regular")
         if ticket.conversation is not None and not (is_followed and ticket.conversation.role == chooser.role):
             self.leave(ticket)  # The workers whose memory it waited for are gone.
@@ -186,13 +210,22 @@ class Matcher:
 
     def _partner(self, ticket: Ticket, prefill: Candidate, lineup: Lineup, prompt: Prompt) -> Claim:
         targets = self._narrowed(ticket, self._decode, prefill.partners, lineup)
-        if self._full_decoders and ticket.retries is None:
-            if id(targets) not in self._with_room:  # Policies need the same object for the same targets.
-                with_room = tuple([each for each in targets if each not in self._full_decoders])
-                self._with_room[id(targets)] = targets, with_room or targets
-            targets = self._with_room[id(targets)][1]
+        if self._decode.placer is not None or self._decoders.is_in_use:
+            targets = self._with_room(self._decoders, self._decode, ticket, targets, prompt)
         candidate = self._decode.choose(targets, lineup, prompt, ticket.retries is not None)
         return Claim(candidate, self._decode, prompt, self._books)
+
+    def _with_room(
+        self, capacity: Capacity, chooser: Chooser, ticket: Ticket, targets: Targets, prompt: Prompt
+    ) -> Targets:
+        """A full worker is passed over, unless a routing key picks it. A cached prompt may fill one a little more."""
+        if ticket.retries is not None or (chooser.goes_by_key and prompt.routing_key):
+            return targets
+        mark = self._rivalry.mark_for(ticket.rank) if ticket.demand.may_wait else FULL
+        with_room, placer = capacity.with_room(targets, mark), chooser.placer
+        if with_room is targets or placer is None or 2 * placer.conversation_of(prompt)[1] <= len(prompt.content):
+            return with_room
+        return capacity.with_room(targets, mark + 1)
 
     def _narrowed(self, ticket: Ticket, chooser: Chooser, targets: Targets, lineup: Lineup) -> Targets:
         if ticket.retries is not None:
@@ -223,6 +256,17 @@ class Matcher:
         else:
             to_prefill, to_decode = self._rooms.edits(demand.info, prefill.endpoint, main.endpoint)
             lease = Lease(prefill, main, to_prefill, to_decode, has_waited)
+        capacity = self._plains if prefill is None else self._decoders
+        if capacity.is_in_use:
+            capacity.sent(main, demand)
         if demand.split:
             demand.begin_sample(lease)
         return lease
+
+
+def _queued_behind_decode(lineup: Lineup) -> int:
+    """A prompt that waits for decode's memory really waits for prefill, if most requests that have that memory do."""
+    decodes = [each.report for each in lineup.workers("decode") if each.report is not None]
+    if sum([each.waiting_for_partner - each.running for each in decodes]) <= 0:
+        return 0
+    return sum([each.report.waiting_for_partner for each in lineup.workers("prefill") if each.report is not None])

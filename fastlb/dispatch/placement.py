@@ -1,6 +1,7 @@
 """Which kind of worker can give a request its whole answer."""
 
 from ..fleet.lineup import Lineup, Standing
+from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..protocol.request import Needs
 from ..roles import Role
@@ -16,13 +17,40 @@ def capable(lineup: Lineup, needs: Needs) -> Lineup:
         in_pairs = worker.info.max_top_logprobs > too_low and not worker.info.older_than(*needs.pairs_since)
         return adapters <= worker.adapters and (in_pairs or worker.role == "regular")
 
-    return lineup.only((adapters, too_low, needs.pairs_since), keeps)
+    return _salting(lineup, needs).only((adapters, too_low, needs.pairs_since), keeps)
+
+
+def takes_salt(worker: Worker, needs: Needs) -> bool:
+    """An engine ignores a field that it does not know. One that has not been read yet may turn out to know it."""
+    if not needs.salted_since or worker.process is None:
+        return True
+    return worker.address.scheme != "grpc" and worker.info.version >= needs.salted_since
+
+
+def _salting(lineup: Lineup, needs: Needs) -> Lineup:
+    if not needs.salted_since:
+        return lineup
+    return lineup.only(("salt", needs.salted_since), lambda standing: takes_salt(standing.worker, needs))
+
+
+def check_salt(lineup: Lineup, needs: Needs) -> None:
+    """Raises HttpError if the fleet serves, but not with a tenant's private cache."""
+    salting = _salting(lineup, needs)
+    if lineup.ready and not (salting.workers("regular") or (salting.workers("prefill") and salting.workers("decode"))):
+        raise no_salt(needs)
+
+
+def no_salt(needs: Needs) -> HttpError:
+    version = ".".join(map(str, needs.salted_since))
+    return HttpError(
+        400, f"This tenant's cache is private, which on this route needs HTTP workers of SGLang {version}."
+    )
 
 
 def usable(lineup: Lineup, needs: Needs, role: Role | None) -> Lineup:
     """The workers that may get a request. If none of the role has its adapter, one of them says so in its own words."""
     able = capable(lineup, needs)
-    return lineup if role is not None and not able.workers(role) else able
+    return _salting(lineup, needs) if role is not None and not able.workers(role) else able
 
 
 def splits(lineup: Lineup, needs: Needs, role: Role | None) -> bool:

@@ -12,13 +12,13 @@ from ..policies.cache_aware.account import Account
 from ..policies.cache_aware.job import PLACED, SENT, UNPLACED, Job
 from ..policies.cache_aware.pace import MOST_CHUNKS
 from ..policies.cache_aware.placer import Placer, Watcher
-from .queue import Line, Queue, W
+from .queue import USUAL_RANK, Line, Queue, W
 
 _ALLOWANCE: Final = 0.05  # Each worker may run ahead by this share of the waiting work, which buys throughput.
 TICK_SECS: Final = 0.001  # The loop's timers are no finer than this, so no job waits for a shorter time.
 _GOSSIP_SECS: Final = 0.015  # A replica's word arrives within this time.
 _YIELD_SECS: Final = 0.1  # An open worker is left this long to replicas that have earlier jobs.
-_LAST: Final = 2**63  # The engine gives this urgency to a request with no priority.
+_LAST: Final = 2**55  # The engine puts a request with no priority last. Larger priorities count as this one.
 
 
 class Scheduler(Watcher, Generic[W]):
@@ -37,7 +37,7 @@ class Scheduler(Watcher, Generic[W]):
         self._clock = placer.clock
         self._everyone: Sequence[Target] = ()
         self._closes_workers = False  # Without this every worker is open, and only siblings wait.
-        self._sends_all = self._gives_way = False
+        self._sends_all = self._gives_way = self._has_short_steps = False
         self._still_until = 0.0
         self._awaited_workers: set[Account] = set()
         self._openings: list[tuple[float, int, Account]] = []  # This heap has each awaited worker at least once.
@@ -76,6 +76,12 @@ class Scheduler(Watcher, Generic[W]):
             if gives_way:
                 self.send_all()
 
+    def shorten_steps(self, is_wanted: bool) -> None:
+        """What a worker has been sent cannot be overtaken. So it gets less, at some cost in throughput."""
+        if is_wanted != self._has_short_steps:
+            self._has_short_steps = is_wanted
+            self._all_changed(self._clock())
+
     def stand_still(self, seconds: float) -> None:
         """For this time, no waiter is due."""
         self._still_until = self._clock() + seconds
@@ -97,7 +103,8 @@ class Scheduler(Watcher, Generic[W]):
             self._end_wait(waiter, job)
         else:
             job = placer.new_job(prompt)
-            job.arrive(self._progress, _urgency(job.account.target, prompt.priority))
+            by_rank = 4 * _LAST * (waiter.rank - USUAL_RANK)
+            job.arrive(self._progress, by_rank + urgency_at(job.account.target, prompt.priority))
             if (
                 self._queue.has("turn")
                 or (self._tell is not None and self._begins_burst(job, now))
@@ -249,7 +256,7 @@ class Scheduler(Watcher, Generic[W]):
         if self._closes_workers:
             chunk = account.target.traits.chunk
             allowance = min(_ALLOWANCE * self._waiting_work / (len(self._everyone) or 1), MOST_CHUNKS * chunk)
-            opens = account.pace.opens(chunk, allowance)
+            opens = account.pace.opens_late(chunk) if self._has_short_steps else account.pace.opens(chunk, allowance)
         account.open_at(opens)
         if self._awaited_workers and account in self._awaited_workers:
             self._note_opening(account)
@@ -309,9 +316,9 @@ def _gains_from_order(target: Target) -> bool:
     return not (traits.shortest_first or traits.pooled or traits.in_lockstep)
 
 
-def _urgency(target: Target, priority: int | None) -> int:
+def urgency_at(target: Target, priority: int | None) -> int:
     traits = target.traits
     if not traits.priority_sign:
         return 0
     priority = traits.default_priority if priority is None else priority
-    return _LAST if priority is None else traits.priority_sign * priority
+    return _LAST if priority is None else min(max(traits.priority_sign * priority, -_LAST), _LAST - 1)

@@ -3,16 +3,18 @@
 from math import exp, inf
 from typing import Final
 
+from .shares import OUTPUT_WORK
+
 SOON_SECS: Final = 30.0  # No memory is kept for a conversation that has been idle for longer.
 _MEMORY_SECS: Final = 20.0  # The sums fade with this time constant.
-_OUTPUT_WORK: Final = 4  # On a plain worker, an output token takes at least as long as this many of a prompt.
 _FEWEST_MISSES: Final = 2.5
 _WASTED: Final = 0.33  # The hold begins when this share of the work is recomputation.
 _GAIN: Final = 1.5  # It goes on while the workers serve this many times the tokens that they could compute.
 _SETTLING_SECS: Final = 60.0  # After this time, the sums no longer show how things were before a change.
 _RESPITE_SECS: Final = 300.0  # A hold that has not paid stays off for this long.
 _SUSTAINED: Final = 0.5
-_GAP_STEP: Final = 0.02
+# Each return moves the horizon by this share. The first ones move it further, since it starts from a guess.
+_GAP_STEP, _FIRST_GAP_STEP = 0.02, 0.15
 
 
 class Thrashing:
@@ -31,7 +33,8 @@ class Thrashing:
     def __init__(self, decodes: bool) -> None:
         self.is_holding = False
         self.horizon = 10.0  # Nine in ten of the conversations that return soon do so within this many seconds.
-        self._output_work = _OUTPUT_WORK if decodes else 0
+        self._gap_step = _FIRST_GAP_STEP
+        self._output_work = OUTPUT_WORK if decodes else 0
         self._seconds = self._work = self._wasted = self._served = self._misses = 0.0
         self._answers = self._returns = self._tokens = self._outputs = 0.0
         self._token_secs = 0.01  # No output token has been seen to take less than this.
@@ -53,7 +56,8 @@ class Thrashing:
 
     def returned(self, gap: float) -> None:
         self._returns += 1
-        step = 1 + 9 * _GAP_STEP if gap > self.horizon else 1 - _GAP_STEP
+        step = 1 + 9 * self._gap_step if gap > self.horizon else 1 - self._gap_step
+        self._gap_step = max(0.93 * self._gap_step, _GAP_STEP)
         self.horizon = min(max(self.horizon * step, 0.5), SOON_SECS)
 
     def ended(self, tokens: int, cached: int, output: int, recomputed: int, seconds: float) -> None:

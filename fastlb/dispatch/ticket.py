@@ -4,12 +4,14 @@ from math import inf
 from time import monotonic
 from typing import Final
 
+from ..classes import BULK
 from ..fleet.fleet import Fleet
 from ..fleet.health.evidence import SHAKY
 from ..fleet.ledger import Process
 from ..fleet.lineup import Lineup, Standing
 from ..fleet.worker import Endpoint, Worker
 from ..policies import Prompt
+from ..policies.cache_aware.work import Rate, Rates
 from ..protocol.request import Body, RequestInfo
 from ..roles import Role
 from .caches import Conversation
@@ -18,6 +20,7 @@ from .lease import Claim, Lease
 from .placement import usable
 from .queue import Waiter
 from .retry import Retries
+from .shares import Share
 
 MAX_DEATHS: Final = 2  # A request is sent no further once this many workers have died while they had it.
 
@@ -34,6 +37,8 @@ class Demand:
         split: bool,
         routing_key: bytes | None,
         authorization: bytes,
+        share: Share,
+        rates: Rates,
         named: Endpoint | None = None,
     ) -> None:
         self.fleet = fleet
@@ -41,12 +46,20 @@ class Demand:
         self.role = role  # One worker of this role serves alone. None stands for a pair, wherever pairs serve.
         self.split = split  # Each sample has a ticket of its own.
         self.authorization = authorization
+        self.share = share
+        self.answers = info.size if split else info.size * info.samples  # Each ticket stands for this many.
+        self.work = 0  # With tenants, each ticket charges the share this much.
+        self.charged = 0
+        self.may_wait = share.class_ == BULK  # It waits in the router while the workers that decode are full.
         self.named = named  # An admin chose this endpoint, whatever its state.
         self.weights: object = None  # The samples of a split request that run or have output use these weights.
         self.has_output = False
         self.lost_on: tuple[tuple[Worker, Process | None], ...] = ()  # These processes had an attempt that failed.
         self._body = body
         self._routing_key = routing_key
+        self._rates = rates
+        self._rate: Rate | None = None
+        self._length = self._tokens = 0
         self._users = 0  # This many samples run or have output.
         self._running: dict[Lease, None] | None = None  # Most requests have one sample, and so never need this.
 
@@ -57,10 +70,38 @@ class Demand:
 
     def prompt(self) -> Prompt:
         info = self.info
-        content, key = self._body.prompt, self._routing_key
-        return Prompt(
-            content, info.scope, info.token_ids, key, info.size, info.attachments, info.recomputes, info.priority
-        )
+        content, key, priority = self._body.prompt, self._routing_key, self.priority
+        return Prompt(content, info.scope, info.token_ids, key, info.size, info.attachments, info.recomputes, priority)
+
+    @property
+    def priority(self) -> int | None:
+        """With tenants, a client's own `priority` counts for nothing."""
+        return None if self.work else self.info.priority
+
+    def estimate(self) -> int:
+        """About how many tokens its prompts have."""
+        if self._rate is None:
+            self._length = len(self._body.prompt)
+            self._rate = self._rates.of(self.prompt(), self._length)
+            self._tokens = int(self._rate.tokens_in(self._length, self.info.attachments))
+        return self._tokens
+
+    def learn(self, lease: Lease) -> None:
+        """A sample has been served. Only requests that were estimated teach, which spares all others the cost."""
+        if self._rate is not None and (counts := (lease.prefill or lease.main).counts).prompt:
+            self._rate.learn(self._length, self.info.attachments, counts.prompt)
+            self.share.learn(counts, lease.main.counts.output // self.answers)
+
+    # Fair shares
+
+    def compete(self) -> None:
+        """The router has tenants, so this request waits for capacity, and counts against its tenant's share."""
+        tickets = self.info.samples if self.split else 1
+        self.may_wait, self.work = True, self.share.work_of(self.estimate() // tickets, self.answers)
+
+    def charge(self, rank: int) -> None:
+        self.charged += self.work
+        self.share.charge(self.work, sets_clock=rank > 2 * self.share.class_)
 
     def note_home(self, name: str, lease: Lease) -> None:
         """Later requests that name this stored answer go to the worker that made it."""
@@ -114,13 +155,17 @@ class Ticket(Waiter):
     """
 
     def __init__(self, demand: Demand) -> None:
-        super().__init__()
+        super().__init__(demand.share)
         self.demand = demand
+        self.needs_capacity = demand.may_wait  # It waits for that only once.
         self.retries: Retries | None = None  # Most tickets never fail, and so never need this.
         self._goes_at = 0.0  # Once it has waited for memory, it goes at this time whether or not there is room.
 
     def join(self, conversation: Conversation | None) -> None:
         self.conversation = conversation
+
+    def pass_capacity(self) -> None:
+        self.needs_capacity = False
 
     def begin_memory_wait(self) -> None:
         self._goes_at = self._goes_at or monotonic() + self.demand.fleet.args.memory_hold_secs

@@ -42,9 +42,7 @@ class Registry:
         self.workers: dict[str, Worker] = {}  # The key is the URL.
         self.replica = f"{(args.state_format - 1) << 60 | secrets.randbits(60):x}"  # See `format_of`.
         self._other_replicas: set[str] = set()
-        self._listed = {url: Added("prefill", None, port, None) for url, port in args.prefill_urls}
-        self._listed |= dict.fromkeys(args.decode_urls, Added("decode", None, None, None))
-        self._listed |= dict.fromkeys(args.worker_urls, Added("regular", None, None, None))
+        self._listed = _listed_in(args)
         self._pods: dict[str, Pod] = {}
         self._on_trial: dict[str, Added] = {}  # These are being added, and get their records if they turn out to fit.
         self._switching: set[Worker] = set()
@@ -58,6 +56,13 @@ class Registry:
             if url not in self.workers:
                 log.warning("%s is listed, but an admin has removed it: POST /workers adds it again", url)
         self.records.apply_with(self._apply)
+
+    def relist(self) -> None:
+        """Follow the listed workers of the router's options, which may have changed."""
+        earlier, self._listed = self._listed, _listed_in(self.args)
+        for url in {**earlier, **self._listed}:
+            if earlier.get(url) != self._listed.get(url):
+                self._apply_member(url, just_now=False)
 
     def create(self, url: str, role: Role) -> Worker:
         """A worker that is no member. Raises ValueError."""
@@ -223,6 +228,12 @@ class Registry:
         for worker in earlier - self._switching:
             worker.recheck()
             worker.mark(Reason.SWITCHING, None)
+
+
+def _listed_in(args: RouterArgs) -> dict[str, Added]:
+    listed = {url: Added("prefill", None, port, None) for url, port in args.prefill_urls}
+    listed |= dict.fromkeys(args.decode_urls, Added("decode", None, None, None))
+    return listed | dict.fromkeys(args.worker_urls, Added("regular", None, None, None))
 
 
 def _apply_condition(worker: Worker, condition: Condition | None) -> None:

@@ -21,6 +21,8 @@ class Usage:
     capacity: int = 0
     slots: int = 0
     load: int = 0  # This router had this many requests there at the reading.
+    uncomputed: int = 0  # The prompts that wait for prefill have this many tokens.
+    renewed_at: float = 0  # The scheduler wrote these figures at this time, by its own clock, if it says so.
 
     @classmethod
     def of(cls, ranks: list[dict[str, Any]]) -> "Usage":
@@ -31,7 +33,11 @@ class Usage:
             total("num_total_tokens") or total("num_used_tokens"),
             total("num_running_reqs", "num_waiting_reqs"),
         )
-        return cls(tokens, requests, total("max_total_num_tokens"), total("max_running_requests"))
+        uncomputed = tokens - total("num_used_tokens")
+        if _numbers(ranks, "", "num_waiting_uncached_tokens"):
+            uncomputed = total("num_waiting_uncached_tokens")
+        limits = total("max_total_num_tokens"), total("max_running_requests")
+        return cls(tokens, requests, *limits, 0, uncomputed, max(_numbers(ranks, "", "timestamp"), default=0))
 
     def tokens_at(self, load: int) -> float:
         """The requests that have come or gone since the reading are taken to be as large as those that it saw."""

@@ -1,4 +1,4 @@
-"""What one router tells the others about its requests. It has hashes, counts and rids, and never a prompt."""
+"""What one router tells the others about its requests. It has hashes, counts and names, and never a prompt."""
 
 from collections.abc import Callable
 
@@ -82,9 +82,16 @@ class AbortAsked(msgspec.Struct, tag=True):
 
     rid: str | None
     is_known: bool = False  # That router has a request with this rid, so no engine has made it up.
+    tenant: str = ""  # The caller is this tenant, and reaches only its own requests.
 
 
-Notice = AbortsHeard | AbortAsked
+class TokensUsed(msgspec.Struct, tag=True):
+    """Since its last such notice, the router has charged this much to each of these tenants' limits."""
+
+    tokens: dict[str, int]
+
+
+Notice = AbortsHeard | AbortAsked | TokensUsed
 
 
 def format_of(replica: str) -> int:

@@ -10,7 +10,7 @@ from ..args import RouterArgs
 from ..http.client import ClientConnection
 from ..http.errors import HttpError
 from ..http.request import Head
-from ..protocol.routes import Access
+from ..protocol.routes import Route
 
 log = logging.getLogger("fastlb.relay")
 
@@ -25,12 +25,19 @@ _NOT_TRUSTED = (
 )
 
 
-def presents(head: Head, key: str | None) -> bool:
-    if key is None:
-        return False
-    scheme, _, token = head.headers.get(b"authorization", b"").replace(b"\t", b" ").partition(b" ")
-    as_bearer = compare_digest(token.strip(), key.encode()) and scheme.lower() == b"bearer"
-    return compare_digest(head.headers.get(b"x-api-key", b""), key.encode()) or as_bearer
+def bearer_token(authorization: bytes) -> bytes:
+    scheme, _, token = authorization.replace(b"\t", b" ").partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b""
+
+
+def presents(head: Head, *keys: str | None) -> bool:
+    given = bearer_token(head.headers.get(b"authorization", b"")), head.headers.get(b"x-api-key", b"")
+    return any(compare_digest(each, key.encode()) for key in keys if key for each in given)
+
+
+def is_operator(head: Head, args: RouterArgs) -> bool:
+    """Whether the caller has one of the router's own keys, or needs none."""
+    return not args.needs_key or presents(head, args.admin_api_key, args.api_key, *args.earlier_api_keys)
 
 
 class Guard:
@@ -41,14 +48,20 @@ class Guard:
         self._networks = [ipaddress.ip_network(network) for network in args.admin_allow]
         self._refused: set[str] = set()
 
-    def denial(self, access: Access, head: Head, client: ClientConnection) -> HttpError | None:
-        api_key, admin_key = self._args.api_key, self._args.admin_api_key
-        if access == "open" or (access == "normal" and not api_key) or presents(head, admin_key):
+    def denial(self, route: Route, head: Head, client: ClientConnection, has_tenant_key: bool) -> HttpError | None:
+        args, access, admin_key = self._args, route.access, self._args.admin_api_key
+        if access == "open":
+            return None
+        if has_tenant_key or (args.trust_tenant_header and args.tenant_header_name.encode() in head.headers):
+            if not (has_tenant_key or is_operator(head, args)):
+                return _no_key()
+            return None if route.is_for_tenants else HttpError(403, "This route is not open to tenants.")
+        if presents(head, admin_key):
             return None
         if access != "normal" and admin_key:
             return HttpError(401, "Unauthorized: this route needs the router's --admin-api-key.", _CHALLENGE)
-        if api_key and not presents(head, api_key):
-            return HttpError(401, "Unauthorized: send the API key as a bearer token or in x-api-key.", _CHALLENGE)
+        if not is_operator(head, args):
+            return _no_key()
         if access == "admin" and not self._trusted(head, client):
             self._log_once(client)
             return HttpError(403, _NOT_TRUSTED)
@@ -91,6 +104,10 @@ class Guard:
             return True
         own_ip = ours[0].removeprefix(_MAPPED)
         return (address.is_loopback or peer[0] == ours[0]) and _is_addressed_to(head, own_ip, ours[1])
+
+
+def _no_key() -> HttpError:
+    return HttpError(401, "Unauthorized: send the API key as a bearer token or in x-api-key.", _CHALLENGE)
 
 
 def _is_addressed_to(head: Head, ip: str, port: int) -> bool:

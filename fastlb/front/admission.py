@@ -12,6 +12,9 @@ from ..dispatch.queue import Queue, Wait, Waiter
 class Applicant(Waiter):
     """A request that asks for admission. It gets one of these two calls, perhaps at once, unless it leaves first."""
 
+    def give_urgency(self, urgency: int) -> None:
+        self.urgency = urgency
+
     def on_admitted(self) -> None:
         raise NotImplementedError
 
@@ -29,26 +32,48 @@ class Admission:
         self.queue: Queue[Applicant] = Queue(self._expire)
         self.running: set[Applicant] = set()  # This stays empty where there are no limits.
         self.admitted = 0
-        self._size, self._timeout = args.queue_size, args.queue_timeout_secs
+        self._args = args
+        self._tokens, self._filled = math.inf, monotonic()
+        self._least_urgency = 0  # No waiter has been less urgent than this.
+        self._is_waking = False
+        self.configure()
+
+    def configure(self) -> None:
+        """Follow the router's options, which may have changed. Requests that ran without limits are not counted."""
+        args = self._args
         self._cap = args.max_concurrent_requests if args.max_concurrent_requests > 0 else math.inf
         self._rate = float(args.rate_limit_tokens_per_second or 0)
-        self._is_limited = args.max_concurrent_requests > 0 or self._rate > 0
-        self._burst = self._tokens = max(self._rate, 1.0)  # The bucket holds one second's worth.
-        self._filled = monotonic()
-        self._is_waking = False
+        self.is_limited = args.max_concurrent_requests > 0 or self._rate > 0
+        self._burst = max(self._rate, 1.0)  # The bucket holds one second's worth.
+        self._tokens = min(self._tokens, self._burst) if self._rate else 1.0
+        self._wake()
 
     def enter(self, request: Applicant) -> None:
-        if not self._is_limited or (not self.queue.places and self._take_slot(request)):
+        if not self.is_limited or (not self.queue.places and self._take_slot(request)):
             self.admitted += 1
             request.on_admitted()
-        elif len(self.queue.places) < self._size:
-            self.queue.put(request, "queue", self._timeout)
+            return
+        is_full = self.queue.count_of(request.share) >= self._args.queue_size
+        refused = self._last_with(request) if is_full else None
+        if refused is not request:
+            self._least_urgency = max(self._least_urgency, request.urgency)
+            self.queue.put(request, "queue", self._args.queue_timeout_secs)
             self._wake()
-        else:
-            request.on_refused(Failure(REJECTED, 429, "The router is at its limit, and its queue is full."))
+        if refused is not None:
+            refused.on_refused(Failure(REJECTED, 429, "The router is at its limit, and its queue is full."))
+
+    def _last_with(self, request: Applicant) -> Applicant:
+        """Of a new request and the waiters of its share, the one that would go last."""
+        if request.urgency >= self._least_urgency:
+            return request
+        others = [each for each in reversed(self.queue.places) if each.share is request.share]
+        return max([request, *others], key=lambda each: each.urgency)
+
+    def sweep(self, now: float) -> None:
+        self.queue.promote_starved(self.running, now)
 
     def leave(self, request: Applicant) -> None:
-        if self._is_limited:
+        if self.running or self.queue.places:
             self.running.discard(request)
             self.queue.remove(request)
             self._wake()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Final
 
 from ..args import RouterArgs
+from ..classes import CLASSES, DEFAULT_CLASS
 from ..http.client import Body, ClientConnection, Handler
 from ..http.errors import HttpError
 from ..http.fetch import JSON, bearer
@@ -16,12 +17,14 @@ from ..telemetry.access import AccessLog
 from ..telemetry.counters import Cause, Counters, Phase
 from ..telemetry.lines import text_of
 from ..telemetry.timeline import Timeline, Trace
-from .access import Guard, presents
+from .access import Guard, bearer_token, presents
+from .tenants import Tenant, Tenants, class_named
 
 _ID_HEADERS = ("x-request-id", "x-correlation-id", "x-trace-id", "request-id")
 _MAX_ID: Final = 200
 _MAX_LOGGED_PATH = 200
 _MOST_ROUTINGS: Final = 256
+_CLASS_HEADER: Final = b"x-smg-priority"
 _TRACE_HEADERS: Final = (b"traceparent", b"tracestate")
 # SGLang 0.5.23 reads the routing key under its first name, and 1.0.1 under the second.
 _FOR_THE_ENGINE: Final = (b"x-smg-routing-key", b"x-sgl-routing-key", b"x-custom-labels")
@@ -43,6 +46,7 @@ class HandlerFactory:
         args: RouterArgs,
         counters: Counters,
         access_log: AccessLog,
+        tenants: Tenants,
         relay: Serve,
         control: Serve,
         probe_with_client_key: Callable[[bytes], object],
@@ -51,10 +55,15 @@ class HandlerFactory:
         self.args, self.counters, self.access_log = args, counters, access_log
         self.relay, self.control, self.probe_with_client_key = relay, control, probe_with_client_key
         self.begin_trace = begin_trace
-        self.guard = Guard(args)
+        self.tenants = tenants
         self.id_headers = [name.strip().lower().encode() for name in args.request_id_headers or _ID_HEADERS]
         self._id_prefix = secrets.token_hex(8).encode()
         self._last_id = 10**15  # From here on every id has 32 digits.
+        self.configure()
+
+    def configure(self) -> None:
+        """Follow the router's options, which may have changed."""
+        self.guard = Guard(self.args)
         self._routings: dict[_RoutingKey, _Routing] = {}
 
     def new_id(self) -> bytes:
@@ -63,11 +72,14 @@ class HandlerFactory:
 
     def handler_for(self, head: Head, client: ClientConnection) -> "RouteHandler":
         headers = head.headers
-        credentials = headers.get(b"authorization"), headers.get(b"x-api-key"), headers.get(b"origin")
-        key: _RoutingKey = (head.method, head.target, head.names, credentials)
+        authorization, api_key, tenant = headers.get(b"authorization"), headers.get(b"x-api-key"), None
+        if self.tenants.are_on:
+            tenant = self.tenants.with_key(bearer_token(authorization or b""), api_key or b"")
+        credentials = (authorization, api_key) if tenant is None else None  # All tenants may call the same routes.
+        key: _RoutingKey = (head.method, head.target, head.names, credentials, headers.get(b"origin"))
         routing = self._routings.get(key)
         if routing is None:
-            routing = _Routing(self, head, client)
+            routing = _Routing(self, head, client, tenant is not None)
             # Whether an admin call is allowed depends on the caller's address too, and on more of the headers.
             if routing.denial is None and routing.route.access in ("open", "normal") and head.method != "OPTIONS":
                 if len(self._routings) >= _MOST_ROUTINGS:
@@ -75,7 +87,7 @@ class HandlerFactory:
                 self._routings[key] = routing
         if routing.has_client_key:  # Workers that want a key are read with this one, on whatever route it comes.
             self.probe_with_client_key(routing.authorization)
-        return RouteHandler(self, head, routing)
+        return RouteHandler(self, head, routing, tenant)
 
 
 class _Routing:
@@ -84,9 +96,14 @@ class _Routing:
     All heads that agree in those share one routing, so it must read no other header's value.
     """
 
-    def __init__(self, factory: HandlerFactory, head: Head, client: ClientConnection) -> None:
+    def __init__(self, factory: HandlerFactory, head: Head, client: ClientConnection, has_tenant_key: bool) -> None:
+        args = factory.args
         self.reply_headers = factory.guard.cors_headers(head)
-        self._find_route(factory.guard, head, client)
+        self._find_route(factory.guard, head, client, has_tenant_key)
+        name = args.tenant_header_name.encode()
+        is_named = args.trust_tenant_header and name in head.headers and not has_tenant_key and self.denial is None
+        self.tenant_header = name if is_named else b""
+        self.has_class = _CLASS_HEADER in head.headers and self.route.handler in routes.RELAYED and self.denial is None
         self.dialect = DIALECTS[self.route.dialect]
         self.served_by = self.route.handler
         self.needs_body = self.route.access != "open"  # Otherwise callers with no key could fill the buffer.
@@ -107,19 +124,19 @@ class _Routing:
         if factory.begin_trace is not None:  # Each leg then names its own span as the parent.
             self.relayed_names = [name for name in self.forwarded_names if name not in _TRACE_HEADERS]
         self.authorization, self.has_client_key = b"", False
-        if factory.args.api_key:
-            self.authorization = bearer(factory.args.api_key)
-        elif (given := head.headers.get(b"authorization")) and not presents(head, factory.args.admin_api_key):
+        if args.needs_key:  # Any header of a tenant may hold its key, which no worker must see.
+            self.authorization = bearer(args.api_key) if args.api_key else b""
+        elif (given := head.headers.get(b"authorization")) and not presents(head, args.admin_api_key):
             self.authorization, self.has_client_key = b"authorization: %b\r\n" % given, self.denial is None
 
-    def _find_route(self, guard: Guard, head: Head, client: ClientConnection) -> None:
+    def _find_route(self, guard: Guard, head: Head, client: ClientConnection, has_tenant_key: bool) -> None:
         found, self.params = routes.find(head.path)
         self.denial: HttpError | None = None
         self._method_label = head.method
         for self.route in found:
             # HEAD is served only where GET changes nothing.
             if head.method in self.route.methods or (head.method == "HEAD" and self.route.methods == ("GET",)):
-                self.denial = guard.denial(self.route.access, head, client)
+                self.denial = guard.denial(self.route, head, client, has_tenant_key)
                 return
         self._method_label = "other"
         if found:
@@ -130,13 +147,13 @@ class _Routing:
 
 
 class RouteHandler(Handler):
-    """All that follows from one head: its routing, its id, and the headers for the workers and the client.
+    """All that follows from one head: its routing, its tenant, its id, and the headers for the workers and the client.
 
     A connection keeps its handler for as long as its heads differ only in their length, so nothing here may depend on
     a body. Every request that a handler counts is ended once, by `account_for`.
     """
 
-    def __init__(self, factory: HandlerFactory, head: Head, routing: _Routing) -> None:
+    def __init__(self, factory: HandlerFactory, head: Head, routing: _Routing, tenant: Tenant | None) -> None:
         self.head, self._factory, self._routing = head, factory, routing
         self.route, self.params, self.target = routing.route, routing.params, routing.target
         self.dialect, self.served_by, self.needs_body = routing.dialect, routing.served_by, routing.needs_body
@@ -148,6 +165,17 @@ class RouteHandler(Handler):
         self._id = b""
         for name in routing.id_names:
             self._id = self._id or headers[name][:_MAX_ID]
+        tenants, class_ = factory.tenants, DEFAULT_CLASS
+        self.tenant, self.has_tenants = tenant or tenants.nobody, tenants.are_on
+        try:
+            if routing.tenant_header:
+                self.tenant = tenants.in_header(headers[routing.tenant_header])
+            if routing.has_class:
+                class_ = class_named(headers[_CLASS_HEADER])
+        except HttpError as error:
+            self.denial = error
+        self.share = self.tenant.shares[max(class_, self.tenant.max_class)]
+        self.budget = self.tenant.budget if self.has_tenants else None
 
     @property
     def forwarded(self) -> bytes:
@@ -189,7 +217,10 @@ class RouteHandler(Handler):
         self._counters.count_generation(streamed)
         begin_trace = factory.begin_trace
         trace = None if begin_trace is None else begin_trace(head.method, self.route.path, id, head.headers)
-        return Timeline(id, factory.counters, self._counters, trace)
+        timeline = Timeline(id, factory.counters, self._counters, trace)
+        if self.share.class_ != DEFAULT_CLASS:
+            timeline.has_class(CLASSES[self.share.class_])
+        return timeline
 
     def account_for(
         self,
@@ -209,7 +240,8 @@ class RouteHandler(Handler):
         log = factory.access_log
         if log.enabled:
             logged_id = log.spell(text_of(id)) if self._id else id.decode()
-            log.write(self._routing.logged, logged_id, status, seconds, cause, phase, workers, timeline)
+            who = self.tenant.logged if self.has_tenants else ""
+            log.write(self._routing.logged, logged_id, status, seconds, cause, phase, workers, timeline, who)
 
 
 def _lines(headers: dict[bytes, bytes], names: list[bytes]) -> bytes:

@@ -7,6 +7,7 @@ import orjson
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError
 from ..http.fetch import EVENT_STREAM, JSON, Reply
+from ..http.limits import Budget
 from ..http.tasks import RequestTask, TaskSet
 from ..protocol import routes
 from ..protocol.bodies import BadRequestError
@@ -79,6 +80,7 @@ class BridgeHandler:
 
     denial: HttpError | None = None
     needs_body = True
+    budget: Budget | None = None
 
     def __init__(self, endpoint: Endpoint, is_lost: Callable[[], bool]) -> None:
         self._endpoint, self._is_lost = endpoint, is_lost

@@ -13,10 +13,11 @@ from .body import Body as Body
 from .body import Upload, as_utf8
 from .chunks import LAST_CHUNK, ChunkDecoder, chunk
 from .errors import FramingError, HttpError, ProtocolError
-from .limits import Limits
+from .limits import Budget, Limits
 from .outbox import COPY_LIMIT, Outbox
 from .request import NO_HEAD, Head, HeadReader, recognise
 from .response import MAX_HEAD
+from .template import Template
 
 _PHRASES: Final = {status.value: status.phrase for status in HTTPStatus}
 _STATUS_LINES: Final = [f"HTTP/1.1 {status} {_PHRASES.get(status, '')}\r\n".encode() for status in range(1000)]
@@ -40,6 +41,7 @@ class Handler(Protocol):
 
     denial: HttpError | None  # If this is set, the request is refused without waiting for its body.
     needs_body: bool  # If this is false, the connection waits only for a small body.
+    budget: Budget | None  # If this is set, the bodies count against it too.
 
     def serve(self, client: "ClientConnection", body: Body) -> None: ...
     def refuse(self, client: "ClientConnection", error: HttpError) -> None: ...
@@ -85,6 +87,8 @@ class ClientConnection(asyncio.Protocol):
         self._owner = owner
         self._listener: Listener | None = None
         self._handler: Handler | None = None
+        self._template: Template | None = None  # A head that matches this has the same handler.
+        self._budget: Budget | None = None
         self._state = _IDLE
         self._deadline = limits.now + limits.timeout
         self._reader: HeadReader | None = None
@@ -109,7 +113,7 @@ class ClientConnection(asyncio.Protocol):
         state = self._state
         try:
             if state == _IDLE:
-                at, length = (0, 0) if self.head.template is None else self.head.template.match(data)
+                at, length = (0, 0) if self._template is None else self._template.match(data)
                 if at:
                     self._begin_body(data, at, length)
                 elif (head := recognise(data)) is not None:
@@ -142,8 +146,9 @@ class ClientConnection(asyncio.Protocol):
             self._begin(self._reader.head, data, end)
 
     def _begin(self, head: Head, data: bytes, at: int) -> None:
-        self.head, self._reader = head, None
-        self._handler = self._handler_for(head, self)
+        self.head, self._reader, self._template = head, None, head.template
+        self._handler = handler = self._handler_for(head, self)
+        self._budget = handler.budget
         self._begin_body(data, at, head.length)
 
     def _begin_body(self, data: bytes, at: int, length: int) -> None:
@@ -199,9 +204,13 @@ class ClientConnection(asyncio.Protocol):
             self.transport.resume_reading()
             self.data_received(rest)
 
-    def _charge(self, size: int) -> None:
+    def _charge(self, size: int, is_body: bool = True) -> None:
         self._charged += size
-        self._limits.charge(size, self._charged)
+        if self._budget is not None:
+            self._budget.add(size)
+        self._limits.charge(size, self._charged if is_body else 0)
+        if self._budget is not None and size:
+            self._limits.check_budget(self._budget, self._charged)
 
     def _serve(self, handler: Handler, body: Body, rest: bytes) -> None:
         self._state, self._unread, self._keep_alive = _BUSY, rest, self.head.keep_alive
@@ -217,13 +226,18 @@ class ClientConnection(asyncio.Protocol):
 
     def charge_copy(self, size: int) -> None:
         """Count a copy that the handler keeps of part of the body. Raises HttpError if the server has no room."""
-        self._charged += size
-        self._limits.charge(size, 0)
+        self._charge(size, is_body=False)
 
     def release_body(self) -> None:
         """Stop counting the current request's body, which the handler no longer keeps."""
         self._limits.release(self._charged)
+        if self._budget is not None:
+            self._budget.add(-self._charged)
         self._charged = 0
+
+    def forget_handler(self) -> None:
+        """The next request gets a new handler, even if it repeats the last head."""
+        self._template = None
 
     # Writing
 

@@ -86,6 +86,14 @@ class Server(Owner):
         stall = limits.timeout if is_tight else max(limits.timeout, patience)
         self._unsent = sum([connection.sweep(now, stall) for connection in tuple(self.connections)])
 
+    def set_sizes(self, max_body: int, max_buffered: int) -> None:
+        self._limits.set_sizes(max_body, max_buffered)
+
+    def forget_handlers(self) -> None:
+        """What follows from a head has changed, such as whether its key is valid."""
+        for connection in self.connections:
+            connection.forget_handler()
+
     def drain(self) -> None:
         """From now on, close each connection after its next answer."""
         self._limits.drain()

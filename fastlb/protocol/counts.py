@@ -17,6 +17,7 @@ _ENDS: Final = 2048  # In a large answer, the counts stand within this many byte
 NO_CHOICES: Final = b'"choices":[]'  # The events that carry counts have this, and no token has.
 _EXTENSION: Final = b'"sglext":{' + _DETAILS_KEY
 _DETAILS: Final = re.compile(rb'"sglext":\{"cached_tokens_details":\{[^{}]*\}([,}])')
+_EACH: Final = [re.compile(rb'"%b_tokens": ?(\d+)' % kind) for kind in (b"prompt", b"cached", b"completion")]
 
 
 class Counts:
@@ -57,6 +58,16 @@ def counts_in(answer: bytes, tells_misses: bool) -> Counts:
     if prompt <= 0:
         return Counts(0, -1, max(output, 0))
     return Counts(prompt, cached if cached > 0 else 0 if tells_misses else -1, max(output, 0))
+
+
+def totals_in(answer: bytes, last: Counts, is_whole: bool, has_several: bool) -> Counts:
+    """The counts of all answers to a request. `last` are those of the last one, or else of all, as `usage` has them."""
+    if is_whole and answer.startswith((b"[", b'{"predictions"')):
+        prompt, cached, output = [sum(map(int, pattern.findall(answer))) for pattern in _EACH]
+        return Counts(prompt, cached, output)
+    if not has_several:
+        return last
+    return counts_in(answer, False) if b'"usage"' in ends_of(answer) else NO_COUNTS
 
 
 def _number_after(text: bytes, key: bytes) -> int:

@@ -14,6 +14,7 @@ from .faults import detail, type_of
 from .fields import ABSENT, Fields, read_fields
 from .join import GenerateJoin, Join, OpenAIJoin
 from .merge import GenerateMerge, Merge, OpenAIMerge
+from .namespace import Namespace, amend
 from .needs import (
     attachments_of,
     rank_edits_of,
@@ -47,6 +48,7 @@ _HALF_A_PAIR: Final = re.compile(
 _TOKEN_IDS: Final = re.compile(rb"[\[\s]+\d")
 _RESPONSE_ID: Final = re.compile(rb'"id": ?"([^"\\]{1,256})"')
 _LONG_ARRAYS: Final = ("input_ids", "input", "input_embeds", "messages", "text")
+_SALTED: Final = (0, 5, 23)  # This is the oldest SGLang that is known to read `cache_salt` on its main routes.
 _PLAIN_ONLY: Final = Needs(plain_only="This request")
 _RESPONSES: Final = Needs(pairs_since=(0, 5, 20), feature="/v1/responses")
 _MESSAGES: Final = Needs(pairs_since=(0, 5, 22), feature="/v1/messages")
@@ -63,6 +65,8 @@ class Dialect:
     last_event = events.DONE_EVENT  # A whole stream ends with this.
     carries_label = False  # The answers of both legs name their `weight_version`.
     long_array = "input"  # In a large request, this field is most likely to be why.
+    salted_since: tuple[int, ...] = ()  # SGLang reads `cache_salt` here from this version on, if at all.
+    stores = False  # A plain worker may keep the answer, under its `request_id`.
 
     def peek(self, data: Data) -> Fields:
         if fields := _peek_past(data, self.long_array):
@@ -76,6 +80,13 @@ class Dialect:
     def meant(self, fields: Fields) -> "Dialect":
         """The dialect of this very request, where a route takes several."""
         return self
+
+    def enter(self, namespace: Namespace, fields: Fields) -> tuple[bytes, bool]:
+        """Change the fields as `Namespace.edits` says, and return that."""
+        edits, is_renamed = namespace.edits(fields, self.stores)
+        if edits:
+            amend(fields, edits)
+        return edits, is_renamed
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         text = fields.input or fields.text or fields.input_ids or fields.messages or fields.prompt or fields.query
@@ -136,6 +147,7 @@ class Generate(Dialect):
     max_samples = samples.MAX_SAMPLES
     carries_label = True
     long_array = "input_ids"
+    salted_since = _SALTED
     wrapper = ""  # If set, the list of a batch's answers stands under this key.
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
@@ -226,6 +238,12 @@ class Vertex(Generate):
     def peek(self, data: Data) -> Fields:
         return read_fields(data)
 
+    def enter(self, namespace: Namespace, fields: Fields) -> tuple[bytes, bool]:
+        parameters = bytes(fields.parameters) if is_set(fields.parameters) else b"{}"
+        edits, is_renamed = namespace.edits(read_fields(parameters), False)
+        amend(fields, b',"parameters":' + extended(parameters, edits))
+        return edits, is_renamed
+
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         parameters = fields.parameters if is_set(fields.parameters) else ABSENT
         if parameters and first_byte(parameters) != b"{":
@@ -240,6 +258,7 @@ class Vertex(Generate):
 
 
 class Chat(Dialect):
+    salted_since = _SALTED
     carries_label = True
     long_array = "messages"
 
@@ -265,6 +284,7 @@ class Chat(Dialect):
 
 
 class Completions(Dialect):
+    salted_since = _SALTED
     carries_label = True
     long_array = "prompt"
 
@@ -298,6 +318,8 @@ class Completions(Dialect):
 
 
 class Responses(Dialect):
+    salted_since = _SALTED
+    stores = True
     last_event = b""
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
@@ -309,8 +331,7 @@ class Responses(Dialect):
         return _info(fields, fields.request_id, needs), Body(data, fields, prompt, _FOREGROUND if background else b"")
 
     def stored_id(self, answer: bytes) -> str | None:
-        found = _RESPONSE_ID.search(answer)
-        return found[1].decode(errors="replace") if found else None
+        return id_in(answer)
 
     def error_body(self, status: int, message: str) -> bytes:
         return _nested_error(status, message)
@@ -326,6 +347,7 @@ class Messages(Dialect):
 
     last_event = b""
     long_array = "messages"
+    salted_since = (1, 0, 1)
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         prompt = _prompt_of(fields.tools, fields.system, fields.messages)
@@ -363,12 +385,20 @@ DIALECTS: Final[dict[DialectName, Dialect]] = {
 }
 
 
-def read_request(dialect: Dialect, data: Data) -> tuple[Dialect, RequestInfo, Body]:
+def id_in(answer: bytes) -> str | None:
+    found = _RESPONSE_ID.search(answer)
+    return found[1].decode(errors="replace") if found else None
+
+
+def read_request(dialect: Dialect, data: Data, namespace: Namespace | None = None) -> tuple[Dialect, RequestInfo, Body]:
     """Read a body without parsing its prompt. Raises BadRequestError."""
     try:
         fields = dialect.peek(data)
         dialect = dialect.meant(fields)
-        info, body = dialect.read(data, fields)
+        if namespace is None:
+            info, body = dialect.read(data, fields)
+        else:
+            info, body = _read_in(namespace, dialect, data, fields)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         if half := _HALF_A_PAIR.search(data):  # The parser would call this body truncated.
             raise BadRequestError(f"The request body has {half[0].decode()}, which is half a surrogate pair.") from None
@@ -376,6 +406,17 @@ def read_request(dialect: Dialect, data: Data) -> tuple[Dialect, RequestInfo, Bo
     except RecursionError:
         raise BadRequestError("The request body is nested too deeply.") from None
     return dialect, info, body
+
+
+def _read_in(namespace: Namespace, dialect: Dialect, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
+    if namespace.is_private and not dialect.salted_since:
+        raise BadRequestError("This tenant's cache is private, and SGLang takes no cache_salt on this route.")
+    edits, is_renamed = dialect.enter(namespace, fields)
+    info, body = dialect.read(data, fields)
+    if edits:
+        body.add_edits(edits)
+        info.enter_namespace(dialect.salted_since if namespace.is_private else (), is_renamed)
+    return info, body
 
 
 def _info(

@@ -47,6 +47,7 @@ class Fields:
     seed: Raw = ABSENT
     rid: Raw = ABSENT
     request_id: Raw = ABSENT
+    session_id: Raw = ABSENT
     # What a merge depends on.
     return_logprob: Raw = ABSENT
     logprob_start_len: Raw = ABSENT

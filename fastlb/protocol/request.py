@@ -22,6 +22,7 @@ class Needs(NamedTuple):
     top_logprobs: int = 0  # A pair can pass only so many from prefill to decode.
     pairs_since: tuple[int, ...] = ()  # Pairs of an older SGLang lack `feature`.
     feature: str = ""
+    salted_since: tuple[int, ...] = ()  # The tenant's cache is private, and an older SGLang would ignore its salt.
     adapters: frozenset[str] = frozenset()  # These may be the names of LoRA adapters.
 
 
@@ -29,7 +30,7 @@ NO_NEEDS: Final = Needs()
 
 
 class RequestInfo:
-    """What the router knows of a request. It never changes, and it holds none of the prompt's bytes."""
+    """What the router knows of a request. It never changes once it is read, and holds none of the prompt's bytes."""
 
     def __init__(
         self,
@@ -64,7 +65,8 @@ class RequestInfo:
         self.echoes: Final = echoes  # A completion's logprobs start with those of its prompt.
         self.no_output: Final = no_output  # A chat asks for logprobs, but for no token.
         self.rids: Final = rids  # The client's names for the request come first, then the engine's for each item.
-        self.needs: Final = needs
+        self.needs = needs
+        self.is_renamed = False  # Workers know the names in it by others, which the client must not see.
         self.attachments: Final = attachments  # This many images, videos and sounds come beside the text.
         self.recomputes: Final = recomputes  # The logprobs of the whole prompt are wanted, so no cache is used.
         self.priority: Final = priority
@@ -73,6 +75,11 @@ class RequestInfo:
         )
         self.tells_misses: Final = tells_misses  # With them, an answer that names no cached tokens had none.
         self.rank_edits: Final = rank_edits  # These name the data-parallel rank that the client asked for.
+
+    def enter_namespace(self, salted_since: tuple[int, ...], is_renamed: bool) -> None:
+        self.is_renamed = is_renamed
+        if salted_since:
+            self.needs = self.needs._replace(salted_since=salted_since)
 
     @property
     def engine_rids(self) -> tuple[str, ...]:
@@ -93,6 +100,10 @@ class Body:
         self.pair_edits = pair_edits  # A pair needs these edits, and a plain worker must not get them.
         self._edits = _neutralised(fields)
         self._empty = not (prompt or self._edits) and EMPTY_OBJECT.match(data) is not None
+
+    def add_edits(self, edits: bytes) -> None:
+        """Every leg gets these."""
+        self._edits += edits
 
     def _end(self, data: Data) -> int:
         return len(data) - 1 if isinstance(data, bytes) and data.endswith(b"}") else data.rfind(b"}")

@@ -23,6 +23,12 @@ RELAYED = (
     "plain",  # Only a plain worker serves it.
     "scorer",  # A plain worker serves it or, if there is none, a prefill worker alone.
 )
+# Of the "normal" routes, a tenant may call those of these handlers. The others tell of single workers.
+_FOR_TENANTS = (
+    *RELAYED,
+    *("open_session", "close_session", "stored_response", "websocket"),
+    *("any_worker", "models", "model_info", "readiness", "total_load"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,14 @@ class Route:
     access: Access
     handler: str
     dialect: DialectName
+
+    @property
+    def is_for_tenants(self) -> bool:
+        return (
+            self.access == "open"
+            or self.handler == "abort"
+            or (self.access == "normal" and self.handler in _FOR_TENANTS)
+        )
 
 
 # fmt: off

@@ -16,10 +16,11 @@ from ..http.errors import RETRY_AFTER
 from ..http.fetch import EVENT_STREAM, JSON, Reply
 from ..http.upstream import WorkerConnection
 from ..protocol import samples
-from ..protocol.dialects import DIALECTS
+from ..protocol.dialects import DIALECTS, id_in
 from ..protocol.faults import fault_in
 from ..telemetry.counters import Cause, Phase
 from .aborts import SentAborts
+from .bill import Bill
 from .joiner import Joiner
 from .request import Request
 from .sample import Listener as SampleListener
@@ -28,11 +29,13 @@ from .sample import Sample
 _ABORT_SECS = 5.0  # Workers get this long to end an aborted request themselves, with its partial output.
 _STARTS_AT_ONCE: Final = 32
 _MISSHAPEN = "A worker's answer is not SGLang's."
+_FAILED: Final = ("refused", "worker_failed", "rejected")
 _COMMENT = b": keep-alive\n\n"
 
 
 class Owner(Protocol):
     def offer(self, exchange: "Exchange") -> None: ...
+    def identified(self, exchange: "Exchange") -> None: ...
     def ended(self, exchange: "Exchange") -> None: ...
 
 
@@ -52,9 +55,12 @@ class Exchange(Applicant, SampleListener):
         client: ClientConnection,
         request: Request,
         demand: Demand,
+        bill: Bill | None,
     ) -> None:
-        super().__init__()
+        super().__init__(demand.share)
         self.request = request
+        self.engine_id = ""  # A tenant's stream that has no rid has shown this id, which its engine made up.
+        self._bill = bill
         self.started = request.timeline.started
         self.samples: list[Sample] = []  # This is emptied at the exit, which also frees everything by reference count.
         self._owner, self._dispatcher, self._handler, self._client = owner, dispatcher, handler, client
@@ -127,6 +133,8 @@ class Exchange(Applicant, SampleListener):
             self.misshapen()
             return
         self._note_home(sample, body)
+        if self._bill is not None and self.request.info.is_renamed:
+            body = self._bill.namespace.restored(body)
         self._client.respond(200, headers + self._handler.headers_for(self.request.id), body)
         self._finish()
 
@@ -157,6 +165,8 @@ class Exchange(Applicant, SampleListener):
         if self._silent and not last:
             self._free_body_if_unneeded()
         self._has_written = True
+        if self._bill is not None and self.request.info.is_renamed:
+            events = self._bill.namespace.restored(events)
         self._client.stream(head, events, last)
         if last:
             self._finish()
@@ -165,8 +175,11 @@ class Exchange(Applicant, SampleListener):
         self._has_output, self._comes_in_parts = True, sample.comes_in_parts
         if not self._comes_in_parts:
             self.request.timeline.began_stream()
-        if self._joiner is None and not self._client.head.http10:
+        if self._joiner is None and not self._client.head.http10 and not self.request.info.is_renamed:
             self._pipe = self._client.write
+        if self.share.tenant and not self.request.info.rids and (id := id_in(events)):
+            self.engine_id = id
+            self._owner.identified(self)
         self._note_home(sample, events)
 
     def _head_if_due(self, headers: bytes) -> bytes:
@@ -237,13 +250,13 @@ class Exchange(Applicant, SampleListener):
     def client_left(self) -> None:
         self._exit(200 if self._stream_headers else 499, "client_left", self._phase())
 
-    def abort(self) -> None:
-        """What no worker has ends now. The caller tells the workers about the rest."""
+    def abort(self, at_once: bool = False) -> None:
+        """What no worker has ends now. The caller tells the workers about the rest, unless that ends `at_once` too."""
         self.make_samples()
         if self._abort_timer is None:
             self._aborted_in = self._phase()
             self._abort_timer = asyncio.get_running_loop().call_later(_ABORT_SECS, self._abort_samples, True)
-        self._abort_samples(False)
+        self._abort_samples(at_once)
 
     def _abort_samples(self, at_once: bool) -> None:
         for sample in self.samples:
@@ -310,6 +323,8 @@ class Exchange(Applicant, SampleListener):
             self._joiner = None
         for sample in closing:
             sample.close()
+        if self._bill is not None:
+            self._bill.settle(closing, cause in _FAILED, self.request.timeline)
         workers = _served_by(closing) if self._handler.is_logged else ""
         self._handler.account_for(self.request.id, status, self.started, cause, phase, workers, self.request.timeline)
 

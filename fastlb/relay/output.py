@@ -159,14 +159,20 @@ class Output(LabelListener):
         """Read the counts once the answer is whole, and take out those that the client has not asked for."""
         if not response.delimiter:
             if response.done:
-                self._main.read_counts(output, self._tells_misses)
+                self._read_counts(output, not self.comes_in_parts)
             return counts.answer_as_asked(output) if counts.ASK_CACHED in self.count_edits else output
         has_counts = output.find(counts.NO_CHOICES) >= 0
         if response.done:
-            self._main.read_counts(self._counted + counts.ends_of(output), self._tells_misses)
+            self._read_counts(self._counted + counts.ends_of(output), False)
         else:
             self._counted = self._counted[-_KEPT:] + counts.ends_of(output)
         return counts.stream_as_asked(output, self.count_edits) if has_counts and self.count_edits else output
+
+    def _read_counts(self, answer: bytes, is_whole: bool) -> None:
+        main, request = self._main, self._request
+        main.read_counts(answer, self._tells_misses)
+        if request.is_billed:
+            main.note_totals(counts.totals_in(answer, main.counts, is_whole, request.answers > 1))
 
     @property
     def _tells_misses(self) -> bool:

@@ -1,18 +1,22 @@
 """All running exchanges."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from ..args import RouterArgs
 from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.queue import FOR_WORKERS
 from ..dispatch.ticket import Demand
 from ..front.admission import Admission
 from ..front.entry import RouteHandler
+from ..front.tenants import Tenant
 from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError, ShutdownError
 from ..protocol import samples
 from ..protocol.bodies import BadRequestError
 from ..protocol.dialects import DIALECTS, read_request
 from .aborts import SendAbort, SentAborts
+from .bill import Bill, Speed
 from .exchange import Exchange, Owner, RankCheckingExchange
 from .request import Request
 from .sample import Sample
@@ -29,50 +33,61 @@ class Relay(Owner):
         self.stopping = False
         # Each rid leads to the exchanges that have it, and to its place in their batch, or to None for the whole.
         self._by_rid: dict[str, dict[Exchange, int | None]] = {}
+        self._by_engine_id: dict[str, Exchange] = {}
         self._named = 0  # This many live exchanges have a rid.
         self._lend: Callable[[Exchange], None] | None = None
         self._dispatcher = dispatcher
         self.sent_aborts = SentAborts()
-        self._timeout = args.request_timeout_secs
-        self._keepalive_secs = args.sse_keepalive_secs
+        self._args = args
+        self._speed = Speed()
         self._checks_ranks = args.test_external_dp_routing
 
     def serve(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes) -> None:
         try:
-            dialect, info, body = read_request(handler.dialect, data)
-            demand = self._dispatcher.demand(info, body, handler.served_by, handler.routing_key, handler.authorization)
+            namespace = handler.tenant.namespace if handler.has_tenants else None
+            dialect, info, body = read_request(handler.dialect, data, namespace)
+            demand = self._dispatcher.demand(
+                info, body, handler.served_by, handler.routing_key, handler.authorization, handler.share
+            )
             if body.copied_prompt:
                 client.charge_copy(body.copied_prompt)
             if demand.split:
                 samples.check(info, body, dialect.max_samples)
+            bill = Bill(handler.tenant, demand, self._speed) if handler.has_tenants else None
         except BadRequestError as error:
             handler.reject(client, id, HttpError(400, str(error)))
         except HttpError as error:
             handler.reject(client, id, error)
         else:
-            request = Request(id, handler, dialect, info, body, demand.split or self._checks_ranks)
-            self._start(handler, client, request, demand)
+            joined = demand.split or info.is_renamed or self._checks_ranks
+            self._start(
+                handler, client, Request(id, handler, dialect, info, body, demand.answers, joined), demand, bill
+            )
 
     def serve_named(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes, url: str) -> None:
         """Relay an admin's request to one worker, untouched."""
         dialect, info, body = read_request(DIALECTS["opaque"], data)
-        demand = self._dispatcher.demand_of(url, info, body)
-        self._start(handler, client, Request(id, handler, dialect, info, body, False), demand)
+        demand = self._dispatcher.demand_of(url, info, body, handler.share)
+        self._start(handler, client, Request(id, handler, dialect, info, body, 1, False), demand, None)
 
-    def _start(self, handler: RouteHandler, client: ClientConnection, request: Request, demand: Demand) -> None:
+    def _start(
+        self, handler: RouteHandler, client: ClientConnection, request: Request, demand: Demand, bill: Bill | None
+    ) -> None:
         dispatcher, aborts = self._dispatcher, self.sent_aborts
         if self._checks_ranks:
-            exchange: Exchange = RankCheckingExchange(self, dispatcher, aborts, handler, client, request, demand)
+            exchange: Exchange = RankCheckingExchange(self, dispatcher, aborts, handler, client, request, demand, bill)
         else:
-            exchange = Exchange(self, dispatcher, aborts, handler, client, request, demand)
+            exchange = Exchange(self, dispatcher, aborts, handler, client, request, demand, bill)
         client.attach(exchange)
         self.live[exchange] = None
         if request.info.rids:
             self._index(exchange)
-        if demand.named is None:
-            self.admission.enter(exchange)
-        else:
+        if demand.named is not None:
             exchange.on_admitted()
+            return
+        if self.admission.is_limited:
+            exchange.give_urgency(dispatcher.urgency_of(demand))
+        self.admission.enter(exchange)
 
     def _index(self, exchange: Exchange) -> None:
         info = exchange.request.info
@@ -90,8 +105,13 @@ class Relay(Owner):
         if self._lend is not None:
             self._lend(exchange)
 
+    def identified(self, exchange: Exchange) -> None:
+        self._by_engine_id[exchange.engine_id] = exchange
+
     def ended(self, exchange: Exchange) -> None:
         del self.live[exchange]
+        if exchange.engine_id:
+            self._by_engine_id.pop(exchange.engine_id, None)
         self.admission.leave(exchange)
         if rids := exchange.request.info.rids:
             self._named -= 1
@@ -106,36 +126,44 @@ class Relay(Owner):
         An engine makes up a rid for a request that has none, and the client may have seen that. So while there are such
         requests, an unknown rid goes to all of `busy_urls`. Returns whether the rid is known.
         """
-
-        def tell(url: str, name: str) -> None:
-            self.sent_aborts.note(url, name)
-            send(url, name)
-
-        found = list(self._by_rid.get(rid, {}).items())
+        tell, found = partial(self._tell, send), list(self._by_rid.get(rid, {}).items())
         for exchange, place in found:
-            exchange.make_samples()
-            for sample in exchange.samples:
-                if place is not None:
-                    sample.abort_item(sample.rids[place], tell)
-                else:
-                    for url in sample.running_urls:
-                        for name in sample.rids:
-                            tell(url, name)
             if place is None:
-                exchange.abort()
+                _abort_whole(exchange, tell)
+            else:
+                exchange.make_samples()
+                for sample in exchange.samples:
+                    sample.abort_item(sample.rids[place], tell)
         if not found and len(self.live) > self._named:
             for url in busy_urls:
                 tell(url, rid)
         return bool(found)
 
+    def abort_own(self, tenant: Tenant, rid: str | None, send: SendAbort) -> bool:
+        """As `abort`, but only among a tenant's requests. None stands for all of them."""
+        if rid is None:
+            found = [exchange for exchange in self.live if exchange.share.tenant == tenant.name]
+        elif (exchange := self._by_engine_id.get(rid)) is not None and exchange.share.tenant == tenant.name:
+            found = [exchange]
+        else:
+            return self.abort(tenant.namespace.own(rid), send, ())
+        for exchange in found:
+            if exchange in self.live:
+                _abort_whole(exchange, partial(self._tell, send))
+        return bool(found)
+
+    def _tell(self, send: SendAbort, url: str, rid: str) -> None:
+        self.sent_aborts.note(url, rid)
+        send(url, rid)
+
     def running(self, on: str | None) -> list[Exchange]:
         """The requests that run on the worker at this URL or, with None, on any.
 
-        One that waits for prefill or memory counts for the fleet, since it would otherwise be in an engine's queue.
+        One that waits for room on workers counts for the fleet, since it would otherwise be in an engine's queue.
         """
 
         def runs(sample: Sample) -> bool:
-            return on in sample.running_urls if on else bool(sample.running_urls) or sample.phase in ("turn", "memory")
+            return on in sample.running_urls if on else bool(sample.running_urls) or sample.phase in FOR_WORKERS
 
         return [exchange for exchange in self.live if any(map(runs, exchange.samples))]
 
@@ -146,11 +174,13 @@ class Relay(Owner):
                 exchange.abort()
 
     def sweep(self, now: float) -> None:
-        while self.live and now - (oldest := next(iter(self.live))).started > self._timeout:
+        timeout, keepalive_secs = self._args.request_timeout_secs, self._args.sse_keepalive_secs
+        self.admission.sweep(now)
+        while self.live and now - (oldest := next(iter(self.live))).started > timeout:
             oldest.end_with_error(504, "The request took longer than --request-timeout-secs.", "timeout")
-        if self._keepalive_secs:
+        if keepalive_secs:
             for exchange in self.live:
-                exchange.keep_alive(now, self._keepalive_secs)
+                exchange.keep_alive(now, keepalive_secs)
 
     def stop(self) -> None:
         """Turn unready. Requests that still arrive are served."""
@@ -159,3 +189,15 @@ class Relay(Owner):
     def close(self) -> None:
         for exchange in list(self.live):
             exchange.end_with_error(503, STOPPING, "shutdown")
+
+
+def _abort_whole(exchange: Exchange, tell: SendAbort) -> None:
+    """A request that its workers cannot be told of by any name is ended by closing its legs."""
+    exchange.make_samples()
+    is_single = len(exchange.samples) == 1 and exchange.request.answers == 1
+    made_up = (exchange.engine_id,) if exchange.engine_id and is_single else ()
+    for sample in exchange.samples:
+        for url in sample.running_urls:
+            for name in sample.rids or made_up:
+                tell(url, name)
+    exchange.abort(at_once=not (made_up or exchange.request.info.rids))

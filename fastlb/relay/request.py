@@ -11,13 +11,22 @@ class Request:
     """A request that has been read, and so is counted."""
 
     def __init__(
-        self, id: bytes, handler: RouteHandler, dialect: Dialect, info: RequestInfo, body: Body, joined: bool
+        self,
+        id: bytes,
+        handler: RouteHandler,
+        dialect: Dialect,
+        info: RequestInfo,
+        body: Body,
+        answers: int,
+        joined: bool,
     ) -> None:
         self.id = id
         self.dialect = dialect
         self.info = info
         self.body = body
+        self.answers = answers  # Each leg gives this many.
         self.joined = joined  # The exchange reads the answers, so it needs whole answers or whole events.
+        self.is_billed = handler.has_tenants and handler.served_by != "named_worker"
         self.timeline = handler.begin(id, info.stream)
         self._handler = handler
 
@@ -27,6 +36,8 @@ class Request:
         key, trace = key or self._handler.authorization, self.timeline.trace
         if trace is not None:
             head += trace.begin_leg(claim, claim.role, claim.url, claim.endpoint.rank, tries)
+        if self.is_billed:
+            edits += claim.priority_edit(self._handler.share.class_)
         prefix, tail = self.body.prefix, self.body.tail(edits)
         length = len(prefix) + len(tail)
         head = b"%b%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (head, host, key, self.id, length)

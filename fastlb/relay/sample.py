@@ -231,7 +231,7 @@ class Sample(Ticket, AttemptListener):
 
     def start(self) -> None:
         if self.stage == "waiting":  # An earlier sample may have ended the request.
-            self._dispatcher.submit(self)
+            self._dispatcher.enter(self)
 
     def follow_client(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
         if self._attempt is not None:

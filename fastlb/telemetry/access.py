@@ -28,13 +28,22 @@ class AccessLog:
         return f"{method or '-'} {quoted(path)}"
 
     def spell(self, id: str) -> str:
-        """An id that a client has chosen, as `write` needs it."""
+        """An id or a name that a client has chosen, as `write` needs it."""
         return quoted(id)
 
     def write(
-        self, request: str, id: str, status: int, secs: float, cause: Cause, phase: Phase, by: str, how: Timeline | None
+        self,
+        request: str,
+        id: str,
+        status: int,
+        secs: float,
+        cause: Cause,
+        phase: Phase,
+        by: str,
+        how: Timeline | None,
+        who: str,
     ) -> None:
-        """`by` names the workers, each as " role=URL". Only generation has a timeline."""
+        """`by` names the workers, each as " role=URL". Only generation has a timeline. `who` is any tenant."""
         ending = "worker cause=completed phase=done"
         if phase != "done":
             ending = f"{_ender(cause, by)} cause={cause} phase={phase}"
@@ -48,7 +57,15 @@ class AccessLog:
             )
             if how.waited_for:
                 line += f" waited_for={how.waited_for}"
-        self._lines.append(line)
+            if how.class_name:
+                line += f" class={how.class_name}"
+            if how.tokens is not None:
+                prompt, cached, output = how.tokens
+                line = (
+                    f"{line} prompt_tokens={_numeral(prompt)} cached_tokens={_numeral(cached)}"
+                    f" output_tokens={_numeral(output)}"
+                )
+        self._lines.append(f"{line} tenant={who}" if who else line)
 
     def flush(self) -> None:
         if self._lines:
@@ -71,7 +88,16 @@ class JsonAccessLog(AccessLog):
         return id
 
     def write(
-        self, request: str, id: str, status: int, secs: float, cause: Cause, phase: Phase, by: str, how: Timeline | None
+        self,
+        request: str,
+        id: str,
+        status: int,
+        secs: float,
+        cause: Cause,
+        phase: Phase,
+        by: str,
+        how: Timeline | None,
+        who: str,
     ) -> None:
         fields: dict[str, object] = {"status": status, "ms": int(secs * 1000), "id": id}
         fields |= {"ended_by": _ender(cause, by), "cause": cause, "phase": phase}
@@ -79,6 +105,9 @@ class JsonAccessLog(AccessLog):
             ttft = int(how.first_token * 1000) if how.first_token else None
             fields |= {"tries": how.tries, "queued_ms": int(how.queued * 1000), "ttft_ms": ttft}
             fields |= {"waited_for": how.waited_for} if how.waited_for else {}
+            fields |= {"class": how.class_name} if how.class_name else {}
+            fields |= zip(("prompt_tokens", "cached_tokens", "output_tokens"), how.tokens or (), strict=False)
+        fields |= {"tenant": who} if who else {}
         workers: dict[str, list[str]] = {}
         for worker in by.split():
             role, _, url = worker.partition("=")

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from typing import Final, Literal
 
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 45, 60, 90, 120, 180, 240)
-WAITS: Final = ("queue", "hold", "turn", "memory", "backoff")
+WAITS: Final = ("queue", "hold", "turn", "memory", "capacity", "backoff")
 
 Cause = Literal[
     "completed", "refused", "worker_failed", "client_left", "aborted", "rejected", "timeout", "shutdown", "stream_lost"
 ]
 Phase = Literal[
-    "request", "queue", "hold", "turn", "memory", "backoff", "prefill", "decode", "stream", "control", "done"
-]
+    "request", "queue", "hold", "turn", "memory", "capacity", "backoff",
+    "prefill", "decode", "stream", "control", "done",
+]  # fmt: skip
 ENDED_BY: dict[Cause, str] = {
     "completed": "worker",
     "refused": "worker",
@@ -66,10 +67,34 @@ class RouteCounters:
             self.whole += 1
 
 
+class TenantCounters:
+    """What is counted for one configured tenant, or for all the rest."""
+
+    def __init__(self) -> None:
+        self.requests = self.active = 0
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.over_requests = self.over_tokens = 0  # These requests were refused at one of its two limits.
+
+    def count_refusal(self, is_for_tokens: bool) -> None:
+        self.over_tokens += is_for_tokens
+        self.over_requests += not is_for_tokens
+
+    def count_start(self) -> None:
+        self.requests += 1
+        self.active += 1
+
+    def count_end(self, prompt: int, cached: int, output: int) -> None:
+        self.active -= 1
+        self.prompt_tokens += prompt
+        self.cached_tokens += cached
+        self.output_tokens += output
+
+
 class Counters:
     def __init__(self, buckets: Sequence[float] | None) -> None:
         self._bounds = sorted({float(bound) for bound in buckets or BUCKETS} - {float("inf")})
         self.routes: dict[tuple[str, str], RouteCounters] = {}
+        self.tenants: dict[str, TenantCounters] = {}
         self.completed = 0  # These ended with a 200. Every other ending is in `endings`.
         self.endings: Counter[tuple[int, Cause, Phase]] = Counter()
         self.retries: Counter[str] = Counter()
@@ -102,3 +127,6 @@ class Counters:
         if (method, path) not in self.routes:
             self.routes[method, path] = RouteCounters(self._bounds)
         return self.routes[method, path]
+
+    def keep_tenants(self, names: list[str]) -> None:
+        self.tenants = {name: self.tenants.get(name) or TenantCounters() for name in names}

@@ -36,6 +36,8 @@ class Timeline:
         self.waited_for = ""  # Its longest wait was of this kind.
         self._longest = 0.0
         self.first_token = 0.0  # The first token came after this many seconds, or else is not known to have come.
+        self.class_name = ""  # The access line names every class but the default.
+        self.tokens: tuple[int, int, int] | None = None  # Its tenant is charged these prompt, cached and output tokens.
         self._id = id
         self._counters = counters
         self._route = route
@@ -47,6 +49,12 @@ class Timeline:
         self._counters.queue_wait[wait].observe(seconds)
         if self.trace is not None:
             self.trace.waited(wait, seconds)
+
+    def has_class(self, name: str) -> None:
+        self.class_name = name
+
+    def used(self, prompt: int, cached: int, output: int) -> None:
+        self.tokens = prompt, cached, output
 
     def tried(self, tries: int) -> None:
         self.tries = max(self.tries, tries)

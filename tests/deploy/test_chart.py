@@ -128,6 +128,17 @@ def test_the_service_monitor_finds_the_metrics_of_unready_pods_on_no_public_port
     assert scraped["metadata"]["labels"][monitor["jobLabel"]] == "blue-fastlb"  # The alerts select this job.
 
 
+async def test_a_router_takes_its_workers_and_tenants_from_the_mounted_secret(cluster, tmp_path):
+    engine, pod = await cluster.start(), pod_spec(render(discovery={"enabled": False}, configSecret="teams"))
+    [volume] = [each["name"] for each in pod["volumes"] if each.get("secret") == {"secretName": "teams"}]
+    [mount] = [each["mountPath"] for each in pod["containers"][0]["volumeMounts"] if each["name"] == volume]
+    (tmp_path / "fastlb.toml").write_text(f"worker-urls = '{engine.url}'\ntenants.chat.keys = ['key']")
+    flags, env = as_started(pod)
+    async with started([flag.replace(mount, str(tmp_path)) for flag in flags], env) as router:
+        await router.ready()
+        assert [(await router.post("/generate", GENERATE, key)).status for key in (None, bearer("key"))] == [401, 200]
+
+
 async def test_a_router_with_listed_workers_keys_and_tls_passes_its_probes(cluster, tmp_path):
     engine, authority = await cluster.start(), trustme.CA()
     pod = pod_spec(render(discovery={"enabled": False}, args=["--worker-urls", engine.url], tlsSecret="certificate"))

@@ -69,7 +69,8 @@ def store(tmp_path):
 
 
 async def test_each_trouble_raises_its_alert_and_every_query_has_data(store, deploy, tmp_path):
-    router = await deploy(1, 3, prometheus_port=0, state=store.url, engine={"token_delay": 0.005})
+    (config := tmp_path / "fastlb.toml").touch()
+    router = await deploy(1, 3, config=str(config), prometheus_port=0, state=store.url, engine={"token_delay": 0.005})
     of_release = tmp_path / "alerts.yaml"
     of_release.write_text(yaml.safe_dump(the("PrometheusRule", render(alerts={"enabled": True}))["spec"]))
     async with Prometheus.run(tmp_path, router.router.metrics_url, [ALERTS, of_release]) as prometheus, load(router):
@@ -89,7 +90,9 @@ async def test_each_trouble_raises_its_alert_and_every_query_has_data(store, dep
 
         await router.decodes[1].kill()
         store.kill()
-        await alerts_become(prometheus, "FastlbWorkerOut", "FastlbCannotServe", "FastlbRequestsFail", "FastlbStoreAway")
+        config.write_text("prot = 1")
+        troubles = ("WorkerOut", "CannotServe", "RequestsFail", "StoreAway", "ConfigMistake")
+        await alerts_become(prometheus, *(f"Fastlb{each}" for each in troubles))
 
         await check_queries(prometheus)
         await check_legends_and_variables(prometheus)

@@ -16,7 +16,7 @@ either_fleet = pytest.mark.parametrize("roles", [(0, 0, 1), (1, 1, 0)], ids=["pl
 
 
 def waiting(fleet):
-    return len(fleet.router._dispatcher.queue.waiting_for("memory"))
+    return fleet.router._dispatcher.queue.count("memory")
 
 
 def begin_hold(fleet):

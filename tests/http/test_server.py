@@ -15,7 +15,7 @@ LARGE = b"x" * 2**25  # No socket buffer holds this much.
 class Site(Client):
     """A client of a server that leaves each request in `waiting`, for the test to answer."""
 
-    denial, needs_body = None, True
+    denial, needs_body, budget = None, True, None
 
     def serve(self, client, body):
         self.waiting.put_nowait(client)

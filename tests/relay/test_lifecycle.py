@@ -17,6 +17,7 @@ from fastlb.fleet.reasons import Reason
 from fastlb.fleet.registry import Registry
 from fastlb.fleet.worker import Worker
 from fastlb.front.entry import HandlerFactory
+from fastlb.front.tenants import Tenants
 from fastlb.http.address import Address
 from fastlb.http.chunks import LAST_CHUNK, chunk
 from fastlb.http.server import Server
@@ -142,7 +143,8 @@ class Rig:
         self.fleet = fleet = Registry(args).fleet
         self.dispatcher = Dispatcher(fleet, self.counters)
         self.relay = Relay(args, self.dispatcher)
-        routes = HandlerFactory(args, self.counters, AccessLog(), self.relay.serve, None, None)
+        tenants = Tenants(args, self.counters, self.dispatcher.gossip, str)
+        routes = HandlerFactory(args, self.counters, AccessLog(), tenants, self.relay.serve, None, None)
         self.server = Server(routes.handler_for, 30, 2**20)
         for port, role in enumerate(["prefill", "prefill", "decode", "decode", "regular"], 1):
             worker = Worker(Address("http", "127.0.0.1", port), role, Dialer(self.connect), args, fleet)

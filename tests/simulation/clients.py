@@ -14,11 +14,11 @@ _WHOLE = re.compile(rb'"finish_reason":(?:\{"type":)?"length"')
 class Call(asyncio.Protocol):
     """One request, on a connection of its own. `ended` is given the call, whose `status` is 0 if it had no answer."""
 
-    def __init__(self, world, port, method, path, body, ended, key=None):
+    def __init__(self, world, port, method, path, body, ended, headers=None):
         self.data, self._ended = b"", ended
         world.connect(world.listeners[port](), self, port)
         head = f"{method} {path} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\ncontent-type: application/json\r\n"
-        head += f"x-smg-routing-key: {key}\r\n" if key else ""
+        head += "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
         self.transport.write(b"%bconnection: close\r\ncontent-length: %d\r\n\r\n%b" % (head.encode(), len(body), body))
 
     def connection_made(self, transport):
@@ -48,7 +48,7 @@ class Record:
         run.open.add(self)
         path = "/v1/chat/completions" if ask.is_chat else "/generate"
         self.call = Call(
-            run.world, run.ports[self.number % len(run.ports)], "POST", path, self._body(), self._ended, ask.key
+            run.world, run.ports[self.number % len(run.ports)], "POST", path, self._body(), self._ended, ask.headers
         )
         run.world.timeline.at(self.sent_at + ask.patience, self._lose_patience)
 

@@ -24,6 +24,7 @@ ROLLOUTS = {
     "64": {"agents": 64},
     "128": {"agents": 128},
     "pairs-32": {"agents": 32, "pairs": True},
+    "small-decode": {"agents": 32, "pairs": True, "decode_tokens": 120_000},
     "keyed": {"agents": 64, "policy": "consistent_hashing"},
     "manual": {"agents": 64, "policy": "manual"},
     "lpm": {"agents": 64, "lpm": True},
@@ -54,6 +55,7 @@ def scenario_of(name, workers, seed, trace):
     given = ROLLOUTS.get(kind, {}) | dict.fromkeys(extras, 2)
     pairs, policy, replicas = (given.pop(each, None) for each in ("pairs", "policy", "replicas"))
     spec = replace(AGENT_ENGINE, longest_prefix_first=given.pop("lpm", False))
+    spec = replace(spec, decode_tokens=given.pop("decode_tokens", spec.decode_tokens))
     prefills = workers // 2 if pairs else workers
     if kind == "chats":
         asks, spec = (

@@ -63,7 +63,8 @@ class Run(logging.Handler):
             role: [each.url for each in self.workers if each.role == role] for role in ("prefill", "decode", "plain")
         }
         listed = {"prefill_urls": urls["prefill"], "decode_urls": urls["decode"], "worker_urls": urls["plain"]}
-        shared = {"stream_processes": 0, "state": "memory" if len(self.ports) > 1 else None} | listed | options
+        shared = {"stream_processes": 0, "state": "memory" if len(self.ports) > 1 else None} | listed
+        shared |= self.scenario.options | options
         async with AsyncExitStack() as stack:
             routers = [fastlb.Router(fastlb.RouterArgs(port=port, **shared)) for port in self.ports]
             for router in routers:

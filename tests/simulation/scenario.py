@@ -27,7 +27,7 @@ class Ask:
     streams: bool = True
     samples: int = 1
     has_rid: bool = False
-    key: str | None = None  # This is its routing key.
+    headers: dict = field(default_factory=dict)
     patience: float = math.inf  # The client leaves if it has nothing after this long.
     is_poison: bool = False  # Any engine fails it after its first token.
     next_turn: "Ask | None" = None  # This follows `request.at` seconds after the whole answer.
@@ -43,6 +43,7 @@ class Scenario:
     workers: list = field(default_factory=list)  # Each has a role and a spec.
     asks: list = field(default_factory=list)
     quirks: list = field(default_factory=list)
+    options: dict = field(default_factory=dict)  # The routers have these in each run.
     calls: list = field(default_factory=list)  # Each has a time, a name and the number of a worker.
     fault: tuple | None = None  # The same.
 
@@ -87,7 +88,27 @@ def draw(seed):
     _draw_events(rng, scenario, counts, span)
     if (scenario.traffic, memory) == ("agents", "small memory") and seed % 2:
         _outgrow_the_caches(scenario)
+    if seed % 5 < 2:
+        _share_the_fleet(scenario)
     return scenario
+
+
+def _share_the_fleet(scenario):
+    """The traffic is all bulk, has two classes, or is that of some tenants."""
+    rng = Random(f"tenants {scenario.seed}")
+    way = rng.choice(["all bulk", "two classes", "one tenant", "three tenants"])
+    choices = {
+        "all bulk": [{"x-smg-priority": "bulk"}],
+        "two classes": [{"x-smg-priority": "bulk"}, {"x-smg-priority": "interactive"}],
+        "one tenant": [{"x-smg-tenant-id": "a"}],
+        "three tenants": [{"x-smg-tenant-id": name} for name in "abc"],
+    }[way]
+    scenario.quirks.append(way)
+    scenario.options = {"trust_tenant_header": True, "tenants": {"a": {"weight": 3}}} if "tenant" in way else {}
+    for first in scenario.asks:
+        headers = rng.choice(choices)
+        for ask in all_turns([first]):
+            ask.headers = headers
 
 
 def _draw_engines(rng, fleet):
@@ -114,7 +135,12 @@ def asks_of(requests, streams=False, is_keyed=False):
     """A request with a pause follows the last one of its session."""
     asks, last = [], {}
     for request in requests:
-        ask = Ask(request, is_chat=streams, streams=streams, key=f"s{request.session}" if is_keyed else None)
+        ask = Ask(
+            request,
+            is_chat=streams,
+            streams=streams,
+            headers={"x-smg-routing-key": request.session} if is_keyed else {},
+        )
         if request.pause is None:
             asks.append(ask)
         else:

@@ -43,3 +43,11 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot reach its store."
           description: It serves from what it knows, shares nothing with other replicas, and refuses changes to the fleet.
+
+      - alert: FastlbConfigMistake
+        expr: fastlb_config_ok{job="fastlb"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not taken the last change to its config file."
+          description: It serves with the earlier settings, and would not start again. Its log names the mistake.

@@ -25,6 +25,9 @@
 {{- if .Values.state.url }}
 - {{ .Values.state.name | default (printf "$(POD_NAMESPACE).%s" .Release.Name) | printf "--state-name=%s" | quote }}
 {{- end }}
+{{- if .Values.configSecret }}
+- --config=/etc/fastlb/config/fastlb.toml
+{{- end }}
 {{- if .Values.tlsSecret }}
 - --tls-cert-path=/etc/fastlb/tls/tls.crt
 - --tls-key-path=/etc/fastlb/tls/tls.key

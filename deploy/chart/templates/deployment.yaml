@@ -69,6 +69,9 @@ spec:
               drop: [ALL]
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.configSecret }}
+            - {name: config, mountPath: /etc/fastlb/config, readOnly: true} # With a subPath it would get no changes.
+            {{- end }}
             {{- if .Values.tlsSecret }}
             - {name: tls, mountPath: /etc/fastlb/tls, readOnly: true}
             {{- end }}
@@ -77,6 +80,9 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- with .Values.configSecret }}
+        - {name: config, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         {{- with .Values.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
