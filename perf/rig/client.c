@@ -2,8 +2,8 @@
  *
  * A closed loop: each connection asks once, and again after each answer until SECONDS have passed, MAX_REQUESTS have
  * gone out or SIGTERM arrives. With RECONNECT 1 each request has a new connection. Each "@@@@@@@@" in the request becomes
- * a counter, so that no two are equal. An answer counts as an error unless it is a complete 200 of exactly
- * ANSWER_BYTES and ANSWER_EVENTS. Prints one line of JSON.
+ * a counter, so that no two are equal, and "key-###" gets its last three digits. An answer counts as an error unless it
+ * is a complete 200 of exactly ANSWER_BYTES and ANSWER_EVENTS. Prints one line of JSON.
  */
 #include "net.h"
 
@@ -15,7 +15,7 @@ typedef struct { float values[MAX_SAMPLES]; long count; } Samples;
 static Conn conns[MAX_FD];
 static Samples latencies, first_bytes, event_delays;
 static Buf request;
-static char *counters[MAX_COUNTERS];
+static char *counters[MAX_COUNTERS], *key;
 static long asked, requests, events, errors, in_flight;
 static volatile sig_atomic_t stopping;
 
@@ -33,6 +33,7 @@ static void ask(int fd) {
     char digits[24];
     sprintf(digits, "%08ld", 10000000 + (getpid() * 7919L + asked * 104729) % 90000000);
     for (int i = 0; i < MAX_COUNTERS && counters[i]; i++) memcpy(counters[i], digits, 8);
+    if (key) memcpy(key + 4, digits + 5, 3);
     asked++;
     in_flight++;
     conns[fd] = (Conn){.began = now()};
@@ -85,6 +86,7 @@ static int read_response(Conn *c, Buf *in) {
 static void read_request(void) {
     char block[1 << 16];
     for (size_t n; (n = fread(block, 1, sizeof block, stdin));) put(&request, block, n);
+    key = strstr(request.data, "key-###");
     char *at = request.data;
     for (int i = 0; i < MAX_COUNTERS && (at = strstr(at, "@@@@@@@@")); i++, at += 8) counters[i] = at;
 }

@@ -94,6 +94,8 @@ def start_router(name: str, workers: Workers) -> Iterator[Router]:
             else:
                 command += ["--ca-cert-paths", f"{folder / tunnel.AUTHORITY}"]
                 scheme, (_, ports) = "https", stack.enter_context(_listening([*program, "unwrap", folder, *ports]))
+        if workers.fleet == "tenants":  # The request that is checked in full has the last key.
+            command += [f"--tenant-api-key=t{each}:key-{each}" for each in [*(f"{n:03}" for n in range(1000)), "###"]]
         command += worker_flags([f"{scheme}://127.0.0.1:{each}" for each in ports], workers.fleet)
         if name == FLOOR:
             command = [compiled("relay"), str(port), str(workers.decode_ports[0])]
@@ -115,10 +117,17 @@ def _serves(port: int, workers: Workers) -> bool:
     body = b'{"model":"rig","max_tokens":1,"messages":[{"role":"user","content":"hi"}]}'
     try:
         call(port, "/v1/chat/completions", body)
-    except RequestFailed:
-        return False
+    except RequestFailed as error:
+        return error.status == 401 and workers.fleet == "tenants" and _is_ready(port)
     try:
         listing = call(port, "/workers")
     except RequestFailed as error:
         return error.status is not None  # Some routers have no such route.
     return listing.replace(b" ", b"").count(b'"is_healthy":true') == 2 * len(workers.decode_ports)
+
+
+def _is_ready(port: int) -> bool:
+    try:
+        return bool(call(port, "/readiness"))
+    except RequestFailed:
+        return False

@@ -8,7 +8,7 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from perf.rig.scenarios import CHAT, SCENARIOS, WORDS, Scenario, chat, encode, ids
+from perf.rig.scenarios import CHAT, SCENARIOS, SDK_HEADERS, WORDS, Scenario, chat, encode, ids
 
 _RANDOM = random.Random(2)
 _USAGE = {"prompt_tokens": 250, "completion_tokens": 1, "total_tokens": 251}
@@ -102,6 +102,12 @@ PATHS = {
         "/v1/embeddings",
         {"input": _PROMPT},
         {"object": "list", "data": [{"index": 0, "embedding": [_RANDOM.gauss(0, 0.03) for _ in range(1024)]}]},
+    ),
+    "tenants": replace(
+        SCENARIOS["chat_sdk"],
+        about="1 KB chat with an SDK's headers, from 1,000 tenants in turn",
+        headers=tuple(each.replace("sk-0123456789abcdef", "key-###") for each in SDK_HEADERS),
+        fleet="tenants",
     ),
     "tls_clients": replace(SCENARIOS["chat_small"], about="1 KB chat, TLS to clients", fleet="tls_clients"),
     "tls_workers": replace(SCENARIOS["chat_small"], about="1 KB chat, TLS to workers", fleet="tls_workers"),

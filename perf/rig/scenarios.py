@@ -21,7 +21,7 @@ SDK_HEADERS = (
     "traceparent: 00-4bf92f3577b34da6a3ce929d@@@@@@@@-00f067aa0ba902b7-01",
 )
 
-Fleet = Literal["pairs", "plain", "tls_clients", "tls_workers"]  # The last two are pairs too.
+Fleet = Literal["pairs", "plain", "tls_clients", "tls_workers", "tenants"]  # The last three are pairs too.
 
 
 @dataclass(frozen=True)
