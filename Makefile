@@ -45,7 +45,8 @@ test-tools: install programs
 test-python: dependencies
 	FASTLB_COMPILED=0 $(BIN)/pytest -q -p tests.first_cases $(HOT_TESTS) tests/test_chaos.py
 
-SEEDS ?= 0:300
+# The last seeds are rare meetings of a pause and a fault.
+SEEDS ?= 0:300 101831 101985
 test-simulation: dependencies
 	$(BIN)/python -m tests.simulation $(SEEDS)
 

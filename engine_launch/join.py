@@ -52,7 +52,10 @@ class RemoteRouter:
         members = (await self._call("GET", "/workers"))["workers"]
         host = worker_address(args.worker_host or await asyncio.to_thread(self._own_address))
         if (args.counts["prefill"] or args.counts["decode"]) and not is_loopback(host):
-            for member in members:
+            # A router may have several models, and a cache moves only within one.
+            names = {args.model, *(flag.rpartition("=")[2] for flag in args.engine_flags)}
+            has_several = len({member["model_id"] for member in members} - {"unknown"}) > 1
+            for member in [each for each in members if each["model_id"] in names or not has_several]:
                 if member["worker_type"] != "regular" and is_loopback(urlsplit(member["url"]).hostname or ""):
                     raise LaunchError(
                         f"the router's worker {member['url']} is on loopback, so no cache could move between it and"

@@ -25,6 +25,7 @@ _ONLY_PREFIXED = (
     *("prefill_urls", "decode_urls", *_SELECTORS),
     *("state", "state_name", "log_format", "reuse_port", "ignored_flags", "same_weights", "replica_timeout_secs"),
     *("state_format", "config", "given_flags", "tenants", "earlier_api_keys", "cache_salt_key"),
+    *("model_aliases", "model_policies"),
 )
 _POLICY_DEFAULTS = PolicyOptions()
 _CACHE_POLICIES = ("cache_aware", "consistent_hashing")  # The second routes as the first does when there is no key.
@@ -84,6 +85,13 @@ class RouterArgs:
     client_cert_path: str | None = option(None, "Certificate chain (PEM) to present to https:// workers")
     client_key_path: str | None = option(None, "Private key (PEM) of that certificate")
     ca_cert_paths: list[str] = option([], "Authorities (PEM) to trust for https:// workers, besides the system's")
+
+    # Several models
+    enable_igw: bool = option(False, "Serve several models, each from its own workers; a request's `model` chooses")
+    model_aliases: dict[str, str] = option({}, "ALIAS=NAME, another name for a model", flag="model-alias")
+    model_policies: dict[str, str] = option({}, "NAME=POLICY, the policy for one model's workers", flag="model-policy")
+    model_id_from: str | None = option(
+        None, "What names a discovered pod's model: namespace, label:KEY or annotation:KEY")
 
     # Routing
     policy: str | Policy = option("cache_aware", "How to choose a worker", word, choices=POLICY_NAMES)
@@ -157,7 +165,8 @@ class RouterArgs:
     client_timeout_secs: float = _secs(30, "Longest stall of a client that is sending or being sent to")
     hold_timeout_secs: float = _secs(300, "Longest hold for a weight update or pause, and longest silence of a trainer")
     stream_processes: int | str = option(
-        "auto", "Processes that forward streams on other cores: a number, or auto to start them as load needs")
+        "auto", "Processes that forward streams on other cores: a number, or auto to start them as load needs",
+        or_number=True)
 
     # Retries
     retry_max_retries: int = _count(5, "Tries per request, the first included", low=0)
@@ -191,6 +200,8 @@ class RouterArgs:
     service_discovery_namespace: str | None = option(None, "Namespace to look in; all if left out")
     bootstrap_port_annotation: str = option(
         "sglang.ai/bootstrap-port", "Pod annotation that holds a prefill worker's bootstrap port", flag="")
+    worker_ports_annotation: str = option(
+        "smg.ai/worker-ports", "Pod annotation that lists the ports of its workers, with commas", flag="")
 
     # gRPC workers
     model_path: str | None = option(None, "Folder or hub name of the model, for the tokenizer of grpc:// workers")
@@ -207,7 +218,7 @@ class RouterArgs:
     prometheus_port: int | None = option(None, "Port to serve metrics on", int, low=0, high=65535, cli_default=29000)
     prometheus_duration_buckets: list[float] | None = option(None, "Histogram bounds, in seconds", float, many=True)
     enable_trace: bool = option(False, "Send OpenTelemetry traces")
-    otlp_traces_endpoint: str = option("localhost:4317", "HOST:PORT of the OTLP collector for those traces")
+    otlp_traces_endpoint: str = option("localhost:4317", "Their OTLP collector, unless OTEL_* variables name one")
 
     # These only tune sglang-router's internals, and have its defaults.
     bucket_adjust_interval_secs: int = _ignored(5, "fastlb has no bucket policy")
@@ -244,7 +255,9 @@ class RouterArgs:
         values["prefill_urls"] = [_prefill(*entry) for entry in values.get("prefill_urls", ())]
         values["decode_urls"] = [url for entry in values.get("decode_urls", ()) for url in entry]
         for name in _SELECTORS:
-            values[name] = _labels(values.get(name, ()))
+            values[name] = _pairs("a selector is KEY=VALUE", _words(values.get(name, ())))
+        values["model_aliases"] = _pairs("--model-alias takes ALIAS=NAME", values.get("model_aliases", ()))
+        values["model_policies"] = _pairs("--model-policy takes NAME=POLICY", values.get("model_policies", ()))
         return cls(**values)
 
     def resolved(self, config_text: str | None = None) -> "RouterArgs":
@@ -298,8 +311,10 @@ class RouterArgs:
         args.health_check_endpoint = "/" + args.health_check_endpoint.strip().lstrip("/")
         args.stream_processes = _stream_processes(args.stream_processes)
         args.ignored_flags = list(dict.fromkeys([*args.ignored_flags, *added.values()]))
-        for name in _SELECTORS:
-            setattr(args, name, {key: str(value) for key, value in getattr(args, name).items()})
+        for name in (*_SELECTORS, "model_aliases", "model_policies"):
+            if odd := [key for key, value in getattr(args, name).items() if not isinstance(value, str)]:
+                raise ValueError(f"{name}.{odd[0]} must be a string; put quotes around it, and around a key with a dot")
+        args._settle_models()
         if args.prefill_urls or args.decode_urls or args.prefill_selector or args.decode_selector:
             args.pd_disaggregation = True
         args.state = str(args.state or "").strip() or None
@@ -328,11 +343,32 @@ class RouterArgs:
             if tenant.private_cache and not self.cache_salt_key:
                 raise ValueError(f"tenants.{name}.private_cache needs --cache-salt-key, a secret of your choice")
 
+    def _settle_models(self) -> None:
+        self.model_aliases = {alias.strip(): name.strip() for alias, name in self.model_aliases.items()}
+        for alias, name in self.model_aliases.items():
+            if not (alias and name) or name in self.model_aliases:
+                raise ValueError(f"--model-alias {alias}={name} must lead to a model, and not to an alias")
+        self.model_policies = {name.strip(): word(policy) for name, policy in self.model_policies.items()}
+        for policy in self.model_policies.values():
+            if policy not in POLICY_NAMES:
+                raise ValueError(f"--model-policy takes one of {', '.join(POLICY_NAMES)}, not {policy!r}")
+        if self.model_id_from:
+            source, _, key = (part.strip() for part in self.model_id_from.partition(":"))
+            if (word(source), bool(key)) not in (("namespace", False), ("label", True), ("annotation", True)):
+                raise ValueError(f"--model-id-from takes namespace, label:KEY or annotation:KEY, not {source!r}")
+            self.model_id_from = f"{word(source)}:{key}".rstrip(":")
+        if self.enable_igw and self.state and self.state_format == 1:
+            raise ValueError("--enable-igw needs --state-format 2, in which records name their model")
+
     @property
     def own_keys(self) -> list[str]:
         """The keys that are no tenant's."""
         keys = (*self.earlier_api_keys, self.api_key, self.admin_api_key, self.worker_admin_api_key)
         return [key for key in keys if key]
+
+    @property
+    def has_tenants(self) -> bool:
+        return bool(self.tenants) or self.trust_tenant_header
 
     @property
     def needs_key(self) -> bool:
@@ -348,7 +384,7 @@ class RouterArgs:
         Call it on the result of `resolved`, which has settled the policies.
         """
         defaults, notices = RouterArgs(), []
-        in_use = (self.policy, self.prefill_policy, self.decode_policy)
+        in_use = (self.policy, self.prefill_policy, self.decode_policy, *self.model_policies.values())
         for name, flag, spec in declared(self):
             reason = spec.ignored
             if spec.policies and not any(policy in spec.policies for policy in in_use):
@@ -356,6 +392,11 @@ class RouterArgs:
             if reason and getattr(self, name) != getattr(defaults, name):
                 notices.append(f"--{flag} has no effect: {reason}")
         notices += [f"--{flag} has no effect: it tunes another router's internals" for flag in self.ignored_flags]
+        for_models = {"alias": self.model_aliases, "policy": self.model_policies, "id-from": self.model_id_from}
+        unused = [flag for flag, value in for_models.items() if value and not self.enable_igw]
+        notices += [f"--model-{flag} has no effect: it needs --enable-igw" for flag in unused]
+        if self.enable_igw and self.model_id_from and not self.service_discovery:
+            notices.append("--model-id-from has no effect: it needs --service-discovery")
         if not self.trust_tenant_header:
             keyless = [name for name, tenant in self.tenants.items() if not tenant.keys and name != THE_REST]
             notices += [f"tenants.{name} has no effect: it needs keys, or --trust-tenant-header" for name in keyless]
@@ -422,9 +463,12 @@ def _prefill(url: str, port: str | int | None = None, *more: str) -> tuple[str, 
     return url, int(port)
 
 
-def _labels(items: list[str]) -> dict[str, str]:
-    pairs = [item.partition("=") for item in _words(items)]
-    for key, equals, _ in pairs:
-        if not (key and equals):  # Dropping such an item would select more pods than were meant.
-            raise ValueError(f"a selector is KEY=VALUE, not {key + equals!r}")
-    return {key: value.removeprefix("=") for key, _, value in pairs}
+def _pairs(rule: str, items: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for item in items:
+        key, equals, value = (part.strip() for part in item.replace("==", "=", 1).partition("="))
+        if not (key and equals):  # Dropping a selector's item would select more pods than were meant.
+            raise ValueError(f"{rule}, not {key + equals!r}")
+        if pairs.setdefault(key, value) != value:
+            raise ValueError(f"{rule}, with one value for {key!r}")
+    return pairs

@@ -14,8 +14,8 @@ ROOT = Path(__file__).parent
 # This is the only list of compiled modules: setup.py and the Makefile read it. Each package that it names must put
 # `search_path(__name__)` at the front of its `__path__`.
 MODULES = {
-    "dispatch": "caches capacity chooser direct_aborts dispatcher gauges gossip labels lease matcher memory queue"
-    " rooms scheduler shares signal thrashing ticket",
+    "dispatch": "caches capacity chooser direct_aborts dispatcher dispatchers gauges gossip labels lease matcher memory"
+    " queue rooms scheduler shares signal thrashing ticket",
     "fleet": "bootstrap lineup worker",
     "fleet/health": "breaker evidence outliers",
     "front": "admission entry tenants",

@@ -31,7 +31,7 @@ _TUNING = """
 
 # To ignore one of these would change answers, access or what is recorded.
 _REFUSED = """
-    enable-igw model-alias model-id-from backend runtime zmq-engine-count parser reasoning-parser tool-call-parser
+    backend runtime zmq-engine-count parser reasoning-parser tool-call-parser
     epd-disaggregation encode encode-policy encode-selector health-check-port worker-overload-shed
     discovery-provider discovery-file discovery-check-interval-secs enable-rl rl-control-timeout-secs
     rl-fanout-concurrency mcp-config-path enable-wasm storage-hook-wasm-path storage-context-headers

@@ -32,6 +32,7 @@ class Option:
     policies: Sequence[str] = ()  # If any are named, only these policies read the option.
     ignored: str | None = None  # The option is accepted but has no effect, for this reason.
     live: bool = False  # A running router takes a new value from its config file.
+    or_number: bool = False  # The option is a word or a number.
     gathers: bool = False  # The flag takes one value, and gives a list if it is repeated.
 
 
@@ -149,8 +150,8 @@ def _value_of(given: Any, spec: Option, default: object) -> Any:
 def _scalar(given: object, spec: Option) -> Any:
     """No message repeats a value that may be a secret."""
     is_number = spec.parse in (int, float)
-    if isinstance(given, bool) or not isinstance(given, str | int | float):
-        raise ValueError("must be a number" if is_number else "must be a string")
+    if isinstance(given, bool) or not isinstance(given, str | int | float if is_number or spec.or_number else str):
+        raise ValueError("must be a number" if is_number else "must be a string, in quotes")
     try:
         value = spec.parse(str(int(given) if isinstance(given, float) and given.is_integer() else given))
     except ValueError:

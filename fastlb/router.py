@@ -15,7 +15,7 @@ from .config import read_config
 from .control.endpoints import Control
 from .control.metrics import Metrics
 from .control.reload import Reloader
-from .dispatch.dispatcher import Dispatcher
+from .dispatch.dispatchers import Dispatchers
 from .fleet.reasons import NEEDS_ADMIN
 from .fleet.registry import Registry
 from .front.entry import BeginTrace, HandlerFactory
@@ -71,7 +71,7 @@ class Router:
     def __init__(self, args: RouterArgs) -> None:
         self._config_text = read_config(args.config) if args.config else ""
         self.args = args.resolved(self._config_text)
-        self._reloader = Reloader(copy.copy(args), self.args, self._reconfigure) if args.config else None
+        self._given = copy.copy(args)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -99,18 +99,20 @@ class Router:
 
     def _has_started(self) -> bool:
         """Whether the router is ready, or has read workers that only a call to it can put in service."""
-        lineup = self._fleet.lineup
-        standings = lineup.standings.values()
-        needs_admin = self._fleet.is_read and any(NEEDS_ADMIN & each.reasons.keys() for each in standings)
-        return (lineup.ready or needs_admin) and not self._fleet.gate.is_unready
+        fleets = self._registry.all
+        needs_admin = fleets.is_read and any(NEEDS_ADMIN & each.reasons.keys() for each in fleets.standings.values())
+        return fleets.is_ready or (needs_admin and not self._fleet.gate.is_unready)
+
+    async def _until_started(self) -> None:
+        while not self._has_started():
+            await self._registry.next_change()
 
     async def _become_ready(self) -> None:
         left = self._started + self.args.worker_startup_timeout_secs - monotonic()
         await asyncio.wait([self._starting], timeout=max(left, 0.001))
         if not self._starting.done():
-            lineup = self._fleet.lineup
-            reasons = [f"{worker.url}: {each.why}" for worker, each in lineup.standings.items() if each.why]
-            summary = "; ".join(reasons) or lineup.shortage(None)
+            reasons = [f"{worker.url}: {each.why}" for worker, each in self._registry.all.standings.items() if each.why]
+            summary = "; ".join(reasons) or self._registry.all.each[-1].lineup.shortage(None)
             raise StartupError(f"not ready after --worker-startup-timeout-secs: {summary}")
 
     async def _start(self, stack: AsyncExitStack) -> None:
@@ -129,14 +131,14 @@ class Router:
         self._registry = registry = Registry(args)
         self._fleet = fleet = registry.fleet
         stack.push_async_callback(registry.close)
-        self._dispatcher = dispatcher = Dispatcher(fleet, counters)
-        stack.push_async_callback(dispatcher.close)
-        self._relay = relay = Relay(args, dispatcher)
-        self._state = state = State(registry, dispatcher)
+        self._dispatchers = dispatchers = Dispatchers(registry, counters)
+        stack.push_async_callback(dispatchers.close)
+        self._relay = relay = Relay(args, dispatchers)
+        self._state = state = State(registry, dispatchers)
         stack.push_async_callback(state.close)
         await state.open()
-        self._tenants = tenants = Tenants(args, counters, dispatcher.gossip, self._access_log.spell)
-        control = Control(registry, dispatcher, relay, state, tenants)
+        self._tenants = tenants = Tenants(args, counters, dispatchers.base.gossip, self._access_log.spell)
+        control = Control(registry, dispatchers, relay, state, tenants)
         serving = relay.serve, control.serve, fleet.probe_with_client_key
         self._routes = routes = HandlerFactory(args, counters, self._access_log, tenants, *serving, begin_trace)
         self._lender = lender = Lender(args.stream_processes, relay.live)
@@ -159,28 +161,31 @@ class Router:
         context = tls.towards_clients(args.server_cert_path, args.server_key_path)
         registry.start()
         state.start()
+        self._reloader = Reloader(self._given, args, registry.check_listed, self._reconfigure) if args.config else None
         if self._reloader is not None:
             self._tasks.append(asyncio.create_task(self._reloader.run(self._config_text)))
         # Whether a worker has missed updates shows only beside its peers.
-        fleet.gate.close(self, "the workers are being read")
+        registry.hold(self, "the workers are being read")
         with _taking_ports():
             self.url = await self._server.bind(args.host, args.port, context, args.reuse_port)
             if args.prometheus_port is not None:
-                await self._serve_metrics(counters, args.prometheus_port)
+                await self._serve_metrics(args.prometheus_port)
         if not args.reuse_port:
             await self._listen()
         with suppress(TimeoutError), fleet.gate.step(draining=True):
             async with asyncio.timeout(_FIRST_LOOK_SECS):
-                await fleet.first_reading()
-        fleet.gate.open(self)
-        self._starting = asyncio.create_task(dispatcher.changes.until(self._has_started))
+                await registry.first_reading()
+        registry.hold(self, None)
+        self._starting = asyncio.create_task(self._until_started())
         self._tasks.append(self._starting)
         if args.reuse_port:  # From the moment it listens, this router gets its share of the other's traffic.
-            if (fleet.workers or args.service_discovery) and not self._has_started():
+            if (registry.workers or args.service_discovery) and not self._has_started():
                 log.info("Waiting for workers before listening, because of --reuse-port")
                 # Workers that come only from the stored state may all be gone, and then someone must add others.
                 is_given = self._has_listed_workers or args.service_discovery
-                await (self._become_ready() if is_given else fleet.first_reading())
+                await (self._become_ready() if is_given else registry.first_reading())
+            if args.enable_igw:  # The other router may serve a model whose workers are slow to answer.
+                await registry.first_reading()
             await self._listen()
 
     def _reconfigure(self) -> None:
@@ -201,32 +206,28 @@ class Router:
     def _traces(self) -> AbstractAsyncContextManager[BeginTrace]:
         with _needing("trace", "--enable-trace"):
             from .telemetry.tracing import traces_to
-        return traces_to(self.args.otlp_traces_endpoint)
+        endpoint = self.args.otlp_traces_endpoint
+        is_given = endpoint != RouterArgs.otlp_traces_endpoint or "otlp-traces-endpoint" in self.args.given_flags
+        return traces_to(endpoint, is_given)
 
     def _discover(self, registry: Registry) -> None:
         with _needing("kubernetes", "--service-discovery"):
             from .fleet.kubernetes import PodDiscovery
         self._tasks.append(asyncio.create_task(PodDiscovery(self.args, registry.reconcile).run()))
 
-    async def _serve_metrics(self, counters: Counters, port: int) -> None:
-        relay, fleet, server = self._relay, self._fleet, self._server
-        dispatcher, admission = self._dispatcher, relay.admission
+    async def _serve_metrics(self, port: int) -> None:
+        relay, registry, server, admission = self._relay, self._registry, self._server, self._relay.admission
         gauges = {
             "smg_http_connections_active": ("Open connections from clients", lambda: len(server.connections)),
-            "fastlb_ready": ("1 if /readiness answers 200", lambda: fleet.is_ready and not relay.stopping),
+            "fastlb_ready": ("1 if /readiness answers 200", lambda: registry.all.is_ready and not relay.stopping),
             "fastlb_requests_active": ("Requests in the router, waiting ones included", lambda: len(relay.live)),
             "fastlb_requests_queued": ("Requests that wait for admission", lambda: len(admission.queue.places)),
-            "fastlb_requests_held": (
-                "Requests held by a pause or an update",
-                lambda: dispatcher.queue.count("hold"),
-            ),
             "fastlb_buffered_bytes": ("Request bodies in memory", lambda: server.buffered),
-            "fastlb_weight_updates": ("Weight updates that the fleet has taken", lambda: fleet.ledger.updates),
             "fastlb_stream_processes": ("Stream processes that are ready", lambda: len(self._lender.ready)),
             "fastlb_streams_lent": ("Streams that those processes forward", lambda: self._lender.lent),
         }
         more = self._state.gauges | (self._reloader.gauges if self._reloader else {})
-        metrics = Metrics(counters, fleet, dispatcher, admission, {**gauges, **more})
+        metrics = Metrics(registry, self._dispatchers, admission, {**gauges, **more})
         self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
         host = self.args.prometheus_host or "127.0.0.1"
         self.metrics_url = await self._servers[-1].bind(host, port, shared=self.args.reuse_port)
@@ -246,11 +247,14 @@ class Router:
                 continue
             try:
                 # A client that stops reading may be a trainer in a long step. Only a drain cannot wait for it.
-                drains = self._relay.stopping or self._fleet.gate.draining
+                patience = args.client_timeout_secs if self._relay.stopping else args.request_timeout_secs
+                draining = [fleet.name for fleet in self._registry.all.each if fleet.gate.draining]
+                hurried = {each.client for model in draining for each in self._relay.of_model(model)}
                 for server in self._servers:
-                    server.sweep(now - absent_secs, args.client_timeout_secs if drains else args.request_timeout_secs)
-                self._fleet.sweep(now, was_absent)
-                self._dispatcher.sweep(now)
+                    server.sweep(now - absent_secs, patience, hurried)
+                for fleet in self._registry.all.each:
+                    fleet.sweep(now, was_absent)
+                    self._dispatchers.of[fleet.name].sweep(now)
                 self._relay.sweep(now)
                 self._lender.sweep(now)
                 if self._tenants.sweep(now):

@@ -8,6 +8,7 @@ tests:
   soak     resident memory after each tenth of a million 1 KB chats, no two alike
   workers  CPU per 1 KB chat with 2 to 1,024 workers, half of them prefill, median of 3; the idle cost of watching
            them, and the time from the start to the first answer
+  models   CPU per 1 KB chat with --enable-igw and 50 plain workers, which serve one model or 50; medians of 5 in turn
   bodies   CPU per request for chats and token ids of 10 KB to 100 MB, one at a time
   stall    the longest delay of a stream's tokens (1,000 a second) while the largest allowed body passes;
            with two cores the rig itself adds to that delay, and --router relay shows how much
@@ -40,10 +41,12 @@ from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, hold_streams, outcome
 from perf.rig.processes import Disturbance, RigError, cpu_seconds, hardware, resident_mib
 from perf.rig.scenarios import SCENARIOS, Scenario, of_size
+from perf.streaming import call
 
 TARGET_STREAMS, TARGET_MIB = 5000, 150
 BURST_STREAMS = 1000
 FLEET_SIZES = (2, 16, 64, 256, 1024)
+MODELS = 50
 BODY_SIZES = (10**4, 10**5, 10**6, 10**7, 10**8)
 SHAPES = ("chat", "ids")
 
@@ -84,6 +87,27 @@ def workers(options: argparse.Namespace) -> str:
             runs = [load.measure(options.seconds, warm_up_seconds=options.seconds).cpu_us for _ in range(3)]
         rows.append([f"{size:,}", figure(statistics.median(runs)), f"{idle:.1%}", f"{start_secs:.2f}"])
     return table(["workers", "CPU µs per request", "idle share of a core", "seconds until all serve"], rows)
+
+
+def models(options: argparse.Namespace) -> str:
+    """Each request names one of 1,000 aliases, which the models share out."""
+    chat = SCENARIOS["chat_small"]
+    chat = replace(chat, body=chat.body.replace(b'"rig"', b'"key-###"'), fleet="plain")
+    with ExitStack() as stack:
+        workers, loads = stack.enter_context(start_workers(MODELS // 2, "plain")), {}
+        for count in (1, MODELS):
+            aliases = [f"--model-alias=key-{each:03}=m{each % count}" for each in range(1000)]
+            flags = ["--enable-igw", "--model-alias=key-###=m0", *aliases]
+            router = stack.enter_context(start_router("fastlb", workers, flags))
+            for number, port in enumerate(workers.prefill_ports + workers.decode_ports):
+                call(router.port, f"/add_worker?url=http://127.0.0.1:{port}&model_id=m{number % count}", b"{}")
+            loads[count] = Load(router, chat)
+        rounds = [[load.measure(options.seconds).cpu_us for load in loads.values()] for _ in range(5)]
+    rows = [
+        [str(count), *map(figure, (statistics.median(runs), min(runs), max(runs)))]
+        for count, runs in zip(loads, zip(*rounds, strict=True), strict=True)
+    ]
+    return table(["models", "CPU µs per request", "least", "most"], rows)
 
 
 def bodies(options: argparse.Namespace) -> str:
@@ -146,7 +170,7 @@ def burst(options: argparse.Namespace) -> str:
 
 
 TESTS: dict[str, Callable[[argparse.Namespace], str]] = {
-    test.__name__: test for test in (streams, soak, workers, bodies, stall, stalls, burst)
+    test.__name__: test for test in (streams, soak, workers, models, bodies, stall, stalls, burst)
 }
 
 

@@ -154,12 +154,12 @@ class Connection:
             self._open = None
 
 
-async def fetch(port: int, path: str, body: bytes = b"", timeout: float = 120) -> bytes:
+async def fetch(port: int, path: str, body: bytes = b"", timeout: float = 120, api_key: str = "") -> bytes:
     """Make one request on a new connection to a port of this machine. Raises RequestFailed."""
-    with Connection(f"127.0.0.1:{port}", None, timeout) as connection:
+    with Connection(f"127.0.0.1:{port}", api_key, timeout) as connection:
         return await connection.fetch(path, body)
 
 
-def call(port: int, path: str, body: bytes = b"") -> bytes:
+def call(port: int, path: str, body: bytes = b"", api_key: str = "") -> bytes:
     """Do the same as `fetch`, in a thread that runs no event loop."""
-    return asyncio.run(fetch(port, path, body))
+    return asyncio.run(fetch(port, path, body, api_key=api_key))

@@ -32,14 +32,14 @@ DEFAULTS = {
 }
 ONLY_FROM_FLAGS = {"log_level": "info", "prometheus_host": "127.0.0.1", "prometheus_port": 29000}
 PEERS_FLAGS = [
-    *("--enable-igw", "--control-plane-audit-enabled"),
+    *("--enable-rl", "--control-plane-audit-enabled"),
     *("--reasoning-parser qwen3", "--tool-call-parser=json", "--jwt-issuer x"),
     *("--mcp-config-path x", "--history-backend redis", "--redis-url x", "--postgres-db-url x", "--oracle-username x"),
     *(
         "--control-plane-api-keys x",
         "--backend openai",
-        "--tenant-rate-limit-config x",
-        "--model-alias a=b",
+        "--control-plane-api-keys=y",
+        "--mesh-port 1",
         "--enable-mesh",
     ),
 ]

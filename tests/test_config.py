@@ -79,6 +79,9 @@ def test_every_option_can_be_set_by_its_flag(read):
         ("prot = 1", "prot is no option; is it port?"),
         ("port = 'x'", "port must be a whole number"),
         ("port = 70000", "port must be from 0 to 65535"),
+        ("api-key = 12e3", "api-key must be a string"),
+        ("prefill = ['http://p:1', 8998]", "prefill must be a string"),
+        ("selector = {app.kubernetes.io = 'x'}", "selector.app must be a string"),
         ("port = [1]", "port must be a number"),
         ("port = 1\nPORT = 2", "PORT is given twice"),
         ("policy = 'best'", "policy must be one of"),
@@ -156,14 +159,15 @@ async def test_a_running_router_takes_keys_limits_and_workers(deploy, cluster, m
     assert (await fleet.generate(bearer("k2"), text="x" * 500)).status == 413
 
 
-async def test_a_higher_limit_lets_the_waiting_in(deploy, mount):
-    fleet = await deploy(config=mount("max-concurrent-requests = 1"))
+@pytest.mark.parametrize("limit", ["max-concurrent-requests = 1", "rate-limit-tokens-per-second = 0.001"])
+async def test_a_higher_limit_lets_the_waiting_in(deploy, mount, limit):
+    fleet = await deploy(config=mount(limit))
     hold = fleet.decode.inject(Hold(after=2))
     running = fleet.generate()
     await hold.hit.wait()
     waiting = fleet.generate()
     await until(lambda: fleet.router._relay.admission.queue.places)
-    mount("")
+    mount("# No limit")
     assert is_whole(await waiting)
     hold.release()
     await running
@@ -175,10 +179,12 @@ async def test_a_higher_limit_lets_the_waiting_in(deploy, mount):
         ("api-key = 'new'\nprot = 1", "prot"),
         ("", "opens the router"),
         ("api-key = 'new'\ndecode = 'http://d:1'", "pd-"),
+        ("api-key = 'new'\nworker-urls = 'grpc://127.0.0.1:1'", "--model-path"),
     ],
 )
-async def test_a_mistake_changes_nothing_and_shows(deploy, mount, caplog, text, words):
-    fleet = await deploy(0, 0, 1, config=mount("api-key = 'old'"), prometheus_port=0)
+async def test_a_mistake_changes_nothing_and_shows(deploy, cluster, mount, caplog, text, words):
+    fleet = await deploy(0, 0, 0, config=mount("api-key = 'old'"), prometheus_port=0)
+    await fleet.add(await cluster.start())
     mount(text)
     await until(lambda: "Nothing was changed" in caplog.text)
     await asyncio.sleep(0.05)

@@ -45,6 +45,10 @@ MILES = TRAINER.format(
     configure="router_args.log_level = 'warn'; router_args.policy = 'manual'",
     start="spawn",
 )
+BY_CLASS = SLIME.replace(
+    "import RouterArgs, launch_router", "import RouterArgs\nfrom sglang_router.router import Router"
+)
+BY_CLASS = BY_CLASS.replace("launch_router, args=(router_args,)", "Router.from_args(router_args).start")
 MILES_FLAGS = "--router-health-check-interval-secs 15 --router-health-failure-threshold 40"
 
 
@@ -103,8 +107,12 @@ print(sglang_router.__version__, importlib.metadata.version("sglang-router"))
 
 @pytest.mark.parametrize(
     ("program", "flags"),
-    [(SLIME, "--router-policy consistent_hashing --lr 1e-6"), (MILES, MILES_FLAGS)],
-    ids=["slime", "miles"],
+    [
+        (SLIME, "--router-policy consistent_hashing --lr 1e-6"),
+        (MILES, MILES_FLAGS),
+        (BY_CLASS, "--router-policy manual"),
+    ],
+    ids=["slime", "miles", "Router"],
 )
 async def test_a_trainer_starts_the_router_registers_rolls_out_and_removes_an_engine(
     installed, cluster, program, flags

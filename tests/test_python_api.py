@@ -90,8 +90,8 @@ async def test_startup_timeout_spares_a_router_that_is_merely_empty_or_was_ready
 
 
 def test_serve_refuses_an_unknown_option():
-    with pytest.raises(TypeError, match="enable_igw"):
-        fastlb.serve(enable_igw=True)
+    with pytest.raises(TypeError, match="enable_mesh"):
+        fastlb.serve(enable_mesh=True)
 
 
 async def test_serve_blocks_off_the_main_thread_and_raises_when_workers_never_come(cluster):

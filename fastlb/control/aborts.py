@@ -1,115 +1,34 @@
 """Ending running requests, or waiting for them to end."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from time import monotonic
-
-import orjson
 
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.fleet import Fleet
+from ..fleet.fleets import Fleets
 from ..fleet.reasons import Reason
 from ..fleet.worker import Worker
-from ..formats.gossip import AbortAsked
-from ..front.tenants import Tenants
 from ..http.errors import HttpError
 from ..http.fetch import Reply
-from ..http.tasks import TaskSet
-from ..protocol.bodies import AbortBody
-from ..relay.aborts import ANYWHERE
 from ..relay.relay import Relay
-from ..state import State
-from .fanout import QUICK_SECS, Outcome, failure_of, fan_out, outcome_of
+from .fanout import QUICK_SECS, Outcome, fan_out, outcome_of
 from .request import AdminRequest
 
 # Decode keeps the KV of a broken transfer until prefill says that it writes no more, or else for 30 s.
 _LINGER_SECS = 35
-_ABORT = b"/abort_request"
+ABORT = b"/abort_request"
 
 
 class Aborts:
     """Each `named` is the one worker that a call is for, or None for the fleet."""
 
-    def __init__(
-        self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay, state: State, tenants: Tenants, tasks: TaskSet
-    ) -> None:
-        self._tenants = tenants
-        self._fleet, self._dispatcher, self._relay, self._state, self._tasks = fleet, dispatcher, relay, state, tasks
-        dispatcher.gossip.listen(AbortAsked, self._hear_replica)
-
-    async def abort(self, request: AdminRequest) -> Reply:
-        asked, outcomes = request.read(AbortBody), list[Outcome]()
-        await self.check_caller(request)
-        tenant = request.handler.tenant.name
-        if asked.abort_all and not tenant:
-            self._relay.abort_all(self._relay.live)
-            try:  # The replicas must end what waits there before the engines make room for it.
-                await self._state.pass_on_abort(AbortAsked(None))
-            finally:
-                outcomes = await self.tell_all(request, self._fleet.running)
-        elif asked.rid or asked.abort_all:
-            rid = None if asked.abort_all else asked.rid
-            is_found, calls = self._abort_some(
-                AbortAsked(rid, False, tenant), lambda each, name: _abort(request, each, {"rid": name})
-            )
-            outcomes = [outcome for each in await asyncio.gather(*calls) for outcome in each]
-            try:  # Requests at two replicas may have the same rid.
-                await self._state.pass_on_abort(AbortAsked(rid, is_found, tenant))
-            except HttpError:
-                if asked.abort_all or not is_found:
-                    raise
-        failure = failure_of([outcome for outcome in outcomes if not outcome.unsent])  # The dead run nothing.
-        if failure and tenant:  # A tenant is not told the workers' addresses.
-            raise HttpError(failure.status, "A worker has not taken the abort.")
-        return failure or Reply()
-
-    def _hear_replica(self, replica: str, asked: AbortAsked) -> None:
-        """That replica has checked the caller. For an abort_all it also tells the workers."""
-
-        async def tell(worker: Worker, rid: str) -> Reply:
-            body, key = orjson.dumps({"rid": rid}), worker.client_key
-            return await worker.call("POST", _ABORT, body, access="optional", authorization=key, timeout=QUICK_SECS)
-
-        if asked.rid is None and not asked.tenant:
-            self._relay.abort_all(self._relay.live)
-        else:
-            self._abort_some(asked, tell)
-
-    def _abort_some(
-        self, asked: AbortAsked, tell: Callable[[Worker, str], Awaitable[Reply]]
-    ) -> tuple[bool, list[asyncio.Task[list[Outcome]]]]:
-        """Returns whether a request here has this rid, and the calls so far. That for one prompt may come later."""
-        calls: list[asyncio.Task[list[Outcome]]] = []
-
-        def send(url: str, name: str) -> None:
-            workers = [worker for worker in self._fleet.running if worker.url == url and worker.load]
-            calls.append(self._tasks.spawn(fan_out(workers, lambda worker: tell(worker, name))))
-
-        if asked.tenant:
-            return self._relay.abort_own(self._tenants.named(asked.tenant), asked.rid, send), calls
-        rid, may_be_made_up = asked.rid or "", not asked.is_known
-        busy = {worker.url for worker in self._fleet.running if worker.load and may_be_made_up}
-        is_found = self._relay.abort(rid, send, busy)
-        if may_be_made_up and not is_found and self._state.has_replicas:
-            self._relay.sent_aborts.note(ANYWHERE, rid)
-        return is_found, calls
-
-    async def check_caller(self, request: AdminRequest) -> None:
-        """Where only the workers have keys, ask one of them before the router ends anything itself."""
-        args = self._fleet.args
-        keyed = [worker for worker in self._fleet.known if (worker.needs_auth or worker.info.keyed) and worker.is_up]
-        if keyed and not (args.admin_api_key or args.worker_admin_api_key):
-            outcome = await outcome_of(keyed[0], _abort(request, keyed[0], {"rid": ""}))
-            if outcome.reply.status in (401, 403):
-                raise HttpError(outcome.reply.status, f"{keyed[0].url}: {outcome.why}")
-
-    async def tell_all(self, request: AdminRequest, workers: list[Worker]) -> list[Outcome]:
-        return await fan_out(workers, lambda worker: _abort(request, worker, {"abort_all": True}))
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, relay: Relay) -> None:
+        self._fleet, self._dispatcher, self._relay = fleet, dispatcher, relay
 
     async def abort_running(self, request: AdminRequest, named: Worker | None) -> None:
-        await self.check_caller(request)
-        self._relay.abort_all(self._relay.running(named.url if named else None))
-        await self.tell_all(request, [named] if named else self._fleet.running)
+        await check_caller(self._fleet, request)
+        self._relay.abort_all(self._relay.running(self._fleet.name, named.url if named else None))
+        await tell_all(request, [named] if named else self._fleet.running)
 
     def is_paused(self, worker: Worker) -> bool:
         return self._fleet.gate.has_paused(worker.suspended) or Reason.PAUSED in worker.reasons
@@ -154,5 +73,19 @@ class Aborts:
             await fan_out(workers, lambda each: request.forward(each, target, {}, method="POST", timeout=limit))
 
 
-async def _abort(request: AdminRequest, worker: Worker, document: object) -> Reply:
-    return await request.forward(worker, _ABORT, document, method="POST", timeout=QUICK_SECS)
+async def check_caller(fleet: Fleet | Fleets, request: AdminRequest) -> None:
+    """Where only the workers have keys, ask one of them before the router ends anything itself."""
+    keyed = [worker for worker in fleet.known if (worker.needs_auth or worker.info.keyed) and worker.is_up]
+    is_checked = fleet.args.admin_api_key or (request.handler.tenant.name and fleet.args.needs_key)
+    if keyed and not (is_checked or fleet.args.worker_admin_api_key):
+        outcome = await outcome_of(keyed[0], send_abort(request, keyed[0], {"rid": ""}))
+        if outcome.reply.status in (401, 403):
+            raise HttpError(outcome.reply.status, f"A worker refuses this caller: {outcome.why}")
+
+
+async def tell_all(request: AdminRequest, workers: list[Worker]) -> list[Outcome]:
+    return await fan_out(workers, lambda worker: send_abort(request, worker, {"abort_all": True}))
+
+
+async def send_abort(request: AdminRequest, worker: Worker, document: object) -> Reply:
+    return await request.forward(worker, ABORT, document, method="POST", timeout=QUICK_SECS)

@@ -5,7 +5,6 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from ..dispatch.gossip import Gossip
 from ..fleet.fleet import Fleet
 from ..fleet.worker import Worker
 from ..http.errors import HttpError
@@ -22,23 +21,21 @@ class _Adapter(msgspec.Struct):
     lora_name: str
 
 
+def _chosen(request: AdminRequest) -> list[Worker]:
+    """All workers, or those that ?model=, ?role= and ?worker= select."""
+    workers, query = members(request.fleets), request.query
+    if "role" in query:
+        workers = [worker for worker in workers if worker.role == word(query["role"])]
+    if "worker" in query:
+        workers = [worker for worker in workers if worker is worker_named(request.registry, query["worker"])]
+    if not workers:
+        raise HttpError(404, "No worker matches; the roles are prefill, decode and regular.")
+    return workers
+
+
 class AllWorkers:
-    def __init__(self, fleet: Fleet, gossip: Gossip) -> None:
-        self._fleet, self._gossip = fleet, gossip
-
-    def _chosen(self, request: AdminRequest) -> list[Worker]:
-        """All workers, or those that ?role= and ?worker= select."""
-        workers, query = members(self._fleet), request.query
-        if "role" in query:
-            workers = [worker for worker in workers if worker.role == word(query["role"])]
-        if "worker" in query:
-            workers = [worker for worker in workers if worker is worker_named(self._fleet, query["worker"])]
-        if not workers:
-            raise HttpError(404, "No worker matches; the roles are prefill, decode and regular.")
-        return workers
-
     async def every_worker(self, request: AdminRequest) -> Reply:
-        outcomes = await fan_out(self._chosen(request), request.forward)
+        outcomes = await fan_out(_chosen(request), request.forward)
         answers = [outcome.reply.json() for outcome in outcomes]
         if all(isinstance(answer, list) for answer in answers):  # Each list has an entry for each rank.
             return failure_of(outcomes) or Reply.of([entry for answer in answers for entry in answer])
@@ -54,18 +51,26 @@ class AllWorkers:
         # Without a timeout, a flush can break a running transfer.
         target = b"/flush_cache?" + urlencode({"timeout": f"{wait:g}"}).encode()
         limit = wait + (QUICK_SECS if "timeout" in request.query else 5)
-        outcomes = await fan_out(self._chosen(request), lambda worker: request.forward(worker, target, timeout=limit))
+        outcomes = await fan_out(_chosen(request), lambda worker: request.forward(worker, target, timeout=limit))
         for outcome in outcomes:
             if outcome.ok:
                 outcome.worker.lose_cache()
-                self._gossip.cache_flushed(outcome.worker)
+                model = request.registry.all.of(outcome.worker).name
+                request.dispatchers.of[model].gossip.cache_flushed(outcome.worker)
         return as_one(outcomes)
 
     async def check_weights(self, request: AdminRequest) -> Reply:
-        outcomes = await fan_out(self._chosen(request), request.forward)
+        outcomes = await fan_out(_chosen(request), request.forward)
         results = [{"url": outcome.worker.url, **outcome.reply.fields()} for outcome in outcomes]
         reply = as_one(outcomes)
         return Reply.of({**reply.fields(), "workers": results}, reply.status)
+
+
+class AdapterCalls:
+    """Loads and unloads on all workers of one model."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
 
     async def load_adapter(self, request: AdminRequest) -> Reply:
         """As on one server, all keep the adapter or none does. A worker that is down loads it when it is read again."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import orjson
 
 from ..fleet.fleet import Fleet
+from ..fleet.fleets import Fleets
 from ..fleet.worker import Worker
 from ..http.errors import ConnectError, HttpError
 from ..http.fetch import Reply
@@ -90,7 +91,7 @@ async def ping(workers: list[Worker], scheduler: bool = False) -> list[Outcome]:
     return await fan_out(workers, lambda each: each.call("GET", target, authorization=each.client_key, timeout=limit))
 
 
-def members(fleet: Fleet) -> list[Worker]:
+def members(fleet: Fleet | Fleets) -> list[Worker]:
     if not (workers := fleet.known):
         raise HttpError(503, "No worker is up.")
     return workers

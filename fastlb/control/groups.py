@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import msgspec
 
+from ..fleet.fleet import Fleet
 from ..fleet.ledger import is_made_up
 from ..fleet.reasons import Reason
 from ..fleet.registry import Registry
@@ -30,8 +31,8 @@ class _Init(_Name, kw_only=True):
 class WeightGroups:
     """Remembers the members of each group, and refuses a collective call before it can hang for one that is gone."""
 
-    def __init__(self, registry: Registry) -> None:
-        self._registry, self._fleet = registry, registry.fleet
+    def __init__(self, registry: Registry, fleet: Fleet) -> None:
+        self._registry, self._fleet = registry, fleet
 
     async def init(self, request: AdminRequest) -> Reply:
         init, document = request.read(_Init), request.read(dict[str, msgspec.Raw])

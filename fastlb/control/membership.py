@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from uuid import UUID
 
 import msgspec
+from msgspec.structs import replace
 
 from ..fleet.fleet import Fleet
 from ..fleet.reasons import Reason
@@ -17,6 +18,7 @@ from ..http.address import Address, bracketed
 from ..http.errors import HttpError
 from ..http.fetch import TEXT, Reply
 from ..options import word
+from ..policies import POLICY_NAMES
 from ..roles import ROLE_NAMES, ROLES_BY_WORD
 from .request import AdminRequest
 
@@ -25,6 +27,19 @@ REMOVED = "The worker was removed."  # This keeps `fastlb-up --join` from adding
 _UNKNOWN = "No such worker: /workers lists their ids."
 _LEAVING = "it was removed, and finishes the requests that it runs"
 _BREAKER_STATES = ("closed", "open", "half_open")
+
+
+class _Model(msgspec.Struct):
+    id: str
+    aliases: list[str] | None = None
+
+
+class _Naming(msgspec.Struct):
+    """How sglang-router and smg each give a worker's model."""
+
+    model_id: str | None = None
+    models: list[_Model | str] | None = None
+    labels: dict[str, object] | None = None
 
 
 class _NewWorker(msgspec.Struct):
@@ -41,9 +56,9 @@ class _Registration(msgspec.Struct):
     bootstrap_port: Port | None = None
 
 
-def worker_named(fleet: Fleet, name: str) -> Worker:
+def worker_named(registry: Registry, name: str) -> Worker:
     """Find a member by its id or its URL."""
-    if worker := _find(fleet.workers.values(), name):
+    if worker := _find(registry.workers.values(), name):
         return worker
     raise HttpError(404, _UNKNOWN)
 
@@ -61,22 +76,38 @@ def _id_for(name: str) -> str:
     return ""
 
 
+def _with_naming(given: Added, naming: _Naming) -> Added:
+    """A worker serves one model, so the further ones of smg's list count as aliases."""
+    labels = naming.labels or {}
+    models = [_Model(each) if isinstance(each, str) else each for each in naming.models or ()]
+    names = [naming.model_id, *(name for each in models for name in (each.id, *(each.aliases or ())))]
+    names = names if any(names) else [str(labels.get("served_model_name") or labels.get("model_id") or "")]
+    model, *aliases = [*dict.fromkeys(name.strip() for name in names if name and name.strip())] or [""]
+    if not "".join([model, *aliases]).isprintable():
+        raise HttpError(400, "A model's name holds a line break or another control character.")
+    policy = word(str(labels.get("policy") or ""))
+    return replace(
+        given, model=model or None, aliases=tuple(aliases), policy=policy if policy in POLICY_NAMES else None
+    )
+
+
 class Membership:
     def __init__(self, registry: Registry) -> None:
-        self._registry, self._fleet = registry, registry.fleet
+        self._registry = registry
 
     async def list_workers(self, request: AdminRequest) -> Reply:
-        workers = [self._describe(worker) for worker in self._registry.workers.values()]
+        fleets = {url: fleet for fleet in request.fleets.each for url in fleet.workers}
+        workers = [_describe(fleets[url], each) for url, each in self._registry.workers.items() if url in fleets]
         serving = Counter(each["worker_type"] for each in workers if each["is_healthy"])  # Launchers wait on these.
         stats = {f"{role}_count": serving[role] for role in ROLE_NAMES}
         return Reply.of({"workers": workers, "total": len(workers), "stats": stats})
 
     async def get_worker(self, request: AdminRequest) -> Reply:
-        fleet, name = self._fleet, request.params["id"]
-        if worker := _find(fleet.workers.values(), name):
-            return Reply.of(self._describe(worker))
-        if worker := _find((each for each in fleet.leaving if each.load), name):
-            return Reply.of(self._describe(worker) | {"is_healthy": False, "reason": _LEAVING})
+        fleets, name = self._registry.all, request.params["id"]
+        if worker := _find(self._registry.workers.values(), name):
+            return Reply.of(_describe(fleets.of(worker), worker))
+        if worker := _find((each for each in fleets.leaving if each.load), name):
+            return Reply.of(_describe(fleets.of(worker), worker) | {"is_healthy": False, "reason": _LEAVING})
         raise HttpError(404, REMOVED if _id_for(name) in map(id_of, self._registry.removed) else _UNKNOWN)
 
     async def cordon_worker(self, request: AdminRequest) -> Reply:
@@ -86,15 +117,18 @@ class Membership:
         return self._cordon(request, False)
 
     def _cordon(self, request: AdminRequest, cordoned: bool) -> Reply:
-        worker = worker_named(self._fleet, request.params["id"])
+        worker = worker_named(self._registry, request.params["id"])
         self._registry.cordon(worker.url, cordoned)
-        return Reply.of(self._describe(worker))
+        return Reply.of(_describe(self._registry.all.of(worker), worker))
 
     async def add_worker(self, request: AdminRequest) -> Reply:
-        new = request.read(_NewWorker)
-        worker = await self._add(new)
-        why = self._fleet.standing(worker).why
+        naming = request.read(_Naming) if self._registry.args.enable_igw else _Naming()
+        worker = await self._add(request.read(_NewWorker), naming)
+        fleet, policy = self._registry.all.of(worker), word(str((naming.labels or {}).get("policy") or ""))
+        why = fleet.standing(worker).why
         message = f"Added, but it serves nothing yet: {why}" if why else "Added"
+        if policy and policy != (fleet.policy or self._registry.args.policy) and fleet.name:
+            message += f". The policy {policy!r} has no effect: fastlb lacks it, or the model has a policy already"
         location = f"/workers/{worker.id}"
         answer = {"status": "accepted", "worker_id": worker.id, "url": worker.url, "location": location}
         return Reply.of({**answer, "message": message}, 202)
@@ -104,23 +138,24 @@ class Membership:
         return Reply.of({"status": "accepted", "worker_id": id, "message": message}, 202)
 
     async def readmit_worker(self, request: AdminRequest) -> Reply:
-        worker = worker_named(self._fleet, request.params["id"])
-        self._fleet.note_released(worker, self._fleet.released(worker) - worker.suspended)
-        self._fleet.amend(worker, role_unknown=None, suspended=frozenset())
+        worker = worker_named(self._registry, request.params["id"])
+        fleet = self._registry.all.of(worker)
+        fleet.note_released(worker, fleet.released(worker) - worker.suspended)
+        fleet.amend(worker, role_unknown=None, suspended=frozenset())
         if worker.process is not None:
-            self._fleet.ledger.readmit(worker.process)
-            await self._fleet.relabel([worker], request.handler.authorization)
-        return Reply.of(self._describe(worker))
+            fleet.ledger.readmit(worker.process)
+            await fleet.relabel([worker], request.handler.authorization)
+        return Reply.of(_describe(fleet, worker))
 
     async def list_urls(self, request: AdminRequest) -> Reply:
-        return Reply.of({"urls": list(self._registry.workers)})
+        return Reply.of({"urls": list(request.fleets.workers)})
 
     async def add_url(self, request: AdminRequest) -> Reply:
         try:
             new = msgspec.convert(request.query, _NewWorker, strict=False)
         except msgspec.ValidationError as error:
             raise HttpError(400, f"Bad query: {error}") from None
-        worker = await self._add(new)
+        worker = await self._add(new, _Naming(request.query.get("model_id")))
         return Reply(200, f"Successfully added worker: {worker.url}".encode(), TEXT)
 
     async def remove_url(self, request: AdminRequest) -> Reply:
@@ -133,10 +168,10 @@ class Membership:
 
     async def register(self, request: AdminRequest) -> Reply:
         new = request.read(_Registration)
-        await self._add(_NewWorker(new.registry_url, new.mode, new.bootstrap_port))
+        await self._add(_NewWorker(new.registry_url, new.mode, new.bootstrap_port), _Naming())
         return Reply()
 
-    async def _add(self, new: _NewWorker) -> Worker:
+    async def _add(self, new: _NewWorker, naming: _Naming) -> Worker:
         kind = new.worker_type or "regular"
         if word(kind) not in ROLES_BY_WORD:
             raise HttpError(400, f"The worker's type must be regular, prefill or decode, not {kind!r}.")
@@ -147,36 +182,38 @@ class Membership:
             host = (
                 new.bootstrap_host and Address.parse(f"http://{bracketed(new.bootstrap_host.strip().strip('[]'))}").host
             )
-            return await self._registry.add(new.url, Added(ROLES_BY_WORD[word(kind)], host, new.bootstrap_port, key))
+            given = Added(ROLES_BY_WORD[word(kind)], host, new.bootstrap_port, key)
+            return await self._registry.add(new.url, _with_naming(given, naming))
         except ValueError as error:
             raise HttpError(400, str(error)) from None
 
     def _remove(self, name: str) -> tuple[str, str]:
         try:
-            worker = worker_named(self._fleet, name)
+            worker = worker_named(self._registry, name)
         except HttpError:
             return name, "There is no such worker, so nothing was left to remove"
         self._registry.remove(worker.url)
         return worker.id, "Removed; it finishes the requests that it runs"
 
-    def _describe(self, worker: Worker) -> dict[str, Any]:
-        standing, info, breaker = self._fleet.standing(worker), worker.info, worker.breaker
-        return {
-            "id": worker.id,
-            "url": worker.url,
-            "model_id": info.model or "unknown",
-            "worker_type": worker.role,
-            "is_healthy": standing.why is None,
-            "reason": standing.why,
-            "load": worker.load,
-            "bootstrap_port": worker.bootstrap.port,
-            "cordoned": Reason.CORDONED in worker.reasons,
-            "fenced": standing.is_fenced,
-            "weight_version": worker.process and self._fleet.ledger.reported(worker.process).version,
-            "circuit_breaker": _BREAKER_STATES[breaker.circuit_state],
-            "metadata": {
-                "dp_size": str(info.ranks),
-                "tp_size": str(info.gpus),
-                "version": ".".join(map(str, info.version)),
-            },
-        }
+
+def _describe(fleet: Fleet, worker: Worker) -> dict[str, Any]:
+    standing, info, breaker = fleet.standing(worker), worker.info, worker.breaker
+    return {
+        "id": worker.id,
+        "url": worker.url,
+        "model_id": fleet.name or info.model or "unknown",
+        "worker_type": worker.role,
+        "is_healthy": standing.why is None,
+        "reason": standing.why,
+        "load": worker.load,
+        "bootstrap_port": worker.bootstrap.port,
+        "cordoned": Reason.CORDONED in worker.reasons,
+        "fenced": standing.is_fenced,
+        "weight_version": worker.process and fleet.ledger.reported(worker.process).version,
+        "circuit_breaker": _BREAKER_STATES[breaker.circuit_state],
+        "metadata": {
+            "dp_size": str(info.ranks),
+            "tp_size": str(info.gpus),
+            "version": ".".join(map(str, info.version)),
+        },
+    }

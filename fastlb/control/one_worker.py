@@ -144,12 +144,12 @@ class OneWorker:
             return endpoint
         if plain := lineup.alone["regular"]:
             return lineup.candidates[plain[self._next() % len(plain)]].endpoint
-        if self._fleet.args.pd_disaggregation and not lineup.workers("regular"):
+        if self._fleet.is_disaggregated and not lineup.workers("regular"):
             raise needs_plain_worker(what)
         raise HttpError(503, lineup.shortage("regular"))
 
     async def named_worker(self, request: AdminRequest) -> Reply:
-        worker, path = worker_named(self._fleet, request.params["id"]), "/" + request.params["path"]
+        worker, path = worker_named(request.registry, request.params["id"]), "/" + request.params["path"]
         found, _ = routes.find(path)
         if found and request.handler.head.method in found[0].methods:
             if found[0].path in UPDATE_PATHS:
@@ -160,7 +160,7 @@ class OneWorker:
                 await self._roles.refuse_harm(request, worker)
         reply = await _answer(worker, request.forward(worker, access=found[0].access if found else "admin"))
         if reply.status == 200 and path.rstrip("/").endswith("server_info"):
-            return Reply.of(redacted(self._fleet, worker, reply))
+            return Reply.of(redacted(self._fleet.args, worker, reply))
         if reply.status == 200 and path == "/flush_cache":
             worker.lose_cache()
             self._dispatcher.gossip.cache_flushed(worker)

@@ -18,9 +18,14 @@ class Reloader:
     A change counts once two readings agree, so that a file that is half written is not taken.
     """
 
-    def __init__(self, given: RouterArgs, running: RouterArgs, changed: Callable[[], None]) -> None:
-        """`given` has the options before they were resolved. `changed` is called after `running` has been updated."""
-        self._given, self._running, self._changed = given, running, changed
+    def __init__(
+        self, given: RouterArgs, running: RouterArgs, check: Callable[[RouterArgs], None], changed: Callable[[], None]
+    ) -> None:
+        """`given` has the options before they were resolved. `check` may refuse new ones with a ValueError.
+
+        `changed` is called after `running` has been updated.
+        """
+        self._given, self._running, self._check_more, self._changed = given, running, check, changed
         self._is_good = True
 
     @property
@@ -51,13 +56,13 @@ class Reloader:
             if problem:
                 raise ValueError(problem)
             newer = await asyncio.to_thread(self._given.resolved, text)
-            self._check(newer)
-        except ValueError as error:
+            self._check(text, newer)
+        except Exception as error:  # Nothing in the file may end a router that serves.
             self._is_good = False
             log.error("Nothing was changed: %s", error)
             return
         known, self._is_good = self._running.notices(), True
-        left = [flag for flag in self._running.update(newer) if flag != "pd-disaggregation" or newer.pd_disaggregation]
+        left = [flag for flag in self._running.update(newer) if flag != "pd-disaggregation"]  # The workers imply it.
         self._changed()
         log.info("Took the changes in %s", path)
         for notice in newer.notices():
@@ -66,14 +71,18 @@ class Reloader:
         if left:
             log.warning("These changes in %s need a restart: %s", path, ", ".join(left))
 
-    def _check(self, newer: RouterArgs) -> None:
+    def _check(self, text: str, newer: RouterArgs) -> None:
         """A file that was cut short is valid TOML, and must not open the router to everyone. Raises ValueError."""
-        running, why = self._running, ""
-        if running.needs_key and not newer.needs_key:
-            why = "it has no api-key and no tenant's keys, and only a restart opens the router to all callers"
-        elif running.admin_api_key and not newer.admin_api_key:
-            why = "it has no admin-api-key, and only a restart opens the admin routes to other callers"
-        elif (newer.prefill_urls or newer.decode_urls) and not running.pd_disaggregation:
-            why = "prefill and decode need a router that was started with pd-disaggregation"
-        if why:
-            raise mistake(str(self._given.config), why)
+        running = self._running
+        try:
+            if running.needs_key and not newer.needs_key:
+                raise ValueError("it has no api-key and no tenant's keys, and only a restart opens the router to all")
+            if running.admin_api_key and not newer.admin_api_key:
+                raise ValueError("it has no admin-api-key, and only a restart opens the admin routes to other callers")
+            if running.has_tenants and not newer.has_tenants:
+                raise ValueError("it has no tenants, and only a restart stops keeping them apart")
+            if not text.strip():
+                raise ValueError("it is empty; if that is meant, leave a comment in it")
+            self._check_more(newer)
+        except ValueError as error:
+            raise mistake(str(self._given.config), error) from None

@@ -6,6 +6,9 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
+from ..dispatch.dispatchers import Dispatchers
+from ..fleet.fleets import Fleets
+from ..fleet.registry import Registry
 from ..fleet.worker import Worker
 from ..front.entry import RouteHandler
 from ..http.client import Body
@@ -30,11 +33,24 @@ class AdminRequest:
     id: bytes
     body: Body
     task: RequestTask
+    dispatchers: Dispatchers
+    registry: Registry
     workers: dict[str, None] = field(default_factory=dict)  # These workers were called, for the access log.
 
     @property
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self.handler.head.query.decode("latin-1")))
+
+    @property
+    def model(self) -> str:
+        """The model that ?model= names, if the router has several. Otherwise it is empty. Raises HttpError."""
+        spelled = self.handler.model if self.registry.args.enable_igw else b""
+        return self.dispatchers.choose(spelled, b"").model if spelled else ""
+
+    @property
+    def fleets(self) -> Fleets:
+        """The fleet of that model, or else all. Raises HttpError."""
+        return Fleets([self.registry.fleets[model]]) if (model := self.model) else self.registry.all
 
     @property
     def is_forced(self) -> bool:

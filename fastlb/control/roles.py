@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from ..dispatch.dispatcher import Dispatcher
+from ..fleet.fleet import Fleet
 from ..fleet.info import ServerInfo
 from ..fleet.reader import UnfitError
 from ..fleet.reasons import WAIT
@@ -46,8 +47,8 @@ class _Switch(_Wish, kw_only=True):
 class Roles:
     """Switches one worker at a time. The worker gets no requests from the call's start until it has been read again."""
 
-    def __init__(self, registry: Registry, dispatcher: Dispatcher, state: State) -> None:
-        self._registry, self._fleet, self._dispatcher, self._state = registry, registry.fleet, dispatcher, state
+    def __init__(self, registry: Registry, fleet: Fleet, dispatcher: Dispatcher, state: State) -> None:
+        self._registry, self._fleet, self._dispatcher, self._state = registry, fleet, dispatcher, state
         self._one_at_a_time = asyncio.Lock()
 
     async def switch_role(self, request: AdminRequest) -> Reply:

@@ -16,7 +16,7 @@ from ..fleet.worker import Worker
 from ..http.errors import HttpError
 from ..http.fetch import Reply
 from ..relay.relay import Relay
-from .aborts import Aborts
+from .aborts import Aborts, tell_all
 from .fanout import Outcome, as_one, fan_out, fan_out_together, members
 from .request import AdminRequest
 
@@ -48,7 +48,7 @@ class Suspensions:
     async def pause(self, request: AdminRequest, named: Worker | None = None) -> Reply:
         mode = request.read(_Pause).mode
         async with self._in_order:
-            running = self._relay.running(named.url if named else None)
+            running = self._relay.running(self._fleet.name, named.url if named else None)
             outcomes = await self._suspend(request, named, _PAUSE)
             if mode == "abort" and _any_may_have(outcomes):  # What reached a worker after the pause would stay there.
                 self._relay.abort_all(running)
@@ -183,7 +183,7 @@ class Suspensions:
         released = self._fleet.gate.suspended
         running = [worker for worker in running if MEMORY_TAGS.isdisjoint(released | worker.suspended)]
         with self._fleet.gate.step():
-            await self._aborts.tell_all(request, running)
+            await tell_all(request, running)
             await fan_out(running, flush)
 
 

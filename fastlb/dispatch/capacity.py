@@ -21,7 +21,6 @@ class Rivalry:
 
     def __init__(self) -> None:
         self.first_rank = RANKS
-        self.is_contested = False  # Some requests leave room for others.
         self._seen_at = [-inf] * RANKS
         self.now = monotonic()  # The last sweep was at this time, which saves each request a look at the clock.
 
@@ -35,7 +34,11 @@ class Rivalry:
 
     def sweep(self, now: float) -> None:
         ranks = [rank for rank, seen_at in enumerate(self._seen_at) if now - seen_at < _LATELY_SECS]
-        self.now, self.first_rank, self.is_contested = now, min(ranks, default=RANKS), len(ranks) > 1
+        self.now, self.first_rank = now, min(ranks, default=RANKS)
+
+    def passes_a_flood(self, queue: Queue[Ticket]) -> bool:
+        """Whether nearly all that wait come after the first rank."""
+        return self.first_rank < RANKS and 8 * sum(queue.of_rank[: self.first_rank + 1]) < sum(queue.of_rank[:RANKS])
 
 
 class Capacity:
@@ -99,13 +102,19 @@ class Capacity:
 
     def line_for(self, ticket: Ticket, prompt: Prompt, lineup: Lineup, pending: int) -> Line | None:
         """None means that the ticket may go on. `pending` others have done so, and still wait for prefill."""
-        self.is_in_use, self._used_at = True, self._rivalry.now
         targets = lineup.alone[self._chooser.role]
         if self._chooser.goes_by_key and prompt.routing_key and _has_one_cohort(lineup, targets):
             targets = (self._chooser.policy.choose(targets, prompt),)
+        return self.line_among(ticket, targets, pending)
+
+    def line_among(self, ticket: Ticket, targets: Targets, pending: int) -> Line | None:
+        self.is_in_use, self._used_at = True, self._rivalry.now
         group = self._everyone if targets is self._on_offer else self._group_of(targets)
         is_first, self._due = ticket is self._due or not self._queue.has(group), None
-        return None if is_first and self._has_room(group, ticket.rank, pending) else group
+        if not (is_first and self._has_room(group, ticket.rank, pending)):
+            return group
+        ticket.pass_capacity()
+        return None
 
     def _group_of(self, targets: Targets) -> Group:
         gauges, group = [self.gauges[each] for each in targets if each in self.gauges], self._groups.get(targets)

@@ -49,6 +49,7 @@ class Dispatcher:
     """
 
     def __init__(self, fleet: Fleet, counters: Counters) -> None:
+        self.model, self.counters = fleet.name, counters
         self.queue: Queue[Ticket] = Queue(self._expire)
         self.leases: dict[Lease, Ticket] = {}  # The oldest comes first.
         self.changes = Signal()  # This fires when the fleet changes, a claim is released or a ticket is withdrawn.
@@ -64,8 +65,8 @@ class Dispatcher:
         self._dry_workers = DryWorkers(fleet, self.scheduler)
         self._load_polls = LoadPolls(fleet, self.queue, self.matcher.capacities, self._wake)
         self._rates = Rates()
-        self._fleet, self._args, self._counters = fleet, fleet.args, counters
-        self._disaggregated = fleet.args.pd_disaggregation
+        self._fleet, self._args = fleet, fleet.args
+        self._disaggregated = fleet.is_disaggregated
         self._is_waking = self._fleet_has_changed = self._sample_has_ended = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
@@ -128,7 +129,7 @@ class Dispatcher:
             ticket.on_denied(failure)
         else:
             log.debug("Retrying in %.3f s after: %r", seconds, failure.message)
-            self._counters.count_retry(failure.kind.name)
+            self.counters.count_retry(failure.kind.name)
             self._wait(ticket, "backoff", seconds)
 
     def withdraw(self, ticket: Ticket) -> None:
@@ -232,6 +233,7 @@ class Dispatcher:
     # From the fleet and the router
 
     def fleet_changed(self) -> None:
+        self._disaggregated = self._fleet.is_disaggregated
         self.matcher.fleet_changed()
         self.changes.fire()
         self._fleet_has_changed = True

@@ -26,6 +26,7 @@ class Gauge:
         self.spare = [0, 0, 0]  # It can take this many more requests before each mark.
         self.has_backlog = False  # Only a new reading can show that it has computed those prompts.
         self._is_plain = endpoint.worker.role == "regular"
+        self._is_pooled = False
         self._usage: object = None
         self._renewed_at = 0.0
         self._slots = self._capacity = self._chunk = 0
@@ -47,7 +48,7 @@ class Gauge:
         usage = self.endpoint.usage
         if usage is self._usage:
             return
-        self._usage, self._chunk = usage, self.target.traits.chunk
+        self._usage, self._chunk, self._is_pooled = usage, self.target.traits.chunk, self.target.traits.pooled
         if not usage.renewed_at or usage.renewed_at != self._renewed_at:  # During a long step it repeats itself.
             self._renewed_at, self._slots, self._capacity = float(usage.renewed_at), usage.slots, usage.capacity
             self._requests, self._tokens, self._load = usage.requests, usage.tokens, usage.load
@@ -64,7 +65,8 @@ class Gauge:
         backlog = self._uncomputed / (self._chunk * stretch) if self._is_plain and is_read and load else 0.0
         self.has_backlog = backlog >= _BACKLOGS[TIGHT]
         for mark in range(3):
-            fill, limit = _FILLS[mark], _PLENTY
+            # An engine that spreads requests over its ranks itself needs a queue to keep them all full.
+            fill, limit = _FILLS[WIDE if self._is_pooled and mark else mark], _PLENTY
             if self._slots:
                 limit = int(fill * self._slots)
             if self._capacity:

@@ -16,6 +16,7 @@ from ..formats.gossip import (
     FirstInLine,
     Item,
     Notice,
+    OfModel,
     Sent,
     TurnBegan,
     TurnEnded,
@@ -98,7 +99,8 @@ class Gossip:
         """The messages that are due. A notice of aborts goes before the ends of their jobs, which open workers."""
         items, notices, self._items, self._notices = self._items, self._notices, [], []
         self._batches += bool(items)
-        return [encode(notice) for notice in notices] + ([encode((self._batches, items))] if items else [])
+        messages = [encode(notice) for notice in notices] + ([encode((self._batches, items))] if items else [])
+        return [encode(OfModel(self._fleet.name, each)) for each in messages] if self._fleet.name else messages
 
     def hear(self, replica: str, data: bytes) -> None:
         """Raises msgspec.DecodeError."""

@@ -59,6 +59,10 @@ class Claim:
         return self.worker.url
 
     @property
+    def served_name(self) -> str:
+        return self.worker.served_name or self.worker.info.model or ""
+
+    @property
     def host_line(self) -> bytes:
         return self.worker.host_line
 

@@ -41,9 +41,9 @@ class Matcher:
 
     def __init__(self, fleet: Fleet, queue: Queue[Ticket], rescue: Rescue, books: Books, wake: Callable[[], None]):
         args = fleet.args
-        self._prefill = Chooser("prefill", args.prefill_policy or args.policy, args)
-        self._decode = Chooser("decode", args.decode_policy or args.policy, args)
-        plain = Chooser("regular", args.policy, args)
+        self._prefill = Chooser("prefill", fleet.policy or args.prefill_policy or args.policy, args)
+        self._decode = Chooser("decode", fleet.policy or args.decode_policy or args.policy, args)
+        plain = Chooser("regular", fleet.policy or args.policy, args)
         self.choosers: dict[Role, Chooser] = {"prefill": self._prefill, "decode": self._decode, "regular": plain}
         placer = self._prefill.placer  # Only `cache_aware` knows the work of a prompt, and so can order prompts.
         is_on = placer is not None and not args.disable_prefill_queue
@@ -78,7 +78,7 @@ class Matcher:
         for capacity in self.capacities:
             capacity.sweep(now)
         self.scheduler.sweep()
-        self.scheduler.shorten_steps(self._rivalry.is_contested)
+        self.scheduler.shorten_steps(self._rivalry.passes_a_flood(self._queue))
         self._prefill_memory.sweep(self.scheduler.waiting + _queued_behind_decode(self._fleet.lineup), now)
         self._plain_memory.sweep(self._queue.count("capacity"), now)
 
@@ -141,7 +141,7 @@ class Matcher:
         if needs is NO_NEEDS:
             return self._among(ticket, lineup)
         if needs.affinity and (home := fleet.sessions.home_of(needs.affinity)):
-            return self._at_home(demand, home)
+            return self._at_home(ticket, home)
         if needs.affinity and fleet.sessions.seek(needs.affinity, demand.authorization):
             return "hold"
         return self._among(ticket, usable(lineup, needs, demand.role))
@@ -153,14 +153,23 @@ class Matcher:
             return Failure(REJECTED, 502, "Two workers died while they had this request, so it is not sent to another.")
         return "hold" if any(Reason.RECHECKING in each.reasons and each.url in members for each, _ in lost_on) else None
 
-    def _at_home(self, demand: Demand, endpoint: Endpoint) -> Verdict:
-        standing = self._fleet.standing(endpoint.worker)
+    def _at_home(self, ticket: Ticket, endpoint: Endpoint) -> Verdict:
+        demand, standing = ticket.demand, self._fleet.standing(endpoint.worker)
         if not takes_salt(endpoint.worker, demand.info.needs):
             return Failure(REJECTED, 400, no_salt(demand.info.needs).message)
         if not FAIL.isdisjoint(standing.reasons):
             endpoint.worker.wanted.set()
             return Failure(NO_WORKER, 503, f"The worker that holds it cannot serve: {standing.why}.")
-        return self._lease_at(demand, endpoint) if WAIT.isdisjoint(standing.reasons) else "hold"
+        if not WAIT.isdisjoint(standing.reasons):
+            return "hold"
+        self._rivalry.note(ticket.rank)
+        if (
+            ticket.needs_capacity
+            and self._is_queuing
+            and (line := self._plains.line_among(ticket, (endpoint.target,), 0))
+        ):
+            return line
+        return self._lease_at(demand, endpoint)
 
     def _among(self, ticket: Ticket, usable: Lineup) -> Verdict:
         demand = ticket.demand
@@ -182,7 +191,6 @@ class Matcher:
             pending = self.scheduler.waiting if paired else 0
             if (line := capacity.line_for(ticket, prompt, lineup, pending)) is not None:
                 return line
-            ticket.pass_capacity()
         if not paired and capacity.is_in_use and not memory.thrashing.is_holding:
             targets = self._with_room(capacity, chooser, ticket, targets, prompt)
         is_followed = len(prompt.content) >= memory.least_length and (paired or role == "regular")

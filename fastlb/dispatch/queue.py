@@ -10,18 +10,11 @@ from ..classes import BULK, CLASSES, DEFAULT_CLASS
 from ..policies import Prompt
 from ..policies.cache_aware.account import Account
 from ..policies.cache_aware.job import Job
+from ..telemetry.counters import Wait as Wait
 from .caches import Cache, Conversation
 from .gauges import Group
 from .shares import Share
 
-Wait = Literal[
-    "queue",  # The request waits for admission.
-    "hold",  # The gate is closed, or the workers that the ticket needs are expected back.
-    "turn",  # The prefill workers are busy, or one of them is computing the same prefix for another request.
-    "memory",  # The workers thrash, and no cache has room for another conversation.
-    "capacity",  # The workers that decode are full, and the request is bulk or the router has tenants.
-    "backoff",  # The ticket's last attempt has failed.
-]
 FOR_WORKERS: Final = ("turn", "memory", "capacity")  # Without the router, these would be waits in an engine.
 # A line has all who wait for the same thing. The line "turn" waits for any prefill worker. An account's line waits for
 # that prefill worker alone, and a job's line for the reply to that job. Those two also count as the wait "turn".
@@ -37,7 +30,7 @@ RANKS: Final = 2 * len(CLASSES)
 # A job is overtaken only by those that arrive before each worker has done this many times its work.
 _PATIENCE: Final = 4
 # Bulk requests are starved once they have waited this long, while under one in this many of those that run is bulk.
-_STARVED_SECS: Final = 10.0
+_STARVED_SECS = 10.0
 _BULK_FLOOR: Final = 16
 
 
@@ -142,9 +135,9 @@ class Queue(Generic[W]):
     def __init__(self, expired: Callable[[W, Wait], None]) -> None:
         self.places: dict[W, Place] = {}
         self.of_class = [0] * len(CLASSES)  # These count the waiters.
+        self.of_rank = [0] * (RANKS + 1)  # The last is that of STARVED.
         self._of_share: dict[Share, int] = {}
         self._of_wait: dict[Wait, int] = {}
-        self._starved = 0
         # Each waiter is found here by the serial number at the end of its key. A key that has left stays in its lane
         # until it is on top.
         self._waiters: dict[int, W] = {}
@@ -198,7 +191,7 @@ class Queue(Generic[W]):
     def _count(self, waiter: W, place: Place, step: int) -> None:
         share = waiter.share
         self.of_class[share.class_] += step
-        self._starved += step * (waiter.rank == STARVED)
+        self.of_rank[waiter.rank] += step
         self._of_wait[place.wait] = self.count(place.wait) + step
         if left := self.count_of(share) + step:
             self._of_share[share] = left
@@ -229,7 +222,7 @@ class Queue(Generic[W]):
         """Give the first rank to some bulk waiters, the oldest first, if higher classes leave them too little."""
         if not self.of_class[BULK]:
             return
-        have = sum([waiter.share.class_ == BULK for waiter in running]) + self._starved
+        have = sum([waiter.share.class_ == BULK for waiter in running]) + self.of_rank[STARVED]
         wanted = max(len(running) // _BULK_FLOOR, 1) - have
         starved: list[W] = []
         for waiter, place in self.places.items():

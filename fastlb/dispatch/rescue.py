@@ -6,6 +6,7 @@ from collections import defaultdict
 from xxhash import xxh3_64_intdigest
 
 from ..fleet.fleet import Fleet
+from ..fleet.gate import PAUSE
 from ..fleet.health import outliers
 from ..fleet.health.breaker import OPEN
 from ..fleet.lineup import Lineup
@@ -34,6 +35,7 @@ class Rescue:
     def __init__(self, fleet: Fleet, leases: dict[Lease, Ticket]) -> None:
         self._fleet, self._leases = fleet, leases
         self._next_sweep = 0.0
+        self._left_paused: dict[Worker, float] = {}  # Each of these has failed to continue with its peers since then.
 
     def sweep(self, now: float) -> None:
         fleet, beat = self._fleet, outliers.SILENT_SECS / 10
@@ -41,6 +43,7 @@ class Rescue:
             return
         self._next_sweep = now + beat / 2
         fleet.outliers.unasked.clear()
+        self._move_from_paused(now)
         silent = {
             worker for worker in fleet.workers.values() if worker.load and now - worker.engine.silence.since > beat
         }
@@ -50,6 +53,21 @@ class Rescue:
             self._clear_earlier_workers(worker, overdue, now)
             if worker.reasons and worker.engine.silence.tells_pauses and fleet.outliers.has_producing_peer(worker, now):
                 self._move(worker, leases, now)
+
+    def _move_from_paused(self, now: float) -> None:
+        """A worker that has failed to continue runs nothing until an admin acts, who gets as long as a hang would."""
+        fleet, earlier = self._fleet, self._left_paused
+        paused = [
+            each for each in fleet.workers.values() if Reason.REFUSED_CALL in each.reasons and PAUSE in each.suspended
+        ]
+        self._left_paused = {} if fleet.gate.reasons else {each: earlier.get(each, now) for each in paused}
+        overdue = {each for each, since in self._left_paused.items() if now - since > outliers.HUNG_SECS}
+        for worker, leases in self._owed_by(overdue if fleet.args.retries_enabled else set()).items():
+            if fleet.lineup.peers(worker) and worker.engine.silence.heard_at < self._left_paused[worker]:
+                failure = Failure(EVICTED, 504, "The worker has failed to continue.", None, worker.role)
+                for ticket in map(self._leases.get, leases):
+                    if ticket is not None and ticket.demand.is_free:
+                        ticket.on_evicted(failure)
 
     def evict_from_fenced(self, workers: list[Worker]) -> None:
         """End what runs on those of `workers` that are fenced, since it would go on with the wrong weights."""

@@ -77,7 +77,12 @@ class Scheduler(Watcher, Generic[W]):
                 self.send_all()
 
     def shorten_steps(self, is_wanted: bool) -> None:
-        """What a worker has been sent cannot be overtaken. So it gets less, at some cost in throughput."""
+        """What a worker has been sent cannot be overtaken. So it gets less, at some cost in throughput.
+
+        That cost would make a backlog of its own, so there must be a long one already.
+        """
+        chunks = sum([each.traits.chunk for each in self._everyone]) if is_wanted else 0
+        is_wanted = is_wanted and (self._waiting_work > MOST_CHUNKS * chunks or self._queue.count("capacity") > 0)
         if is_wanted != self._has_short_steps:
             self._has_short_steps = is_wanted
             self._all_changed(self._clock())

@@ -12,7 +12,9 @@ from ..fleet.lineup import Lineup, Standing
 from ..fleet.worker import Endpoint, Worker
 from ..policies import Prompt
 from ..policies.cache_aware.work import Rate, Rates
+from ..protocol.dialects import output_limit
 from ..protocol.request import Body, RequestInfo
+from ..protocol.values import MAX_PROMPTS
 from ..roles import Role
 from .caches import Conversation
 from .failures import ERROR, LOST, STALE, TRANSFER, Failure
@@ -23,6 +25,7 @@ from .retry import Retries
 from .shares import Share
 
 MAX_DEATHS: Final = 2  # A request is sent no further once this many workers have died while they had it.
+_LONG_ANSWER: Final = 1024.0
 
 
 class Demand:
@@ -47,7 +50,7 @@ class Demand:
         self.split = split  # Each sample has a ticket of its own.
         self.authorization = authorization
         self.share = share
-        self.answers = info.size if split else info.size * info.samples  # Each ticket stands for this many.
+        self.answers = min(info.size if split else info.size * info.samples, MAX_PROMPTS)  # Each ticket has this many.
         self.work = 0  # With tenants, each ticket charges the share this much.
         self.charged = 0
         self.may_wait = share.class_ == BULK  # It waits in the router while the workers that decode are full.
@@ -88,9 +91,19 @@ class Demand:
 
     def learn(self, lease: Lease) -> None:
         """A sample has been served. Only requests that were estimated teach, which spares all others the cost."""
-        if self._rate is not None and (counts := (lease.prefill or lease.main).counts).prompt:
+        if self._rate is None:
+            return
+        main = lease.main.totals if lease.main.totals.prompt else lease.main.counts
+        counts = lease.prefill.counts if lease.prefill is not None and lease.prefill.counts.prompt else main
+        if counts.prompt:
             self._rate.learn(self._length, self.info.attachments, counts.prompt)
-            self.share.learn(counts, lease.main.counts.output // self.answers)
+            self.share.learn(counts, main.output // self.answers)
+
+    def likely_output(self) -> int:
+        """About how many tokens all its answers will have. Until some are known, each is taken to use its limit."""
+        limit, share = output_limit(self._body.fields), self.share
+        each = min(float(limit) or share.mean_output, share.mean_output if share.has_learned else _LONG_ANSWER)
+        return int(each) * self.answers * (self.info.samples if self.split else 1)
 
     # Fair shares
 

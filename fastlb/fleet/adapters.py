@@ -7,7 +7,7 @@ import orjson
 from ..args import RouterArgs
 from ..formats.records import Adapter, StaleAdapters
 from ..http.fetch import Reply
-from .records import Records
+from .records import ModelRecords
 from .worker import Worker
 
 log = logging.getLogger("fastlb.fleet")
@@ -19,7 +19,7 @@ _LOAD, _UNLOAD = b"/load_lora_adapter", b"/unload_lora_adapter"
 class Adapters:
     """Remembers each adapter's last load or unload, and repeats it on a worker that has missed it."""
 
-    def __init__(self, records: Records, args: RouterArgs) -> None:
+    def __init__(self, records: ModelRecords, args: RouterArgs) -> None:
         self._records, self._args = records, args
 
     def want(self, name: str, body: bytes | None, authorization: bytes) -> None:

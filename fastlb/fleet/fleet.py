@@ -11,19 +11,20 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from ..args import RouterArgs
-from ..formats.records import Condition, Pause, Tensors, Weights
+from ..formats.records import Added, Condition, Pause, Tensors, Weights
 from ..roles import Role
 from .adapters import Adapters
 from .gate import MEMORY_TAGS, Gate, awaited_calls
 from .health.outliers import Outliers
 from .health.probes import Probes
 from .homes import Homes
+from .info import ServerInfo
 from .ledger import Ledger, is_made_up
 from .lineup import Lineup, Standing, line_up, serving
 from .monitor import Monitor
 from .reader import Reader
 from .reasons import FAILS_PROBES, WAIT, Reason
-from .records import Records
+from .records import ModelRecords, Records
 from .restarts import Restarts
 from .sessions import Sessions
 from .worker import Worker
@@ -42,6 +43,15 @@ class Watcher(Protocol):
     def cache_lost(self, worker: Worker) -> None: ...
 
 
+class Owner(Protocol):
+    """The registry."""
+
+    strays: dict[str, Worker]  # These have yet to say which model they serve.
+
+    def changed(self) -> None: ...
+    def check_model(self, worker: Worker, info: ServerInfo) -> None: ...
+
+
 class Fleet:
     """The members of one model, each with its monitor, and their ledger, gate, adapters and judge.
 
@@ -49,23 +59,27 @@ class Fleet:
     burst of changes costs one rebuild. A removed worker stays in `leaving` until its last request has ended.
     """
 
-    def __init__(self, args: RouterArgs, records: Records, homes: Homes) -> None:
-        self.args, self.records = args, records
+    def __init__(self, args: RouterArgs, name: str, policy: str | None, records: Records, homes: Homes, owner: Owner):
+        self.name = name  # This is empty for a router's only fleet, and for that of the workers whose model is unknown.
+        self.policy = policy  # This takes the place of the router's policies.
+        self.is_disaggregated = args.pd_disaggregation and not args.enable_igw
+        self.args, self.records = args, ModelRecords(records, name if args.enable_igw else None)
+        self._owner = owner
         self.workers: dict[str, Worker] = {}  # The key is the URL, and the order is that in which they joined.
         self.leaving: set[Worker] = set()
         self.ledger = Ledger(self.changed)
         self.gate = Gate(self.changed)
-        self.adapters = Adapters(records, args)
+        self.adapters = Adapters(self.records, args)
         self.sessions = Sessions(homes, self.workers, self._search_ended)
         self.outliers = Outliers(args, lambda: self.lineup, self.changed)
         self.health_checks: Counter[tuple[Role, bool]] = Counter()  # This counts the verdicts of probes, by role.
         self.revision = 0  # This grows with every change.
-        self.model: str | None = None
+        self.model = name or None
         self._model_is_settled = False
         self._monitors: dict[Worker, Monitor] = {}
         self._watcher: Watcher | None = None
         self._started = time.time()
-        self._lineup = line_up((), None, self.ledger, args, None)
+        self._lineup = line_up((), None, self.ledger, args, self.is_disaggregated, None)
         self._is_current = True
         self._stored_weights: Weights | None = None  # The ledger last wrote or took this record.
         self._pause_is_inherited = False  # Another router began the pause, and knew the processes by its own serials.
@@ -79,6 +93,7 @@ class Fleet:
     def changed(self) -> None:
         self.revision += 1
         self._is_current = False
+        self._owner.changed()
         if self._watcher is not None:
             self._watcher.fleet_changed()
 
@@ -94,9 +109,11 @@ class Fleet:
     @property
     def lineup(self) -> Lineup:
         if not self._is_current:
-            self._name_model()
-            earlier = self._lineup
-            self._lineup = line_up(self.workers.values(), self.model, self.ledger, self.args, earlier)
+            earlier, model = self._lineup, None  # Among several models, only the right workers join a fleet.
+            if not self.args.enable_igw:
+                self._name_model()
+                model = self.model
+            self._lineup = line_up(self.workers.values(), model, self.ledger, self.args, self.is_disaggregated, earlier)
             self._is_current = True
             for worker, standing in self._lineup.standings.items():
                 _log_derived_reasons(standing, earlier.standings.get(worker))
@@ -141,7 +158,9 @@ class Fleet:
     def join(self, worker: Worker, restarts: Restarts) -> None:
         """The worker serves as soon as it has been read."""
         args, self.workers[worker.url] = self.args, worker
-        reader = Reader(worker, args, self.ledger, self.adapters, restarts, self._started, self._fetch_some_labels)
+        self.is_disaggregated |= worker.role != "regular"
+        asks = self._fetch_some_labels, self._owner.check_model
+        reader = Reader(worker, args, self.ledger, self.adapters, restarts, self._started, *asks)
         probes = Probes(worker, args, self.gate, self.health_checks)
 
         def is_awaited() -> bool:
@@ -193,6 +212,8 @@ class Fleet:
             self.amend(worker, released=parts & MEMORY_TAGS)
 
     def note_ledger(self) -> None:
+        if self.args.enable_igw and not self.name:  # No process joins that ledger.
+            return
         if self.records.get(Weights) == self._stored_weights:  # Otherwise another router's ledger has yet to be taken.
             self.records.put("", Tensors(frozenset(self.ledger.trained)))
             self._stored_weights = Weights(self.ledger.save())
@@ -221,14 +242,17 @@ class Fleet:
         weights, tensors = self.records.get(Weights), self.records.get(Tensors)
         if weights is not None and weights != self._stored_weights and not self.ledger.is_syncing:
             self._stored_weights = weights
-            self.ledger.restore(weights.ledger, tensors.names if tensors else (), self.workers)
+            joining = {*self._owner.strays, *self.records.all(Added)} if self.name else set()
+            self.ledger.restore(weights.ledger, tensors.names if tensors else (), joining.union(self.workers))
             for worker in self.known:
                 worker.wanted.set()
 
     def _check_inherited_pause(self, pause: Pause) -> None:
         """A pause from before the router's start is over if every worker has restarted since."""
         serials = [worker.process.serial for worker in self.workers.values() if worker.process]
-        if serials and len(serials) == len(self.workers):
+        earlier = self._stored_weights.ledger.processes if self._stored_weights else ()
+        is_whole = not any(each.process[0] in self._owner.strays for each in earlier)
+        if serials and len(serials) == len(self.workers) and is_whole:
             self._pause_is_in_doubt = False
             if pause.serials.isdisjoint(serials) and not any(map(is_made_up, serials)):
                 log.info("Requests are no longer held, because every worker has restarted since the pause")

@@ -32,6 +32,8 @@ LABEL = re.compile(r"([a-z0-9.-]+/)?[\w.-]+=[\w.-]*", re.ASCII)
 @dataclass(frozen=True)
 class _Worker:
     uid: str
+    pod: str
+    model: str | None
     created: float
     url: str
     role: Role
@@ -47,7 +49,7 @@ class PodDiscovery:
         self._on_change = on_change
         self._selectors = _selectors(args)
         self._client = _client()
-        self._by_uid: dict[str, _Worker] = {}
+        self._by_uid: dict[str, list[_Worker]] = {}
         self._reported: dict[str, _Worker] = {}  # by URL
         self._in_touch = False
 
@@ -72,7 +74,7 @@ class PodDiscovery:
     async def _list(self) -> str:
         """Reports the present pods and returns their resource version."""
         pods = self._client.list(Pod, chunk_size=PAGE_SIZE, **self._scope())
-        self._by_uid = {worker.uid: worker async for pod in pods if (worker := self._worker(pod))}
+        self._by_uid = {workers[0].uid: workers async for pod in pods if (workers := self._workers(pod))}
         if not self._in_touch:
             log.info("Kubernetes lists %d running pods that match the selectors", len(self._by_uid))
         self._in_touch = True
@@ -86,8 +88,8 @@ class PodDiscovery:
                 async for change, pod in watch:
                     assert pod.metadata and pod.metadata.uid
                     self._by_uid.pop(pod.metadata.uid, None)
-                    if change != "DELETED" and (worker := self._worker(pod)):
-                        self._by_uid[worker.uid] = worker
+                    if change != "DELETED" and (workers := self._workers(pod)):
+                        self._by_uid[pod.metadata.uid] = workers
                     self._report()
 
     def _scope(self) -> dict[str, Any]:
@@ -98,26 +100,41 @@ class PodDiscovery:
         namespace = self._args.service_discovery_namespace or ALL_NS
         return {"namespace": namespace, "labels": labels, "fields": {"status.phase": "Running"}}
 
-    def _worker(self, pod: Pod) -> _Worker | None:
+    def _workers(self, pod: Pod) -> list[_Worker]:
         meta, status = pod.metadata, pod.status
         assert meta and meta.uid and meta.creationTimestamp and status
         labels = (meta.labels or {}).items()
         role = next((role for role, selector in self._selectors.items() if selector.items() <= labels), None)
         ready = any(condition.type == "Ready" and condition.status == "True" for condition in status.conditions or ())
         if not (role and status.podIP) or meta.deletionTimestamp:  # A terminating pod is still Ready.
-            return None
-        url = str(Address("http", status.podIP, self._args.service_discovery_port))
-        annotation = (meta.annotations or {}).get(self._args.bootstrap_port_annotation)
-        port = _port(annotation, meta.name) if role == "prefill" and annotation is not None else None
-        return _Worker(meta.uid, meta.creationTimestamp.timestamp(), url, role, port, ready)
+            return []
+        args, annotations, name = self._args, meta.annotations or {}, str(meta.name)
+        listed = _ports(annotations.get(args.worker_ports_annotation), name, "worker ports")
+        ports = list(dict.fromkeys(listed)) or [args.service_discovery_port]
+        annotation = annotations.get(args.bootstrap_port_annotation) if role == "prefill" else None
+        given = _ports(annotation, name, "bootstrap port")  # One port cannot serve several workers.
+        bootstrap = dict(zip(ports, given, strict=True)) if len(given) == len(ports) else {}
+        source, _, key = (args.model_id_from or "").partition(":")
+        model = {"namespace": meta.namespace, "label": dict(labels).get(key), "annotation": annotations.get(key)}.get(
+            source
+        )
+        model, created = " ".join((model or "").split()) or None, meta.creationTimestamp.timestamp()
+        urls = {port: str(Address("http", status.podIP, port)) for port in ports}
+        return [_Worker(meta.uid, name, model, created, urls[port], role, bootstrap.get(port), ready) for port in ports]
 
     def _report(self) -> None:
-        oldest_first = sorted(self._by_uid.values(), key=lambda worker: (worker.created, worker.uid))
+        every = [worker for workers in self._by_uid.values() for worker in workers]
+        oldest_first = sorted(every, key=lambda worker: (worker.created, worker.uid))
         present = {worker.url: worker for worker in oldest_first}  # An address belongs to its newest pod.
+        for hidden in (worker for worker in every if present[worker.url] is not worker):
+            _warn_of_clash(hidden.pod, present[hidden.url].pod, hidden.url, self._args.worker_ports_annotation)
         replaced = {url for url, old in self._reported.items() if url in present and present[url].uid != old.uid}
         for workers in ({url: worker for url, worker in present.items() if url not in replaced}, present):
             if workers != self._reported:
-                pods = {url: registry.Pod(each.role, each.bootstrap_port, each.ready) for url, each in workers.items()}
+                pods = {
+                    url: registry.Pod(each.role, each.bootstrap_port, each.ready, each.model)
+                    for url, each in workers.items()
+                }
                 self._on_change(pods)
                 self._reported = workers
 
@@ -146,12 +163,21 @@ def _client() -> AsyncClient:
 
 
 @functools.lru_cache(1024)  # The cache makes sure that each mistake is logged once.
-def _port(annotation: str, pod_name: str | None) -> int | None:
+def _ports(annotation: str | None, pod_name: str, what: str) -> tuple[int, ...]:
+    if annotation is None:
+        return ()
     with suppress(ValueError):
-        if 0 < int(annotation) < 65536:
-            return int(annotation)
-    log.warning("pod %s: the bootstrap port annotation %r is no port; using the worker's own", pod_name, annotation)
-    return None
+        ports = tuple(map(int, annotation.replace(",", " ").split()))
+        if ports and all(0 < port < 65536 for port in ports):
+            return ports
+    log.warning("pod %s: the %s annotation %r is ignored, since it is no list of ports", pod_name, what, annotation)
+    return ()
+
+
+@functools.lru_cache(1024)
+def _warn_of_clash(hidden: str, newer: str, url: str, annotation: str) -> None:
+    advice = f"on the host's network, give each its own port in the annotation {annotation}"
+    log.warning("The pods %s and %s both have %s, so only the second serves: %s", hidden, newer, url, advice)
 
 
 def _explain(error: Exception) -> str:

@@ -177,15 +177,20 @@ class Lineup:
 
 
 def line_up(
-    workers: Collection[Worker], model: str | None, ledger: Ledger, args: RouterArgs, earlier: Lineup | None
+    workers: Collection[Worker],
+    model: str | None,
+    ledger: Ledger,
+    args: RouterArgs,
+    disaggregated: bool,
+    earlier: Lineup | None,
 ) -> Lineup:
     standings, ours = [Standing(worker, ledger) for worker in workers], serving(workers, model)
     for each in standings:
         if model and (theirs := each.worker.info.model) and each.worker not in ours:
-            advice = "if they are the same, give the workers one --served-model-name"
+            advice = "serve both with --enable-igw or, if they are the same, give the workers one --served-model-name"
             each.add(Reason.UNFIT, f"it serves the model {theirs!r}, but the fleet serves {model!r}; {advice}")
     _pair([each for each in standings if each.worker.role != "regular"], args.same_weights)
-    return Lineup(standings, args.pd_disaggregation, earlier.known if earlier else {})
+    return Lineup(standings, disaggregated, earlier.known if earlier else {})
 
 
 def serving(workers: Collection[Worker], model: str | None) -> set[Worker]:

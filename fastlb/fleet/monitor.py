@@ -12,7 +12,7 @@ from ..http.deadline import deadline
 from ..http.upstream import is_our_limit
 from ..roles import ROLE_NAMES
 from .health.probes import Probes
-from .reader import Reader, UnfitError
+from .reader import MovedError, Reader, UnfitError
 from .reasons import Reason
 from .restarts import Restarts
 from .worker import Worker
@@ -116,6 +116,8 @@ class Monitor:
                 worker.mark(Reason.UNRESPONSIVE, None)
                 with suppress(OSError):
                     await self.reader.relabel(worker.client_key, again=False)
+            except MovedError:
+                pass
             except UnfitError as error:
                 worker.mark(Reason.UNFIT, str(error))
                 worker.mark(Reason.DOWN, None)

@@ -29,6 +29,10 @@ class UnfitError(ValueError):
     """A worker answers, but does not belong in this fleet."""
 
 
+class MovedError(Exception):
+    """The worker serves another model, and a new object for it has joined that model's fleet."""
+
+
 class Reader:
     """Turns one worker's answers into its description and into entries of the ledger.
 
@@ -45,9 +49,10 @@ class Reader:
         restarts: Restarts,
         epoch: float,
         ask_peers: Callable[[], Awaitable[None]],
+        check_model: Callable[[Worker, ServerInfo], None],
     ) -> None:
         self.answers = 0  # This grows whenever the worker's HTTP side answers, whatever its scheduler does.
-        self._ask_peers = ask_peers
+        self._ask_peers, self._check_model = ask_peers, check_model
         self._worker, self._args, self._ledger = worker, args, ledger
         self._adapters, self._restarts, self._epoch = adapters, restarts, epoch
         self._old_names = False  # Before 0.5.6, the routes were /get_server_info and /get_model_info.
@@ -61,7 +66,7 @@ class Reader:
         return started is not None and started == self._worker.info.started
 
     async def read(self, was_down: bool) -> bool:
-        """Returns whether the process is a new one. Raises UnfitError too."""
+        """Returns whether the process is a new one. Raises UnfitError and MovedError too."""
         worker, asked_at = self._worker, self._ledger.clock
         started = await self._read_loads()
         info, needs_auth = await self._read_info(started)
@@ -70,6 +75,8 @@ class Reader:
         process = worker.process
         is_new = process is None or worker.needs_auth > needs_auth
         is_new = is_new or info.restarted_since(worker.info, was_down or self._is_relaunch(label))
+        if is_new:
+            self._check_model(worker, info)
         worker.describe(info, needs_auth)
         if is_new or not worker.is_up:
             await self._ask_peers()  # They may have been updated since their last poll.
@@ -215,6 +222,8 @@ class Reader:
         worker = self._worker
         reply = await worker.ask(b"/v1/models")
         cards = reply.fields().get("data")
+        if isinstance(cards, list) and cards and isinstance(cards[0], dict):
+            worker.note_card(cards[0])
         if is_new or isinstance(cards, list):
             listed = {str(card.get("id")) for card in (cards or [])[1:] if isinstance(card, dict)}
             kept = worker.info.launch_adapters if is_new else worker.info.launch_adapters & worker.adapters

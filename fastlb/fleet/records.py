@@ -4,12 +4,23 @@ from collections.abc import Callable, Iterator
 from time import time_ns
 from typing import NamedTuple, TypeVar, cast
 
-from ..formats.records import Record
+from ..formats.records import OF_A_MODEL, Record
 
 _MAX_DELETED = 4096
+_AFTER_MODEL = "\0"  # No model's name holds this.
 
 R = TypeVar("R", bound=Record)
 Key = tuple[type[Record], str]
+
+
+def name_in(model: str, name: str) -> str:
+    """Where a router has several models, the key of a model's record has that model before the record's name."""
+    return f"{model}{_AFTER_MODEL}{name}"
+
+
+def split_name(name: str) -> tuple[str, str]:
+    model, _, own = name.partition(_AFTER_MODEL)
+    return model, own
 
 
 class Entry(NamedTuple):
@@ -92,3 +103,29 @@ class Records:
                 kind, name = oldest = next(iter(self._deleted))
                 del self._deleted[oldest], self._entries[kind][name]
         return entry.record != earlier.record
+
+
+class ModelRecords:
+    """The records as one model sees them: those about workers, and its own. None stands for a router's only model."""
+
+    def __init__(self, records: Records, model: str | None) -> None:
+        self._records, self._prefix = records, "" if model is None else name_in(model, "")
+
+    def _name(self, kind: type[Record], name: str) -> str:
+        return self._prefix + name if kind in OF_A_MODEL else name
+
+    def get(self, kind: type[R], name: str = "") -> R | None:
+        return self._records.get(kind, self._name(kind, name))
+
+    def all(self, kind: type[R]) -> dict[str, R]:
+        prefix = self._name(kind, "")
+        return {name[len(prefix) :]: each for name, each in self._records.all(kind).items() if name.startswith(prefix)}
+
+    def put(self, name: str, record: Record) -> None:
+        self._records.put(self._name(type(record), name), record)
+
+    def delete(self, name: str, kind: type[Record]) -> None:
+        self._records.delete(self._name(kind, name), kind)
+
+    def write(self, key: Key, record: Record | None) -> None:
+        self._records.write((key[0], self._name(*key)), record)

@@ -1,20 +1,26 @@
 """Which workers there are, of all models, and the one place where records take effect."""
 
+import asyncio
 import logging
-import secrets
+from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..args import RouterArgs
+from ..formats.gossip import name_replica
 from ..formats.records import Adapter, Added, Condition, Cordoned, Pause, Removed, StaleAdapters, Switching, Updating
 from ..http.address import Address
 from ..roles import Role
 from .connect import Connector
 from .fleet import Fleet
+from .fleets import Fleets
 from .gate import MEMORY_TAGS
 from .homes import Homes
-from .reader import UnfitError
+from .info import ServerInfo
+from .reader import MovedError, UnfitError
 from .reasons import Reason
-from .records import Key, Records
+from .records import Key, Records, split_name
 from .restarts import Restarts
 from .worker import Worker
 
@@ -25,6 +31,7 @@ class Pod(NamedTuple):
     role: Role
     bootstrap_port: int | None
     ready: bool
+    model: str | None = None
 
 
 class Registry:
@@ -33,14 +40,25 @@ class Registry:
     An admin's call changes nothing here by itself. It writes a record, and `_apply` acts on that as it does on a record
     that another router wrote, or that was loaded. So routers that have the same records agree, in whatever order those
     came. Applying a record never calls a worker, and never lets one serve: only a reading does.
+
+    Without --enable-igw every worker joins `fleet`. With it, a worker stays there only until its model is known.
     """
 
     def __init__(self, args: RouterArgs) -> None:
         self.args = args
         self.records, self.homes = Records(), Homes()
-        self.fleet = Fleet(args, self.records, self.homes)  # There is one model, and so every worker joins this fleet.
+        self.revision = 0  # This grows with every change in any fleet.
+        self._has_changed = asyncio.Event()
+        self.fleet = Fleet(args, "", None, self.records, self.homes, self)
+        self.fleets = {"": self.fleet}  # The key is the model's name. A fleet stays when its last worker has left.
+        self.models: set[str] = set()  # These have had a worker that was not refused.
+        self.strays = self.fleet.workers if args.enable_igw else {}
         self.workers: dict[str, Worker] = {}  # The key is the URL.
-        self.replica = f"{(args.state_format - 1) << 60 | secrets.randbits(60):x}"  # See `format_of`.
+        self.given: dict[str, Added] = {}  # Each member is listed, discovered or added with these settings.
+        self._served: dict[str, str] = {}  # Each of these members has said that it serves this model.
+        self._holds: dict[object, str] = {}
+        self._watchers: list[Callable[[Fleet], None]] = []
+        self.replica = name_replica(args.state_format, args.enable_igw)
         self._other_replicas: set[str] = set()
         self._listed = _listed_in(args)
         self._pods: dict[str, Pod] = {}
@@ -57,6 +75,12 @@ class Registry:
                 log.warning("%s is listed, but an admin has removed it: POST /workers adds it again", url)
         self.records.apply_with(self._apply)
 
+    def check_listed(self, newer: RouterArgs) -> None:
+        """Raises ValueError if this router cannot use one of the workers that these options list."""
+        for url, listed in _listed_in(newer).items():
+            if listed != self._listed.get(url):
+                self.create(url, listed.role)
+
     def relist(self) -> None:
         """Follow the listed workers of the router's options, which may have changed."""
         earlier, self._listed = self._listed, _listed_in(self.args)
@@ -64,16 +88,81 @@ class Registry:
             if earlier.get(url) != self._listed.get(url):
                 self._apply_member(url, just_now=False)
 
-    def create(self, url: str, role: Role) -> Worker:
+    def create(self, url: str, role: Role, fleet: Fleet | None = None) -> Worker:
         """A worker that is no member. Raises ValueError."""
-        if role != "regular" and not self.args.pd_disaggregation:
+        if role != "regular" and not (self.args.pd_disaggregation or self.args.enable_igw):
             raise ValueError(f"a {role} worker needs a router that runs with --pd-disaggregation")
         address = Address.parse(url)
-        return Worker(address, role, self._connector.to(address), self.args, self.fleet)
+        return Worker(address, role, self._connector.to(address), self.args, fleet or self.fleet)
 
     async def close(self) -> None:
-        await self.fleet.close()
+        await asyncio.gather(*(fleet.close() for fleet in self.fleets.values()))
         await self._connector.close()
+
+    # Fleets
+
+    @property
+    def all(self) -> Fleets:
+        return Fleets(list(self.fleets.values()))
+
+    def watch(self, founded: Callable[[Fleet], None]) -> None:
+        """`founded` hears of each fleet, those that there are included, before any worker joins it."""
+        self._watchers.append(founded)
+        for fleet in self.fleets.values():
+            founded(fleet)
+
+    def changed(self) -> None:
+        self.revision += 1
+        self._has_changed.set()
+
+    async def next_change(self) -> None:
+        self._has_changed.clear()
+        await self._has_changed.wait()
+
+    def hold(self, owner: object, why: str | None) -> None:
+        """Close the gate of every fleet, those to come included, or with None open them again."""
+        if why is None:
+            self._holds.pop(owner, None)
+        else:
+            self._holds[owner] = why
+        for fleet in self.fleets.values():
+            fleet.gate.open(owner) if why is None else fleet.gate.close(owner, why)
+
+    async def first_reading(self) -> None:
+        while not self.all.is_read:  # A reading may move its worker to a new fleet.
+            for fleet in self.all.each:
+                await fleet.first_reading()
+
+    def _fleet_for(self, model: str, policy: str | None) -> Fleet:
+        if model not in self.fleets:
+            policy = self.args.model_policies.get(model, policy)
+            fleet = self.fleets[model] = Fleet(self.args, model, policy, self.records, self.homes, self)
+            for founded in self._watchers:
+                founded(fleet)
+            for owner, why in self._holds.items():
+                fleet.gate.close(owner, why)
+            fleet.apply_pause(just_now=False)
+            self._apply_updates(fleet)
+        return self.fleets[model]
+
+    def check_model(self, worker: Worker, info: ServerInfo) -> None:
+        """A new process has said this of itself. Raises UnfitError and MovedError."""
+        args, url = self.args, worker.url
+        if not args.enable_igw:
+            return
+        if self.workers.get(url) is not worker:
+            raise MovedError
+        names = {info.model, info.launch.path} - {None}
+        if worker.address.scheme == "grpc" and names.isdisjoint((args.model_path, args.tokenizer_path)):
+            raise UnfitError("the router has one tokenizer, so a gRPC worker must serve the model of --model-path")
+        if self.given[url].model:
+            return
+        if not (info.model and info.model.isprintable()):
+            raise UnfitError("it does not say its model: add it with a model_id, or give the router its key")
+        if info.model != self._served.get(url):
+            self._served[url] = info.model
+            self._seat(url, self.given[url])
+            raise MovedError
 
     # Admins' calls
 
@@ -87,14 +176,21 @@ class Registry:
             given.bootstrap_host or member.bootstrap.given_host,
             given.bootstrap_port or member.bootstrap.given_port,
         )
-        added = self._on_trial[url] = Added(member.listed_role, host, port, given.api_key or member.api_key)
-        if member is stranger:
-            self.fleet.adapters.doubt(url)
+        added = Added(member.listed_role, host, port, given.api_key or member.api_key)
+        if self.args.enable_igw:
+            earlier, fleet = self.given.get(url, added), self.all.of(member)
+            is_held = fleet.gate.reasons or member.suspended or fleet.standing(member).is_fenced
+            if fleet.name and given.model not in (None, fleet.name) and is_held:
+                raise UnfitError(f"{url} cannot leave the model {fleet.name!r} while it is paused, updated or fenced")
+            model, aliases = given.model or earlier.model, given.aliases or earlier.aliases
+            added = replace(added, model=model, aliases=aliases, policy=given.policy or earlier.policy)
+        self._on_trial[url] = added
+        for fleet in self.fleets.values() if member is stranger else ():
+            fleet.adapters.doubt(url)
         self._apply_member(url, just_now=True)
-        worker = self.workers[url]
         try:
-            await self.fleet.look_at(worker)
-            why = self.fleet.standing(worker).reasons.get(Reason.UNFIT)
+            worker = await self._look_at(url)
+            why = self.all.of(worker).standing(worker).reasons.get(Reason.UNFIT)
             if why is None and self.workers.get(url) is worker:
                 self.records.write((Removed, url), None)  # Another replica may be removing it at this moment.
                 self.records.write((Added, url), added)
@@ -104,17 +200,24 @@ class Registry:
         if why is None:
             return worker
         if url in self.workers:
-            await self.fleet.look_at(worker)  # It has its earlier key again.
+            await self._look_at(url)  # It has its earlier key again.
         else:
             self.records.delete(url, StaleAdapters)
         raise UnfitError(f"{url} cannot join: {why}")
+
+    async def _look_at(self, url: str) -> Worker:
+        """Read a member afresh, and again if that has moved it to another fleet."""
+        worker = self.workers[url]
+        await self.all.of(worker).look_at(worker)
+        return worker if self.workers.get(url, worker) is worker else await self._look_at(url)
 
     def remove(self, url: str) -> None:
         """An admin's word outweighs the command line and pod discovery."""
         self._on_trial.pop(url, None)
         worker = self.workers.get(url)
         # Its process may be added again, and must then be told to resume exactly what it has released.
-        if not (worker and (self.fleet.released(worker) or self.fleet.gate.suspended & MEMORY_TAGS)):
+        fleet = self.all.of(worker) if worker else self.fleet
+        if not (worker and (fleet.released(worker) or fleet.gate.suspended & MEMORY_TAGS)):
             self.records.delete(url, Condition)
         if url in self._listed or url in self._pods:
             self.records.write((Removed, url), Removed())
@@ -152,7 +255,7 @@ class Registry:
 
     def _apply(self, keys: list[Key], just_now: bool) -> None:
         """These records have changed: `just_now`, or while this router was not running or not listening."""
-        fleet, records = self.fleet, self.records
+        records = self.records
         for kind, name in keys:
             worker = self.workers.get(name)
             if kind is Added or kind is Removed:
@@ -161,12 +264,16 @@ class Registry:
                 worker.cordon(records.get(Cordoned, name) is not None)
             elif kind is Condition and worker:
                 _apply_condition(worker, records.get(Condition, name))
-            elif kind is Adapter:
-                fleet.adapters.apply(name, fleet.known, just_now)
-            elif kind is Pause:
-                fleet.apply_pause(just_now)
+            elif kind is Adapter or kind is Pause:
+                model, own = split_name(name) if self.args.enable_igw else ("", name)
+                if (fleet := self.fleets.get(model)) is not None:  # Otherwise the fleet reads them when it is founded.
+                    fleet.apply_pause(just_now) if kind is Pause else fleet.adapters.apply(own, fleet.known, just_now)
         self._apply_switches()
-        if self._other_replicas.isdisjoint(records.all(Updating)):
+        for fleet in self.fleets.values():
+            self._apply_updates(fleet)
+
+    def _apply_updates(self, fleet: Fleet) -> None:
+        if self._other_replicas.isdisjoint(fleet.records.all(Updating)):
             fleet.apply_weights()
             fleet.gate.open(self)
         elif self not in fleet.gate.reasons:
@@ -179,7 +286,7 @@ class Registry:
         added, pod = self.records.get(Added, url), self._pods.get(url)
         if self.records.get(Removed, url) and not (added and self.records.is_later((Added, url), (Removed, url))):
             return None
-        given = self._listed.get(url) or (pod and Added(pod.role, None, pod.bootstrap_port, None))
+        given = self._listed.get(url) or (pod and Added(pod.role, None, pod.bootstrap_port, None, pod.model))
         # Where the roles differ, the command line may have been changed since an old record was written.
         return given if added is None or (given and given.role != added.role and not just_now) else added
 
@@ -187,37 +294,40 @@ class Registry:
         wanted, worker = self._wanted_at(url, just_now), self.workers.get(url)
         if wanted is None or (worker and worker.listed_role != wanted.role):
             self._drop(url)
-        if wanted is None:
-            return
-        if (worker := self.workers.get(url)) is None:
+        if wanted is not None:
+            self._seat(url, wanted)
+
+    def _seat(self, url: str, wanted: Added) -> None:
+        """Make sure that the fleet of its model has a worker with these settings."""
+        model = wanted.model or self._served.get(url, "") if self.args.enable_igw else ""
+        fleet, worker = self._fleet_for(model, wanted.policy), self.workers.get(url)
+        if worker is not None and url not in fleet.workers:
+            self.all.of(worker).leave(worker)
+        if url not in fleet.workers:
             try:
-                worker = self.workers[url] = self.create(url, wanted.role)
+                worker = self.workers[url] = self.create(url, wanted.role, fleet)
             except ValueError as error:
                 if wanted is self._listed.get(url):
                     raise
                 log.warning("%s is in the state, but this router cannot use it: %s", url, error)
                 return
             worker.cordon(self.records.get(Cordoned, url) is not None)
-            self.fleet.join(worker, self._restarts)
+            fleet.join(worker, self._restarts)
+        worker, self.given[url] = self.workers[url], wanted
+        if model and url not in self._on_trial:
+            self.models.add(model)
         worker.give_key(wanted.api_key)
         worker.give_bootstrap(wanted.bootstrap_host, wanted.bootstrap_port)
         worker.wanted.set()
         if url in self._pods:
-            self._apply_readiness(worker, self._pods[url].ready)
+            _apply_readiness(fleet, worker, self._pods[url].ready)
 
     def _drop(self, url: str) -> None:
         if worker := self.workers.pop(url, None):
-            self.fleet.leave(worker)
+            self.all.of(worker).leave(worker)
+            del self.given[url]
+            self._served.pop(url, None)
             log.info("Removed %s", url)
-
-    def _apply_readiness(self, worker: Worker, ready: bool) -> None:
-        """A paused engine fails its pod's probe, and passes it again only some seconds after it has continued."""
-        if ready:
-            worker.mark(Reason.POD_UNREADY, None)
-            worker.mark(Reason.POD_PAUSED, None)
-        elif Reason.POD_UNREADY not in worker.reasons and Reason.POD_PAUSED not in worker.reasons:
-            paused = self.fleet.gate.reasons or worker.suspended or Reason.PAUSED in worker.reasons
-            worker.mark(Reason.POD_PAUSED if paused and worker.is_up else Reason.POD_UNREADY, "its pod is not ready")
 
     def _apply_switches(self) -> None:
         live = {self.replica, *self._other_replicas}
@@ -234,6 +344,16 @@ def _listed_in(args: RouterArgs) -> dict[str, Added]:
     listed = {url: Added("prefill", None, port, None) for url, port in args.prefill_urls}
     listed |= dict.fromkeys(args.decode_urls, Added("decode", None, None, None))
     return listed | dict.fromkeys(args.worker_urls, Added("regular", None, None, None))
+
+
+def _apply_readiness(fleet: Fleet, worker: Worker, ready: bool) -> None:
+    """A paused engine fails its pod's probe, and passes it again only some seconds after it has continued."""
+    if ready:
+        worker.mark(Reason.POD_UNREADY, None)
+        worker.mark(Reason.POD_PAUSED, None)
+    elif Reason.POD_UNREADY not in worker.reasons and Reason.POD_PAUSED not in worker.reasons:
+        paused = fleet.gate.reasons or worker.suspended or Reason.PAUSED in worker.reasons
+        worker.mark(Reason.POD_PAUSED if paused and worker.is_up else Reason.POD_UNREADY, "its pod is not ready")
 
 
 def _apply_condition(worker: Worker, condition: Condition | None) -> None:

@@ -142,6 +142,7 @@ class Worker:
         self.engine = Engine(None, False, role, args)
         self.info = ServerInfo()
         self.served_name: str | None = None  # An update from disk renames the model.
+        self.card: dict[str, object] = {}  # Its /v1/models lists its model so.
         self.adapters: frozenset[str] = frozenset()
         self.breaker = Breaker(args, self.mark)
 
@@ -244,6 +245,9 @@ class Worker:
         if served_name != self.served_name:
             self.served_name = served_name
             self._owner.changed()
+
+    def note_card(self, card: dict[str, object]) -> None:
+        self.card = card
 
     def list_adapters(self, names: frozenset[str]) -> None:
         if names != self.adapters:

@@ -1,5 +1,6 @@
 """What one router tells the others about its requests. It has hashes, counts and names, and never a prompt."""
 
+import secrets
 from collections.abc import Callable
 
 import msgspec
@@ -83,6 +84,7 @@ class AbortAsked(msgspec.Struct, tag=True):
     rid: str | None
     is_known: bool = False  # That router has a request with this rid, so no engine has made it up.
     tenant: str = ""  # The caller is this tenant, and reaches only its own requests.
+    model: str = ""  # An abort_all is for this model alone.
 
 
 class TokensUsed(msgspec.Struct, tag=True):
@@ -91,9 +93,25 @@ class TokensUsed(msgspec.Struct, tag=True):
     tokens: dict[str, int]
 
 
-Notice = AbortsHeard | AbortAsked | TokensUsed
+class OfModel(msgspec.Struct, tag=True):
+    """A router that has several models wraps each one's messages in this."""
+
+    model: str
+    message: bytes
+
+
+Notice = AbortsHeard | AbortAsked | TokensUsed | OfModel
+
+
+def name_replica(format: int, has_models: bool) -> str:
+    """The first of a name's 16 digits is the replica's format less 1, plus 4 if it serves several models."""
+    return f"{(format - 1 + 4 * has_models) << 60 | secrets.randbits(60):x}"
 
 
 def format_of(replica: str) -> int:
-    """The newest format that a replica writes. The first of the 16 digits of its name is one less than that."""
-    return (int(replica, 16) >> 60) + 1
+    """The newest format that a replica writes."""
+    return (int(replica, 16) >> 60 & 3) + 1
+
+
+def has_models(replica: str) -> bool:
+    return bool(int(replica, 16) >> 60 & 4)

@@ -16,11 +16,14 @@ class Record(msgspec.Struct, frozen=True):
     """A record is found by its class and a name, which is a worker's URL unless its class says otherwise."""
 
 
-class Added(Record, frozen=True):
+class Added(Record, frozen=True, omit_defaults=True):
     role: Role
     bootstrap_host: str | None
     bootstrap_port: int | None
     api_key: str | None
+    model: str | None = None  # This takes the place of the name that it serves. These three need --enable-igw.
+    aliases: tuple[str, ...] = ()
+    policy: str | None = None
 
 
 class Removed(Record, frozen=True):

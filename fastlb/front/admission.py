@@ -12,6 +12,8 @@ from ..dispatch.queue import Queue, Wait, Waiter
 class Applicant(Waiter):
     """A request that asks for admission. It gets one of these two calls, perhaps at once, unless it leaves first."""
 
+    model: str
+
     def give_urgency(self, urgency: int) -> None:
         self.urgency = urgency
 
@@ -35,7 +37,7 @@ class Admission:
         self._args = args
         self._tokens, self._filled = math.inf, monotonic()
         self._least_urgency = 0  # No waiter has been less urgent than this.
-        self._is_waking = False
+        self._waking: asyncio.TimerHandle | None = None
         self.configure()
 
     def configure(self) -> None:
@@ -46,6 +48,9 @@ class Admission:
         self.is_limited = args.max_concurrent_requests > 0 or self._rate > 0
         self._burst = max(self._rate, 1.0)  # The bucket holds one second's worth.
         self._tokens = min(self._tokens, self._burst) if self._rate else 1.0
+        if self._waking is not None:  # It was set by the earlier rate.
+            self._waking.cancel()
+            self._waking = None
         self._wake()
 
     def enter(self, request: Applicant) -> None:
@@ -88,13 +93,12 @@ class Admission:
         return True
 
     def _wake(self) -> None:
-        if self.queue.places and len(self.running) < self._cap and not self._is_waking:
-            self._is_waking = True
+        if self.queue.places and len(self.running) < self._cap and self._waking is None:
             until_token = max((1 - self._tokens) / self._rate, 0.001) if self._tokens < 1 else 0
-            asyncio.get_running_loop().call_later(until_token, self._serve)
+            self._waking = asyncio.get_running_loop().call_later(until_token, self._serve)
 
     def _serve(self) -> None:
-        self._is_waking = False
+        self._waking = None
         while (request := self.queue.first(["queue"])) is not None and self._take_slot(request):
             self.queue.remove(request)
             self.admitted += 1

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable
 from typing import Final
+from urllib.parse import parse_qsl
 
 from ..args import RouterArgs
 from ..classes import CLASSES, DEFAULT_CLASS
@@ -13,6 +14,8 @@ from ..http.fetch import JSON, bearer
 from ..http.request import Head
 from ..protocol import routes
 from ..protocol.dialects import DIALECTS
+from ..protocol.faults import with_code
+from ..protocol.splice import encode
 from ..telemetry.access import AccessLog
 from ..telemetry.counters import Cause, Counters, Phase
 from ..telemetry.lines import text_of
@@ -28,7 +31,9 @@ _CLASS_HEADER: Final = b"x-smg-priority"
 _TRACE_HEADERS: Final = (b"traceparent", b"tracestate")
 # SGLang 0.5.23 reads the routing key under its first name, and 1.0.1 under the second.
 _FOR_THE_ENGINE: Final = (b"x-smg-routing-key", b"x-sgl-routing-key", b"x-custom-labels")
-_FORWARDED: Final = frozenset((b"content-type", b"accept", b"baggage", *_TRACE_HEADERS, *_FOR_THE_ENGINE))
+_FORWARDED: Final = frozenset(
+    (b"content-type", b"accept", b"baggage", b"x-correlation-id", *_TRACE_HEADERS, *_FOR_THE_ENGINE)
+)
 _FORWARDED_PREFIX = b"x-sglext-"
 _NOWHERE = routes.Route("other", (), "open", "", "sglang")
 _now: Final = time.monotonic  # Compiled code calls this without looking it up in its module.
@@ -107,7 +112,9 @@ class _Routing:
         self.dialect = DIALECTS[self.route.dialect]
         self.served_by = self.route.handler
         self.needs_body = self.route.access != "open"  # Otherwise callers with no key could fill the buffer.
-        self.counters = factory.counters.route(self._method_label, self.route.path)
+        self.counters = factory.counters.route(self.method_label, self.route.path)
+        model = dict(parse_qsl(head.query.decode("latin-1"))).get("model")
+        self.model = encode(model) if model else b""  # As JSON, this stands in for a `model` that the body lacks.
         self.serve = factory.relay if self.route.handler in routes.RELAYED else factory.control
         path = head.target.partition(b"?")[0][:_MAX_LOGGED_PATH]  # The query is left out, since it may hold anything.
         self.logged = factory.access_log.describe(head.method, text_of(path))
@@ -132,13 +139,13 @@ class _Routing:
     def _find_route(self, guard: Guard, head: Head, client: ClientConnection, has_tenant_key: bool) -> None:
         found, self.params = routes.find(head.path)
         self.denial: HttpError | None = None
-        self._method_label = head.method
+        self.method_label = head.method
         for self.route in found:
             # HEAD is served only where GET changes nothing.
             if head.method in self.route.methods or (head.method == "HEAD" and self.route.methods == ("GET",)):
                 self.denial = guard.denial(self.route, head, client, has_tenant_key)
                 return
-        self._method_label = "other"
+        self.method_label = "other"
         if found:
             allowed = ", ".join(method for route in found for method in route.methods)
             self.denial = HttpError(405, f"This route takes {allowed}.", b"allow: %b\r\n" % allowed.encode())
@@ -158,7 +165,7 @@ class RouteHandler(Handler):
         self.route, self.params, self.target = routing.route, routing.params, routing.target
         self.dialect, self.served_by, self.needs_body = routing.dialect, routing.served_by, routing.needs_body
         self.denial, self.authorization = routing.denial, routing.authorization
-        self.reply_headers, self._counters = routing.reply_headers, routing.counters
+        self.reply_headers, self._counters, self.model = routing.reply_headers, routing.counters, routing.model
         headers = head.headers
         self.routing_key = headers.get(b"x-smg-routing-key") or None
         self.upstream_head = routing.request_line + _lines(headers, routing.relayed_names)
@@ -200,9 +207,12 @@ class RouteHandler(Handler):
 
     def reject(self, client: ClientConnection, id: bytes, error: HttpError) -> None:
         """Answer a request that goes no further."""
-        body = self.dialect.error_body(error.status, error.message)
-        client.respond(error.status, JSON + error.headers + self.headers_for(id), body)
+        client.respond(error.status, JSON + error.headers + self.headers_for(id), self.error_body(error))
         self.account_for(id, error.status, _now(), "rejected", "request")
+
+    def error_body(self, error: HttpError) -> bytes:
+        body = self.dialect.error_body(error.status, error.message)
+        return with_code(body, error.code) if error.code else body
 
     def headers_for(self, id: bytes) -> bytes:
         return b"%bx-request-id: %b\r\n" % (self.reply_headers, id)
@@ -211,13 +221,15 @@ class RouteHandler(Handler):
     def is_logged(self) -> bool:
         return self._factory.access_log.enabled
 
-    def begin(self, id: bytes, streamed: bool) -> Timeline:
-        """Count a generation request that has been read."""
-        factory, head = self._factory, self.head
-        self._counters.count_generation(streamed)
+    def begin(self, id: bytes, streamed: bool, counters: Counters) -> Timeline:
+        """Count a generation request that has been read, in the counters of its model."""
+        factory, head, route = self._factory, self.head, self._counters
+        if counters is not factory.counters:
+            route = counters.route(self._routing.method_label, self.route.path)
+        route.count_generation(streamed)
         begin_trace = factory.begin_trace
         trace = None if begin_trace is None else begin_trace(head.method, self.route.path, id, head.headers)
-        timeline = Timeline(id, factory.counters, self._counters, trace)
+        timeline = Timeline(id, counters, route, trace)
         if self.share.class_ != DEFAULT_CLASS:
             timeline.has_class(CLASSES[self.share.class_])
         return timeline
@@ -234,7 +246,10 @@ class RouteHandler(Handler):
     ) -> None:
         """Count and log the end of a request."""
         factory, seconds = self._factory, _now() - started
-        factory.counters.count_ending(self._counters, status, seconds, cause, phase)
+        if timeline is None:
+            factory.counters.count_ending(self._counters, status, seconds, cause, phase)
+        else:
+            timeline.counters.count_ending(timeline.route, status, seconds, cause, phase)
         if timeline is not None and timeline.trace is not None:
             timeline.trace.end(status, cause, phase, timeline)
         log = factory.access_log

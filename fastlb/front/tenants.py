@@ -17,7 +17,7 @@ from ..telemetry.counters import Counters, TenantCounters
 from ..tenant_args import MAX_NAME, THE_REST, TenantArgs
 
 _CLASSES: Final = {name.encode(): index for index, name in enumerate(CLASSES)} | {b"": DEFAULT_CLASS}
-_MOST_UNLISTED: Final = 4096  # Past this many tenants that have no table, the idle ones are forgotten.
+_MOST_UNLISTED = 4096  # Past this many tenants that have no table, the idle ones are forgotten.
 
 
 def class_named(header: bytes) -> int:
@@ -50,6 +50,10 @@ class Tenant:
         self._most_requests, self._most_tokens = options.max_concurrent_requests, options.tokens_per_minute
         for share in self.shares:
             share.weigh(options.weight)
+
+    @property
+    def has_token_limit(self) -> bool:
+        return self._most_tokens > 0
 
     def begin(self, tokens: int, now: float) -> None:
         """Take a request that will have about this many tokens. Raises HttpError."""
@@ -107,7 +111,7 @@ class Tenants:
     def configure(self) -> None:
         """Follow the router's options, which may have changed."""
         tables = self._args.tenants
-        self.are_on = bool(tables) or self._args.trust_tenant_header
+        self.are_on = self._args.has_tenants
         self._counters.keep_tenants([*tables, THE_REST] if self.are_on else [])
         self._spellings = {name.lower(): name for name in tables if name != THE_REST}
         for tenant in self._by_name.values():

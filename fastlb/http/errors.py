@@ -6,8 +6,9 @@ RETRY_AFTER = b"retry-after: 1\r\n"
 class HttpError(Exception):
     """A request that is refused, with the status and the words to refuse it with."""
 
-    def __init__(self, status: int, message: str, headers: bytes = b"") -> None:
+    def __init__(self, status: int, message: str, headers: bytes = b"", code: str = "") -> None:
         super().__init__(message)
+        self.code = code  # If this is set, the body has it as its `code`, in place of the status.
         self.status = status
         self.message = message
         self.headers = headers

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import ssl
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Final
 
@@ -78,13 +78,14 @@ class Server(Owner):
             self._warned.add(message)
             log.warning("%s", message)
 
-    def sweep(self, now: float, patience: float = 0) -> None:
-        """A client may read nothing for `patience` seconds, if that is longer than the timeout and memory allows."""
+    def sweep(self, now: float, patience: float = 0, hurried: Container[ClientConnection] = ()) -> None:
+        """A client may read nothing for `patience` seconds, if memory allows and it is not `hurried`."""
         limits = self._limits
         limits.set_time(now)
         is_tight = self._unsent + limits.buffered > limits.max_buffered
         stall = limits.timeout if is_tight else max(limits.timeout, patience)
-        self._unsent = sum([connection.sweep(now, stall) for connection in tuple(self.connections)])
+        connections = tuple(self.connections)
+        self._unsent = sum([each.sweep(now, limits.timeout if each in hurried else stall) for each in connections])
 
     def set_sizes(self, max_body: int, max_buffered: int) -> None:
         self._limits.set_sizes(max_body, max_buffered)

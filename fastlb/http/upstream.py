@@ -191,10 +191,14 @@ class WorkerConnection(asyncio.Protocol):
         if transfer is not None:
             transfer.travel_on(None)
             if response.delimiter and transfer.streams:
-                piped, self._earlier_piped, self._last_piped = self._earlier_piped + self._last_piped, b"", b""
-                transfer.on_stream(response, payload, piped)
+                transfer.on_stream(response, payload, self.take_piped())
             else:
                 transfer.on_response(response, payload)
+
+    def take_piped(self) -> bytes:
+        """The last two reads that went through a pipe."""
+        piped, self._earlier_piped, self._last_piped = self._earlier_piped + self._last_piped, b"", b""
+        return piped
 
     def rest(self) -> None:
         self.since = self._pool.now

@@ -17,6 +17,10 @@ _ENDS: Final = 2048  # In a large answer, the counts stand within this many byte
 NO_CHOICES: Final = b'"choices":[]'  # The events that carry counts have this, and no token has.
 _EXTENSION: Final = b'"sglext":{' + _DETAILS_KEY
 _DETAILS: Final = re.compile(rb'"sglext":\{"cached_tokens_details":\{[^{}]*\}([,}])')
+# SGLang has only these two options for a stream, and ignores OpenAI's third.
+_IDLE_OPTIONS: Final = re.compile(
+    rb'\{(?:"(?:(?:include_usage|continuous_usage_stats)":(?:false|null)|include_obfuscation":\w++),?)*+\}'
+)
 _EACH: Final = [re.compile(rb'"%b_tokens": ?(\d+)' % kind) for kind in (b"prompt", b"cached", b"completion")]
 
 
@@ -34,7 +38,7 @@ NO_COUNTS: Final = Counts(0, -1, 0)
 
 def wants_no_usage(stream_options: Raw) -> bool:
     """Whether asking for usage would replace no option of the client's."""
-    return not is_set(stream_options) or b"".join(bytes(stream_options).split()) in (b"{}", b'{"include_usage":false}')
+    return not is_set(stream_options) or _IDLE_OPTIONS.fullmatch(b"".join(bytes(stream_options).split())) is not None
 
 
 def ends_of(answer: bytes) -> bytes:
@@ -60,12 +64,13 @@ def counts_in(answer: bytes, tells_misses: bool) -> Counts:
     return Counts(prompt, cached if cached > 0 else 0 if tells_misses else -1, max(output, 0))
 
 
-def totals_in(answer: bytes, last: Counts, is_whole: bool, has_several: bool) -> Counts:
+def totals_in(answer: bytes, last: Counts, is_whole: bool, prompts: int, answers: int) -> Counts:
     """The counts of all answers to a request. `last` are those of the last one, or else of all, as `usage` has them."""
     if is_whole and answer.startswith((b"[", b'{"predictions"')):
         prompt, cached, output = [sum(map(int, pattern.findall(answer))) for pattern in _EACH]
-        return Counts(prompt, cached, output)
-    if not has_several:
+        samples = max(answers // prompts, 1)  # Each sample repeats its prompt's counts.
+        return Counts(prompt // samples, cached // samples, output)
+    if answers == 1:
         return last
     return counts_in(answer, False) if b'"usage"' in ends_of(answer) else NO_COUNTS
 

@@ -1,7 +1,7 @@
 """All that differs between the routes' JSON: one class for each shape of request, answer and error."""
 
 import re
-from typing import Final
+from typing import Final, Protocol
 
 import msgspec
 import orjson
@@ -14,7 +14,7 @@ from .faults import detail, type_of
 from .fields import ABSENT, Fields, read_fields
 from .join import GenerateJoin, Join, OpenAIJoin
 from .merge import GenerateMerge, Merge, OpenAIMerge
-from .namespace import Namespace, amend
+from .namespace import Namespace
 from .needs import (
     attachments_of,
     rank_edits_of,
@@ -27,9 +27,9 @@ from .needs import (
     with_extras,
     with_top_logprobs,
 )
-from .request import NO_NEEDS, SMALL, Body, Needs, OpaqueBody, RequestInfo, VertexBody
+from .request import NO_NEEDS, SMALL, Body, ModelChoice, Needs, OpaqueBody, RequestInfo, VertexBody
 from .routes import DialectName
-from .splice import Data, encode, extended, first_byte, is_set, items
+from .splice import Data, encode, extended, first_byte, is_set, items, members
 from .steps import LARGE, Piece
 from .structs import Sampling, read_sampling
 from .values import batch_items, integer, is_true
@@ -47,6 +47,7 @@ _HALF_A_PAIR: Final = re.compile(
 )
 _TOKEN_IDS: Final = re.compile(rb"[\[\s]+\d")
 _RESPONSE_ID: Final = re.compile(rb'"id": ?"([^"\\]{1,256})"')
+_MODEL_IN_A_FORM: Final = re.compile(rb'(?i); *name="?model"?\r\n(?:[^\r\n]+\r\n){0,8}\r\n([^\r\n]*)\r\n--')
 _LONG_ARRAYS: Final = ("input_ids", "input", "input_embeds", "messages", "text")
 _SALTED: Final = (0, 5, 23)  # This is the oldest SGLang that is known to read `cache_salt` on its main routes.
 _PLAIN_ONLY: Final = Needs(plain_only="This request")
@@ -66,6 +67,7 @@ class Dialect:
     carries_label = False  # The answers of both legs name their `weight_version`.
     long_array = "input"  # In a large request, this field is most likely to be why.
     salted_since: tuple[int, ...] = ()  # SGLang reads `cache_salt` here from this version on, if at all.
+    shows_rid = True  # The `id` of an answer is the name by which its engine aborts it.
     stores = False  # A plain worker may keep the answer, under its `request_id`.
 
     def peek(self, data: Data) -> Fields:
@@ -81,12 +83,18 @@ class Dialect:
         """The dialect of this very request, where a route takes several."""
         return self
 
-    def enter(self, namespace: Namespace, fields: Fields) -> tuple[bytes, bool]:
-        """Change the fields as `Namespace.edits` says, and return that."""
-        edits, is_renamed = namespace.edits(fields, self.stores)
-        if edits:
-            amend(fields, edits)
-        return edits, is_renamed
+    def model_in(self, data: Data, fields: Fields) -> bytes:
+        """The request's `model` as JSON, or nothing."""
+        return bytes(fields.model)
+
+    def amend(self, fields: Fields, edits: bytes) -> None:
+        """Make the fields read as a worker will read them after these edits."""
+        for name, value in members(b"{%b}" % edits[1:]).items():
+            setattr(fields, name, value)
+
+    def options_in(self, fields: Fields) -> Fields:
+        """The fields to which the router's edits apply."""
+        return fields
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         text = fields.input or fields.text or fields.input_ids or fields.messages or fields.prompt or fields.query
@@ -136,6 +144,11 @@ class Opaque(Dialect):
     def peek(self, data: Data) -> Fields:
         return Fields()
 
+    def model_in(self, data: Data, fields: Fields) -> bytes:
+        """A form has its short fields before its file, or after it."""
+        found = _MODEL_IN_A_FORM.search(data, 0, SMALL) or _MODEL_IN_A_FORM.search(data, max(len(data) - SMALL, 0))
+        return encode(found[1].decode()) if found else b""
+
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         return RequestInfo(), OpaqueBody(data)
 
@@ -147,7 +160,7 @@ class Generate(Dialect):
     max_samples = samples.MAX_SAMPLES
     carries_label = True
     long_array = "input_ids"
-    salted_since = _SALTED
+    salted_since: tuple[int, ...] = _SALTED
     wrapper = ""  # If set, the list of a batch's answers stands under this key.
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
@@ -238,17 +251,14 @@ class Vertex(Generate):
     def peek(self, data: Data) -> Fields:
         return read_fields(data)
 
-    def enter(self, namespace: Namespace, fields: Fields) -> tuple[bytes, bool]:
-        parameters = bytes(fields.parameters) if is_set(fields.parameters) else b"{}"
-        edits, is_renamed = namespace.edits(read_fields(parameters), False)
-        amend(fields, b',"parameters":' + extended(parameters, edits))
-        return edits, is_renamed
+    def options_in(self, fields: Fields) -> Fields:
+        return read_fields(_parameters_in(fields))
+
+    def amend(self, fields: Fields, edits: bytes) -> None:
+        super().amend(fields, b',"parameters":' + extended(_parameters_in(fields), edits))
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
-        parameters = fields.parameters if is_set(fields.parameters) else ABSENT
-        if parameters and first_byte(parameters) != b"{":
-            raise BadRequestError("parameters must be a JSON object.")
-        inner = read_fields(parameters or b"{}")
+        parameters, inner = fields.parameters if is_set(fields.parameters) else ABSENT, self.options_in(fields)
         size = max(len(batch_items(fields.instances)), 1) if first_byte(fields.instances) == b"[" else 0
         media, attachments = attachments_of(inner)
         info = self._describe(inner, False, size, False, attachments)
@@ -258,7 +268,7 @@ class Vertex(Generate):
 
 
 class Chat(Dialect):
-    salted_since = _SALTED
+    salted_since: tuple[int, ...] = _SALTED
     carries_label = True
     long_array = "messages"
 
@@ -284,7 +294,7 @@ class Chat(Dialect):
 
 
 class Completions(Dialect):
-    salted_since = _SALTED
+    salted_since: tuple[int, ...] = _SALTED
     carries_label = True
     long_array = "prompt"
 
@@ -318,13 +328,14 @@ class Completions(Dialect):
 
 
 class Responses(Dialect):
-    salted_since = _SALTED
+    salted_since: tuple[int, ...] = _SALTED
     stores = True
     last_event = b""
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         background = is_true(fields.background)
-        needs = _RESPONSES._replace(stores=not fields.store or is_true(fields.store), prefers_plain=background)
+        stores = not fields.store or is_true(fields.store)
+        needs = _RESPONSES._replace(stores=stores, prefers_plain=background, is_background=background)
         needs = with_top_logprobs(needs, fields.top_logprobs)
         needs = with_affinity(needs, fields.previous_response_id, "previous_response_id")
         prompt = _prompt_of(fields.tools, fields.instructions, fields.input)
@@ -347,7 +358,8 @@ class Messages(Dialect):
 
     last_event = b""
     long_array = "messages"
-    salted_since = (1, 0, 1)
+    salted_since: tuple[int, ...] = (1, 0, 1)
+    shows_rid = False
 
     def read(self, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
         prompt = _prompt_of(fields.tools, fields.system, fields.messages)
@@ -390,15 +402,31 @@ def id_in(answer: bytes) -> str | None:
     return found[1].decode(errors="replace") if found else None
 
 
-def read_request(dialect: Dialect, data: Data, namespace: Namespace | None = None) -> tuple[Dialect, RequestInfo, Body]:
+class Models(Protocol):
+    """Tells several models apart."""
+
+    def choose(self, model: bytes, otherwise: bytes) -> ModelChoice:
+        """Both names are JSON, or empty."""
+
+
+def read_request(
+    dialect: Dialect,
+    data: Data,
+    namespace: Namespace | None = None,
+    models: Models | None = None,
+    default_model: bytes = b"",
+) -> tuple[Dialect, RequestInfo, Body]:
     """Read a body without parsing its prompt. Raises BadRequestError."""
     try:
         fields = dialect.peek(data)
         dialect = dialect.meant(fields)
-        if namespace is None:
+        choice = None if models is None else models.choose(dialect.model_in(data, fields), default_model)
+        if namespace is None and (choice is None or not choice.has_colon):
             info, body = dialect.read(data, fields)
         else:
-            info, body = _read_in(namespace, dialect, data, fields)
+            info, body = _read_with_edits(dialect, data, fields, namespace, choice)
+        if choice is not None:
+            info.name_model(choice)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         if half := _HALF_A_PAIR.search(data):  # The parser would call this body truncated.
             raise BadRequestError(f"The request body has {half[0].decode()}, which is half a surrogate pair.") from None
@@ -408,15 +436,30 @@ def read_request(dialect: Dialect, data: Data, namespace: Namespace | None = Non
     return dialect, info, body
 
 
-def _read_in(namespace: Namespace, dialect: Dialect, data: Data, fields: Fields) -> tuple[RequestInfo, Body]:
-    if namespace.is_private and not dialect.salted_since:
+def _read_with_edits(
+    dialect: Dialect, data: Data, fields: Fields, namespace: Namespace | None, choice: ModelChoice | None
+) -> tuple[RequestInfo, Body]:
+    edits, is_renamed, is_private = b"", False, namespace is not None and namespace.is_private
+    if is_private and not dialect.salted_since:
         raise BadRequestError("This tenant's cache is private, and SGLang takes no cache_salt on this route.")
-    edits, is_renamed = dialect.enter(namespace, fields)
+    if namespace is not None:
+        edits, is_renamed = namespace.edits(dialect.options_in(fields), dialect.stores)
+    if choice is not None and choice.has_colon:
+        edits += choice.edits
+        dialect.amend(fields, b',"model":null')  # The router has read that name, and must find no other adapter in it.
+    if edits:
+        dialect.amend(fields, edits)
     info, body = dialect.read(data, fields)
     if edits:
         body.add_edits(edits)
-        info.enter_namespace(dialect.salted_since if namespace.is_private else (), is_renamed)
+        info.enter_namespace(dialect.salted_since if is_private else (), is_renamed)
     return info, body
+
+
+def _parameters_in(fields: Fields) -> bytes:
+    if is_set(fields.parameters) and first_byte(fields.parameters) != b"{":
+        raise BadRequestError("parameters must be a JSON object.")
+    return bytes(fields.parameters) if is_set(fields.parameters) else b"{}"
 
 
 def _info(
@@ -439,8 +482,9 @@ def _info(
     scope, stream = scope_of(fields), is_true(fields.stream)
     count_edits = b""
     tells_misses = bool(fields.return_cached_tokens_details) and is_true(fields.return_cached_tokens_details)
-    if asks_counts and batch_size < 2:
-        if not (tells_misses or wants_routed_experts(fields)):  # The experts would share an object with the hits.
+    if asks_counts:
+        # The experts would share an object with the hits, and a batch would have those of only one prompt.
+        if not (tells_misses or wants_routed_experts(fields) or batch_size > 1):
             count_edits, tells_misses = counts.ASK_CACHED, True
         if stream and counts.wants_no_usage(fields.stream_options):
             count_edits += counts.ASK_USAGE
@@ -464,6 +508,12 @@ def _info(
         tells_misses=tells_misses or counts_always,
         rank_edits=rank_edits_of(fields),
     )
+
+
+def output_limit(fields: Fields) -> int:
+    """The most tokens that an answer may have, or 0 if the request does not say."""
+    given = fields.max_completion_tokens or fields.max_tokens or fields.max_output_tokens
+    return min(max(integer(given or _sampling_of(fields.sampling_params)[0].max_new_tokens) or 0, 0), 2**31)
 
 
 def _n(fields: Fields) -> int:

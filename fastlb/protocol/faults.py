@@ -127,3 +127,10 @@ def type_of(status: int) -> str:
 
 def detail(status: int, message: str) -> dict[str, object]:
     return {"message": message, "type": type_of(status), "param": None, "code": status}
+
+
+def with_code(error_body: bytes, code: str) -> bytes:
+    """An error of any route's shape, with a word for its `code`."""
+    document = orjson.loads(error_body)
+    document.get("error", document)["code"] = code
+    return orjson.dumps(document)

@@ -56,6 +56,7 @@ class Fields:
     logprobs: Raw = ABSENT
     echo: Raw = ABSENT
     max_completion_tokens: Raw = ABSENT
+    max_output_tokens: Raw = ABSENT
     # What separates caches.
     lora_path: Raw = ABSENT
     extra_key: Raw = ABSENT

@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from .bodies import BadRequestError
 from .fields import Fields
-from .splice import decode, encode, first_byte, is_set, members
+from .splice import decode, encode, first_byte, is_set
 from .values import batch_items
 
 _RESPONSE: Final = "resp_"  # SGLang looks up no stored response whose id starts otherwise.
@@ -85,12 +85,6 @@ class Namespace:
         if not isinstance(salt, str):
             raise BadRequestError("cache_salt must be a string, or a list of strings.")
         return hmac.digest(self._salt_key, salt.encode(), "sha256").hex()[:32]
-
-
-def amend(fields: Fields, edits: bytes) -> None:
-    """Make the fields read as a worker will read them after these edits."""
-    for name, value in members(b"{%b}" % edits[1:]).items():
-        setattr(fields, name, value)
 
 
 def _decoded(value: Raw) -> object:

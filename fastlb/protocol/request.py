@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 from msgspec import Raw
 
 from .fields import ABSENT, ROUTER_OWNED, Fields
-from .splice import EMPTY_OBJECT, Data, extended
+from .splice import EMPTY_OBJECT, Data, encode, extended
 from .steps import Piece
 
 _NO_FIELDS: Final = Fields()
@@ -17,6 +17,7 @@ class Needs(NamedTuple):
 
     plain_only: str = ""  # If set, this feature makes a pair's answer wrong or partial.
     prefers_plain: bool = False  # A pair may serve the request, but a plain worker is sure to.
+    is_background: bool = False  # A plain worker answers at once, and generates afterwards.
     stores: bool = False  # The client wants its response kept, which only a plain worker does.
     affinity: str = ""  # The request continues the session or the stored response of this name.
     top_logprobs: int = 0  # A pair can pass only so many from prefill to decode.
@@ -27,6 +28,23 @@ class Needs(NamedTuple):
 
 
 NO_NEEDS: Final = Needs()
+
+
+class ModelChoice:
+    """What the name in a request's `model` stands for, among several models."""
+
+    def __init__(self, given: str, model: str, adapter: str) -> None:
+        self.given: Final = given
+        self.model: Final = model
+        self.adapter: Final = adapter
+        self.has_colon: Final = bool(adapter) or ":" in given  # An engine takes what follows a colon for an adapter.
+        # /generate has no `model`, and reads the adapter here.
+        self.edits: Final = b',"lora_path":' + encode(adapter) if adapter else b""
+
+    def edit_for(self, served: str) -> bytes:
+        """The edit that names the same to a worker that serves this name."""
+        name = f"{served}:{self.adapter}" if self.adapter else served
+        return b"" if name == self.given else b',"model":' + encode(name)
 
 
 class RequestInfo:
@@ -66,6 +84,7 @@ class RequestInfo:
         self.no_output: Final = no_output  # A chat asks for logprobs, but for no token.
         self.rids: Final = rids  # The client's names for the request come first, then the engine's for each item.
         self.needs = needs
+        self.choice: ModelChoice | None = None  # This is set only where the router has several models.
         self.is_renamed = False  # Workers know the names in it by others, which the client must not see.
         self.attachments: Final = attachments  # This many images, videos and sounds come beside the text.
         self.recomputes: Final = recomputes  # The logprobs of the whole prompt are wanted, so no cache is used.
@@ -75,6 +94,9 @@ class RequestInfo:
         )
         self.tells_misses: Final = tells_misses  # With them, an answer that names no cached tokens had none.
         self.rank_edits: Final = rank_edits  # These name the data-parallel rank that the client asked for.
+
+    def name_model(self, choice: ModelChoice) -> None:
+        self.choice = choice
 
     def enter_namespace(self, salted_since: tuple[int, ...], is_renamed: bool) -> None:
         self.is_renamed = is_renamed

@@ -3,6 +3,7 @@
 from time import monotonic
 from typing import Final
 
+from ..dispatch.lease import Lease
 from ..dispatch.shares import OUTPUT_WORK
 from ..dispatch.ticket import Demand
 from ..front.tenants import Tenant
@@ -33,15 +34,17 @@ class Bill:
     that a worker has counted                       those counts
     that no worker had, or that one failed          none
     that was cut, or came without counts            estimated, from the prompt's bytes and the time that it ran
+    that a worker generates in the background       estimated, from its limit and the tenant's other answers
     """
 
-    def __init__(self, tenant: Tenant, demand: Demand, speed: Speed) -> None:
+    def __init__(self, tenant: Tenant, demand: Demand, speed: Speed, generates: bool) -> None:
         """Raises HttpError if the tenant is past a limit."""
         self.tenant: Final = tenant
         self.namespace: Final = tenant.namespace
         self._demand, self._speed, self._counters = demand, speed, tenant.counters
-        now, info = _now(), demand.info
-        self._reserved = demand.estimate() + int(demand.share.mean_output * info.size * info.samples)
+        now, self._generates, self._is_background = _now(), generates, demand.info.needs.is_background
+        self._likely = demand.likely_output() if tenant.has_token_limit or self._is_background else 0
+        self._reserved = demand.estimate() + self._likely
         tenant.begin(self._reserved, now)
         self._counters.count_start()
         demand.share.open(now)
@@ -62,7 +65,9 @@ class Bill:
                     self._speed.learn(totals.output / demand.answers, now - since)
             elif has_failed and not sample.has_output:
                 continue
-            elif is_streamed or not demand.info.stream:
+            elif self._is_background and lease.prefill is None:
+                output += self._likely
+            elif is_streamed or (self._generates and not demand.info.stream and _was_decoding(lease)):
                 output += (int(self._speed.tokens_in(now - since)) + 1) * demand.answers
             if not prompt:
                 first = totals if lease.prefill is None or not lease.prefill.counts.prompt else lease.prefill.counts
@@ -71,3 +76,8 @@ class Bill:
         demand.share.close(max(prompt - cached, 0) + OUTPUT_WORK * output - demand.charged, now)
         self._counters.count_end(prompt, cached, output)
         timeline.used(prompt, cached, output)
+
+
+def _was_decoding(lease: Lease) -> bool:
+    """A plain worker does not say when it has computed the prompt."""
+    return lease.prefill is None or lease.prefill.has_output or lease.main.has_output

@@ -57,13 +57,14 @@ class Exchange(Applicant, SampleListener):
         demand: Demand,
         bill: Bill | None,
     ) -> None:
-        super().__init__(demand.share)
+        super().__init__(handler.share)
+        self.model = dispatcher.model
         self.request = request
         self.engine_id = ""  # A tenant's stream that has no rid has shown this id, which its engine made up.
         self._bill = bill
         self.started = request.timeline.started
         self.samples: list[Sample] = []  # This is emptied at the exit, which also frees everything by reference count.
-        self._owner, self._dispatcher, self._handler, self._client = owner, dispatcher, handler, client
+        self._owner, self._dispatcher, self._handler, self.client = owner, dispatcher, handler, client
         self._sent_aborts, self._demand = sent_aborts, demand
         self._stream_headers = b""  # These are set once the client has the head of a stream, and so its status.
         self._has_output = False
@@ -135,7 +136,7 @@ class Exchange(Applicant, SampleListener):
         self._note_home(sample, body)
         if self._bill is not None and self.request.info.is_renamed:
             body = self._bill.namespace.restored(body)
-        self._client.respond(200, headers + self._handler.headers_for(self.request.id), body)
+        self.client.respond(200, headers + self._handler.headers_for(self.request.id), body)
         self._finish()
 
     def misshapen(self) -> None:
@@ -167,7 +168,7 @@ class Exchange(Applicant, SampleListener):
         self._has_written = True
         if self._bill is not None and self.request.info.is_renamed:
             events = self._bill.namespace.restored(events)
-        self._client.stream(head, events, last)
+        self.client.stream(head, events, last)
         if last:
             self._finish()
 
@@ -175,9 +176,14 @@ class Exchange(Applicant, SampleListener):
         self._has_output, self._comes_in_parts = True, sample.comes_in_parts
         if not self._comes_in_parts:
             self.request.timeline.began_stream()
-        if self._joiner is None and not self._client.head.http10 and not self.request.info.is_renamed:
-            self._pipe = self._client.write
-        if self.share.tenant and not self.request.info.rids and (id := id_in(events)):
+        if self._joiner is None and not self.client.head.http10 and not self.request.info.is_renamed:
+            self._pipe = self.client.write
+        if (
+            self.share.tenant
+            and self.request.dialect.shows_rid
+            and not self.request.info.rids
+            and (id := id_in(events))
+        ):
             self.engine_id = id
             self._owner.identified(self)
         self._note_home(sample, events)
@@ -186,7 +192,7 @@ class Exchange(Applicant, SampleListener):
         if self._stream_headers:
             return b""
         self._stream_headers = headers + self._handler.headers_for(self.request.id)
-        return self._client.stream_head(self._stream_headers)
+        return self.client.stream_head(self._stream_headers)
 
     def _free_body_if_unneeded(self) -> None:
         """Samples start in order, so the search for one that may still be retried goes on where it stopped."""
@@ -196,7 +202,7 @@ class Exchange(Applicant, SampleListener):
                 return
             self._silent -= 1
         self.request.body.free()
-        self._client.release_body()
+        self.client.release_body()
 
     def _note_home(self, sample: Sample, answer: bytes) -> None:
         lease = sample.lease
@@ -209,7 +215,7 @@ class Exchange(Applicant, SampleListener):
                 sample.follow_client(self._pipe, self._is_held_up())
 
     def _is_held_up(self) -> bool:
-        return self._client.full or (self._joiner is not None and self._joiner.is_busy)
+        return self.client.full or (self._joiner is not None and self._joiner.is_busy)
 
     # Keeping a silent stream alive
 
@@ -224,9 +230,9 @@ class Exchange(Applicant, SampleListener):
             return
         if self._pipe is not None and self.samples[0].end_pipe():
             self._was_offered = False
-        elif now - self._quiet_since >= secs and not self._client.full:
+        elif now - self._quiet_since >= secs and not self.client.full:
             self._quiet_since = now
-            self._client.stream(self._head_if_due(EVENT_STREAM), _COMMENT, False)
+            self.client.stream(self._head_if_due(EVENT_STREAM), _COMMENT, False)
 
     def _takes_comments(self) -> bool:
         if self._stream_headers:
@@ -239,7 +245,7 @@ class Exchange(Applicant, SampleListener):
 
     def piped(self) -> tuple[WorkerConnection, ClientConnection] | None:
         connection = self.samples[0].piped() if self._pipe is not None and self.samples else None
-        return None if connection is None else (connection, self._client)
+        return None if connection is None else (connection, self.client)
 
     def stream_lost(self) -> None:
         if self.samples:
@@ -248,7 +254,10 @@ class Exchange(Applicant, SampleListener):
     # Ending
 
     def client_left(self) -> None:
-        self._exit(200 if self._stream_headers else 499, "client_left", self._phase())
+        if self._has_output and self._joiner is None and self.samples[0].finish_if_whole():
+            self._finish()
+        else:
+            self._exit(200 if self._stream_headers else 499, "client_left", self._phase())
 
     def abort(self, at_once: bool = False) -> None:
         """What no worker has ends now. The caller tells the workers about the rest, unless that ends `at_once` too."""
@@ -284,16 +293,16 @@ class Exchange(Applicant, SampleListener):
         dialect, phase = self.request.dialect, phase or self._phase()
         if self._stream_headers:
             if self._comes_in_parts:
-                self._client.cut()
+                self.client.cut()
             else:
-                self._client.cut_after(dialect.error_event(status, message))
+                self.client.cut_after(dialect.error_event(status, message))
             self._exit(200, cause, phase)
         else:
             headers = JSON + RETRY_AFTER if status in (429, 503) else JSON
             self.end_with(Reply(status, dialect.error_body(status, message), headers), cause, phase)
 
     def end_with(self, reply: Reply, cause: Cause, phase: Phase) -> None:
-        self._client.respond(reply.status, reply.headers + self._handler.headers_for(self.request.id), reply.body)
+        self.client.respond(reply.status, reply.headers + self._handler.headers_for(self.request.id), reply.body)
         self._exit(reply.status, cause, phase)
 
     def _finish(self) -> None:

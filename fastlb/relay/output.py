@@ -63,6 +63,7 @@ class Output(LabelListener):
         self._merges_last = False
         self.count_edits = lease.main.count_edits(request.info.count_edits)  # The client must not see what these add.
         self._counted = b""  # The counts of a stream are among these latest events.
+        self._start = b""  # Anthropic's streams count their prompt in this first event.
         self.labels: Labels | None = None  # This is set for as long as the legs' labels have yet to be compared.
         if request.dialect.carries_label and lease.label is not None:
             self.labels = Labels(lease, labels)
@@ -162,8 +163,10 @@ class Output(LabelListener):
                 self._read_counts(output, not self.comes_in_parts)
             return counts.answer_as_asked(output) if counts.ASK_CACHED in self.count_edits else output
         has_counts = output.find(counts.NO_CHOICES) >= 0
+        if not self._counted and output.startswith(b"event: message_start"):
+            self._start = output[:_KEPT]
         if response.done:
-            self._read_counts(self._counted + counts.ends_of(output), False)
+            self._read_counts(self._start + self._counted + counts.ends_of(output), False)
         else:
             self._counted = self._counted[-_KEPT:] + counts.ends_of(output)
         return counts.stream_as_asked(output, self.count_edits) if has_counts and self.count_edits else output
@@ -172,7 +175,7 @@ class Output(LabelListener):
         main, request = self._main, self._request
         main.read_counts(answer, self._tells_misses)
         if request.is_billed:
-            main.note_totals(counts.totals_in(answer, main.counts, is_whole, request.answers > 1))
+            main.note_totals(counts.totals_in(answer, main.counts, is_whole, request.info.size, request.answers))
 
     @property
     def _tells_misses(self) -> bool:
@@ -180,6 +183,20 @@ class Output(LabelListener):
         return info.tells_misses and (
             counts.ASK_CACHED in self.count_edits or counts.ASK_CACHED not in info.count_edits
         )
+
+    def finish_if_whole(self) -> bool:
+        """The client has left. OpenAI's SDK does so at the last event, which may come before the last chunk."""
+        connection, last_event = self._connection, self._request.dialect.last_event
+        if connection is None or not (self.committed and last_event) or self._pending or self._merging is not None:
+            return False
+        piped = connection.take_piped()
+        if last_event not in piped and not self._counted.endswith(last_event):
+            return False
+        if last_event in piped:
+            self.note_piped(piped)
+        self._read_counts(self._counted, False)
+        self._listener.on_event("done", None)
+        return True
 
     def _merged(self, output: bytes, ended: bool) -> None:
         response = self._response

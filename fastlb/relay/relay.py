@@ -5,6 +5,7 @@ from functools import partial
 
 from ..args import RouterArgs
 from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.dispatchers import Dispatchers
 from ..dispatch.queue import FOR_WORKERS
 from ..dispatch.ticket import Demand
 from ..front.admission import Admission
@@ -27,7 +28,7 @@ STOPPING = ShutdownError().message
 class Relay(Owner):
     """Starts an exchange for each generation request, and reaches the live ones for aborts, timeouts and shutdown."""
 
-    def __init__(self, args: RouterArgs, dispatcher: Dispatcher) -> None:
+    def __init__(self, args: RouterArgs, dispatchers: Dispatchers) -> None:
         self.admission = Admission(args)
         self.live: dict[Exchange, None] = {}  # The oldest comes first.
         self.stopping = False
@@ -36,7 +37,8 @@ class Relay(Owner):
         self._by_engine_id: dict[str, Exchange] = {}
         self._named = 0  # This many live exchanges have a rid.
         self._lend: Callable[[Exchange], None] | None = None
-        self._dispatcher = dispatcher
+        self._dispatchers = dispatchers
+        self._models = dispatchers if args.enable_igw else None
         self.sent_aborts = SentAborts()
         self._args = args
         self._speed = Speed()
@@ -45,35 +47,46 @@ class Relay(Owner):
     def serve(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes) -> None:
         try:
             namespace = handler.tenant.namespace if handler.has_tenants else None
-            dialect, info, body = read_request(handler.dialect, data, namespace)
-            demand = self._dispatcher.demand(
-                info, body, handler.served_by, handler.routing_key, handler.authorization, handler.share
-            )
+            dialect, info, body = read_request(handler.dialect, data, namespace, self._models, handler.model)
+            dispatcher, share = self._dispatchers.base, handler.share
+            if info.choice is not None:
+                dispatcher, share = self._dispatchers.of[info.choice.model], share.of_model(info.choice.model)
+            demand = dispatcher.demand(info, body, handler.served_by, handler.routing_key, handler.authorization, share)
             if body.copied_prompt:
                 client.charge_copy(body.copied_prompt)
             if demand.split:
                 samples.check(info, body, dialect.max_samples)
-            bill = Bill(handler.tenant, demand, self._speed) if handler.has_tenants else None
+            bill = None
+            if handler.has_tenants:
+                bill = Bill(handler.tenant, demand, self._speed, generates=handler.served_by == "pair")
         except BadRequestError as error:
             handler.reject(client, id, HttpError(400, str(error)))
         except HttpError as error:
             handler.reject(client, id, error)
         else:
             joined = demand.split or info.is_renamed or self._checks_ranks
-            self._start(
-                handler, client, Request(id, handler, dialect, info, body, demand.answers, joined), demand, bill
-            )
+            request = Request(id, handler, dialect, body, demand, joined, dispatcher.counters)
+            self._start(dispatcher, handler, client, request, demand, bill)
 
-    def serve_named(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes, url: str) -> None:
+    def serve_named(
+        self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes, model: str, url: str
+    ) -> None:
         """Relay an admin's request to one worker, untouched."""
-        dialect, info, body = read_request(DIALECTS["opaque"], data)
-        demand = self._dispatcher.demand_of(url, info, body, handler.share)
-        self._start(handler, client, Request(id, handler, dialect, info, body, 1, False), demand, None)
+        (dialect, info, body), dispatcher = read_request(DIALECTS["opaque"], data), self._dispatchers.of[model]
+        demand = dispatcher.demand_of(url, info, body, handler.share)
+        request = Request(id, handler, dialect, body, demand, False, dispatcher.counters)
+        self._start(dispatcher, handler, client, request, demand, None)
 
     def _start(
-        self, handler: RouteHandler, client: ClientConnection, request: Request, demand: Demand, bill: Bill | None
+        self,
+        dispatcher: Dispatcher,
+        handler: RouteHandler,
+        client: ClientConnection,
+        request: Request,
+        demand: Demand,
+        bill: Bill | None,
     ) -> None:
-        dispatcher, aborts = self._dispatcher, self.sent_aborts
+        aborts = self.sent_aborts
         if self._checks_ranks:
             exchange: Exchange = RankCheckingExchange(self, dispatcher, aborts, handler, client, request, demand, bill)
         else:
@@ -139,10 +152,10 @@ class Relay(Owner):
                 tell(url, rid)
         return bool(found)
 
-    def abort_own(self, tenant: Tenant, rid: str | None, send: SendAbort) -> bool:
-        """As `abort`, but only among a tenant's requests. None stands for all of them."""
+    def abort_own(self, tenant: Tenant, rid: str | None, model: str, send: SendAbort) -> bool:
+        """As `abort`, but only among a tenant's requests. None stands for all that are `of_model`."""
         if rid is None:
-            found = [exchange for exchange in self.live if exchange.share.tenant == tenant.name]
+            found = [exchange for exchange in self.of_model(model) if exchange.share.tenant == tenant.name]
         elif (exchange := self._by_engine_id.get(rid)) is not None and exchange.share.tenant == tenant.name:
             found = [exchange]
         else:
@@ -156,8 +169,12 @@ class Relay(Owner):
         self.sent_aborts.note(url, rid)
         send(url, rid)
 
-    def running(self, on: str | None) -> list[Exchange]:
-        """The requests that run on the worker at this URL or, with None, on any.
+    def of_model(self, model: str) -> list[Exchange]:
+        """The live requests for this model. The empty name stands for all."""
+        return [exchange for exchange in self.live if not model or exchange.model == model]
+
+    def running(self, model: str, on: str | None) -> list[Exchange]:
+        """A model's requests that run on the worker at this URL or, with None, on any.
 
         One that waits for room on workers counts for the fleet, since it would otherwise be in an engine's queue.
         """
@@ -165,7 +182,7 @@ class Relay(Owner):
         def runs(sample: Sample) -> bool:
             return on in sample.running_urls if on else bool(sample.running_urls) or sample.phase in FOR_WORKERS
 
-        return [exchange for exchange in self.live if any(map(runs, exchange.samples))]
+        return [exchange for exchange in self.of_model(model) if any(map(runs, exchange.samples))]
 
     def abort_all(self, exchanges: Iterable[Exchange]) -> None:
         """Abort those of them that are still live. The caller tells the workers."""

@@ -1,10 +1,12 @@
 """What all samples and attempts of one request share."""
 
 from ..dispatch.lease import Claim
+from ..dispatch.ticket import Demand
 from ..front.entry import RouteHandler
 from ..http.upstream import Message
 from ..protocol.dialects import Dialect
-from ..protocol.request import Body, RequestInfo
+from ..protocol.request import Body
+from ..telemetry.counters import Counters
 
 
 class Request:
@@ -15,19 +17,19 @@ class Request:
         id: bytes,
         handler: RouteHandler,
         dialect: Dialect,
-        info: RequestInfo,
         body: Body,
-        answers: int,
+        demand: Demand,
         joined: bool,
+        counters: Counters,
     ) -> None:
         self.id = id
         self.dialect = dialect
-        self.info = info
+        self.info = info = demand.info
         self.body = body
-        self.answers = answers  # Each leg gives this many.
+        self.answers = demand.answers  # Each leg gives this many.
         self.joined = joined  # The exchange reads the answers, so it needs whole answers or whole events.
         self.is_billed = handler.has_tenants and handler.served_by != "named_worker"
-        self.timeline = handler.begin(id, info.stream)
+        self.timeline = handler.begin(id, info.stream, counters)
         self._handler = handler
 
     def message(self, claim: Claim, edits: bytes, tries: int) -> Message:
@@ -38,6 +40,9 @@ class Request:
             head += trace.begin_leg(claim, claim.role, claim.url, claim.endpoint.rank, tries)
         if self.is_billed:
             edits += claim.priority_edit(self._handler.share.class_)
+        # An engine echoes any other name, but /v1/responses takes only its own.
+        if (choice := self.info.choice) is not None and (choice.has_colon or (choice.given and self.dialect.stores)):
+            edits += choice.edit_for(claim.served_name)
         prefix, tail = self.body.prefix, self.body.tail(edits)
         length = len(prefix) + len(tail)
         head = b"%b%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (head, host, key, self.id, length)

@@ -237,6 +237,9 @@ class Sample(Ticket, AttemptListener):
         if self._attempt is not None:
             self._attempt.output.follow_client(pipe, paused)
 
+    def finish_if_whole(self) -> bool:
+        return self._attempt is not None and self._attempt.output.finish_if_whole()
+
     def end_pipe(self) -> bool:
         return self._attempt is not None and self._attempt.output.end_pipe()
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ..fleet.records import Key
 from ..fleet.registry import Registry
-from ..formats.gossip import format_of
+from ..formats.gossip import format_of, has_models
 from ..formats.records import Home
 from . import codec
 from .store import FORMAT, LIVE_SECS, Batch, RefusedError, Row, Store, StoreError
@@ -44,7 +44,8 @@ class Link:
     def __init__(self, store: Store, registry: Registry, owner: Owner) -> None:
         self.store = store
         self.format = 0  # This router writes this format. It is 0 until the store has been read.
-        self._model = ""  # Its rows name this model.
+        self._by_model = registry.args.enable_igw
+        self._model = None if self._by_model else ""  # Its rows name this model, unless each has its own.
         self.others: set[str] = set()  # These replicas live, or did when the store was last heard.
         # These are dead, or serve on without the store. Each is waited for until this time.
         self.vanished: dict[str, float] = {}
@@ -55,7 +56,8 @@ class Link:
         self._unsaved_homes: dict[int, Home] = {}
         # The store may have lost these replicas while it was away. Each was last heard at this time.
         self._expected: dict[str, float] = {}
-        self._problem = ""
+        self._problem, self._has_loaded = "", False
+        self._has_met_models = False  # A replica serves several, while this router has one.
         self._saving, self._beating = asyncio.Lock(), asyncio.Lock()
         self._has_unsaved, self._should_beat = asyncio.Event(), asyncio.Event()
         self._records.watch(self._written)
@@ -91,6 +93,9 @@ class Link:
         self.format = self.format or marked
         await self._count_replicas()  # A replica that starts an update from now on sees this one.
         rows, stored_homes = await self.store.load_rows(), await self.store.load_homes()
+        if self._by_model or not self._has_loaded:
+            self._check_models(codec.models_in(rows))
+        self._has_loaded = True
         homes_since: dict[int, float] = {}
         for at in range(0, len(stored_homes), _CHUNK):
             homes = codec.homes_in(stored_homes[at : at + _CHUNK])
@@ -108,13 +113,25 @@ class Link:
         self._problem = ""
         self._owner.replicas_counted()
 
+    def _check_models(self, models: set[str]) -> None:
+        """A record that went to the wrong model would pause it, fence its workers or load an adapter on them."""
+        if not self._by_model and len(models - {""}) > 1:
+            raise RefusedError(f"it has the records of several models, which needs --enable-igw: {sorted(models)}")
+        if self._by_model and ("" in models or any(format_of(name) == 1 for name in self.others)):
+            raise RefusedError(
+                "--enable-igw needs format 2, whose records name their model: first stop all routers of format 1, and"
+                " run one without the flag until fastlb_state_format is 2"
+            )
+
     async def _reconcile(self, rows: list[Row], marked: int) -> None:
         """Merge the store's rows, and then leave it exactly this router's, in one step that also marks their format.
 
         That erases the deletions that are too old to remember, and each row whose key is now spelled otherwise.
         """
+        rows = self._own(rows)
         self._merge(rows, just_now=False)
-        self._model = self._model or next(filter(None, map(codec.model_in, rows)), "")
+        if self._model == "":
+            self._model = next(filter(None, map(codec.model_in, rows)), "")
         spelling, stamps = self._wanted_spelling(), {row.key: row.stamp for row in rows}
         ours = {row.key: row for row in (codec.row_of(*each, *spelling) for each in self._records.entries())}
         changes = [row._replace(value=b"") for row in rows if row.key not in ours]
@@ -125,8 +142,10 @@ class Link:
             log.info("The state in %s now has format %d", self.store.name, spelling[0])
         self.format, self._model = spelling
 
-    def _wanted_spelling(self) -> tuple[int, str]:
+    def _wanted_spelling(self) -> tuple[int, str | None]:
         """The format and the model to write. A format rises only once every replica has had time to show itself."""
+        if self._by_model:
+            return FORMAT, None
         formats = [format_of(name) for name in (self._registry.replica, *self.others, *self.vanished)]
         return min(*formats, FORMAT if self.is_settled else self.format), self._registry.fleet.model or self._model
 
@@ -183,6 +202,7 @@ class Link:
         if others != self.others:
             log.info("Other routers that share the state: %d", len(others))
         self.others = others
+        self._has_met_models |= not self._by_model and any(map(has_models, others))
         await self.give_up_on({name for name, until in self.vanished.items() if until <= now})
 
     async def give_up_on(self, replicas: set[str]) -> None:
@@ -251,16 +271,21 @@ class Link:
     def saved(self, batch: Batch) -> None:
         self._homes.merge(codec.homes_in(batch.homes))
         if batch.rows:
-            self._merge([row for row in batch.rows if row.value], just_now=True)
+            self._merge([row for row in self._own(batch.rows) if row.value], just_now=True)
 
     def published(self, replica: str, gossip: bytes) -> None:
         self._owner.published(replica, gossip)
+
+    def _own(self, rows: list[Row]) -> list[Row]:
+        """Beside a replica with --enable-igw, a router without it must neither take nor erase other models' rows."""
+        own = ("", self._model, self._registry.fleet.model)
+        return [row for row in rows if codec.model_in(row) in own] if self._has_met_models else rows
 
     def _merge(self, rows: list[Row], just_now: bool) -> None:
         """All rows are read before any is taken, so a damaged store changes nothing."""
         later = []
         for row in sorted(rows, key=lambda row: row.stamp):
-            key = codec.key_in(row)
+            key = codec.key_in(row, self._by_model)
             if (known := self._records.entry(key)) is None or row.stamp > known.stamp:
                 later.append((key, codec.entry_in(row)))
         self._records.merge(later, just_now)

@@ -13,9 +13,9 @@ _MAX_RENEWAL_SECS = 3600.0
 class RoutingKeys:
     """One role's pins. A pin that is in use is renewed now and then, so that other routers do not take it for idle."""
 
-    def __init__(self, registry: Registry, role: Role) -> None:
+    def __init__(self, registry: Registry, model: str, role: Role) -> None:
         max_idle = registry.args.max_idle_secs or float("inf")
-        self._homes, self._workers, self._salt = registry.homes, registry.workers, key_of(role)
+        self._homes, self._workers, self._salt = registry.homes, registry.workers, key_of(model + role)
         self._renewal_secs = min(max_idle / 10, _MAX_RENEWAL_SECS)
         self._expiry_secs = max_idle + self._renewal_secs
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
@@ -11,8 +12,9 @@ from typing import Literal
 import msgspec
 
 from ..args import RouterArgs
-from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.dispatchers import Dispatchers
 from ..dispatch.gossip import encode
+from ..fleet.fleet import Fleet
 from ..fleet.gate import UNREAD
 from ..fleet.registry import Registry
 from ..fleet.worker import Worker
@@ -46,14 +48,14 @@ class State:
     looks for such an announcement. So either the change is refused, or the newcomer holds its requests until it ends.
     """
 
-    def __init__(self, registry: Registry, dispatcher: Dispatcher) -> None:
-        self._registry, self._fleet, self._dispatcher = registry, registry.fleet, dispatcher
+    def __init__(self, registry: Registry, dispatchers: Dispatchers) -> None:
+        self._registry, self._dispatchers = registry, dispatchers
         self._replica = registry.replica
         self._link: Link | None = None
         self._task: asyncio.Task[None] | None = None
         self._claiming = asyncio.Lock()
-        self._exclusive_calls = 0
-        self._noted_revision = 0
+        self._exclusive_calls: Counter[Fleet] = Counter()
+        self._noted_revisions: Counter[Fleet] = Counter()
         self._has_gossip = asyncio.Event()
 
     async def open(self) -> None:
@@ -68,11 +70,16 @@ class State:
         except RefusedError as error:
             raise ValueError(f"cannot use --state{f' {store.name}' if store else ''}: {error}") from None
         if self._link.up_since is None:  # The listed workers may be removed, cordoned or in the middle of an update.
-            self._fleet.gate.close(UNREAD, UNREAD)
-            asyncio.get_running_loop().call_later(registry.args.replica_timeout_secs, self._fleet.gate.open, UNREAD)
-        for role, chooser in self._dispatcher.matcher.choosers.items():
+            registry.hold(UNREAD, UNREAD)
+            asyncio.get_running_loop().call_later(registry.args.replica_timeout_secs, registry.hold, UNREAD, None)
+        registry.watch(self._founded)
+
+    def _founded(self, fleet: Fleet) -> None:
+        dispatcher = self._dispatchers.of[fleet.name]
+        for role, chooser in dispatcher.matcher.choosers.items():
             if isinstance(chooser.policy, Manual):
-                chooser.policy.share(RoutingKeys(registry, role))
+                chooser.policy.share(RoutingKeys(self._registry, fleet.name, role))
+        dispatcher.gossip.address(self._dispatchers.base.gossip.audience, self._has_gossip.set)
 
     def start(self) -> None:
         if self._link is not None:
@@ -100,14 +107,14 @@ class State:
     # Admins' changes
 
     @asynccontextmanager
-    async def keeping(self, change: Change, is_forced: bool) -> AsyncIterator[None]:
+    async def keeping(self, fleet: Fleet, change: Change, is_forced: bool) -> AsyncIterator[None]:
         """Let a change run if it can be kept, and store it before it is answered. Raises HttpError."""
         if (link := self._link) is None:
             yield
             return
         try:
             if change == "exclusive":
-                await self._claim(link, is_forced)
+                await self._claim(link, fleet, is_forced)
             elif change != "undo":
                 await link.beat()
         except StoreError as error:
@@ -118,10 +125,10 @@ class State:
             try:
                 yield
             finally:
-                self._exclusive_calls -= change == "exclusive"
+                self._exclusive_calls[fleet] -= change == "exclusive"
                 if change != "fleet":
-                    self._fleet.note_ledger()
-                    self._release()
+                    fleet.note_ledger()
+                    self._release(fleet)
         except HttpError:
             with suppress(StoreError):
                 await link.flush()
@@ -132,20 +139,20 @@ class State:
             until = f"it is neither kept nor shared until the state in {link.store.name} is back"
             raise HttpError(503, f"The change was made through this router, but {until}: {error}.") from None
 
-    async def _claim(self, link: Link, is_forced: bool) -> None:
+    async def _claim(self, link: Link, fleet: Fleet, is_forced: bool) -> None:
         """Count one more exclusive call. A call that is part of an open update goes on, whatever has happened."""
         async with self._claiming:
-            self._exclusive_calls += 1
-            if self._fleet.records.get(Updating, self._replica):
+            self._exclusive_calls[fleet] += 1
+            if fleet.records.get(Updating, self._replica):
                 return
             try:
                 await self._check_alone(link, is_forced)  # The announcement would hold the others' requests.
-                self._fleet.records.put(self._replica, Updating())
+                fleet.records.put(self._replica, Updating())
                 await link.flush()
                 await self._check_alone(link, is_forced)
             except BaseException:
-                self._exclusive_calls -= 1
-                self._release()
+                self._exclusive_calls[fleet] -= 1
+                self._release(fleet)
                 raise
 
     async def _check_alone(self, link: Link, is_forced: bool) -> None:
@@ -166,16 +173,16 @@ class State:
                 " --replica-timeout-secs. If you know that it is dead, repeat this call with ?force=true.",
             )
 
-    def _release(self) -> None:
-        records = self._fleet.records
-        if records.get(Updating, self._replica) and not (self._exclusive_calls or self._fleet.ledger.is_syncing):
-            self._fleet.note_ledger()
+    def _release(self, fleet: Fleet) -> None:
+        records = fleet.records
+        if records.get(Updating, self._replica) and not (self._exclusive_calls[fleet] or fleet.ledger.is_syncing):
+            fleet.note_ledger()
             records.delete(self._replica, Updating)
 
     @asynccontextmanager
     async def switching(self, worker: Worker) -> AsyncIterator[None]:
         """Keep every replica's requests from a worker while it switches roles."""
-        records = self._fleet.records
+        records = self._registry.records
         records.put(worker.url, Switching(self._replica))
         try:
             if self._link is not None and self._link.others:
@@ -207,19 +214,21 @@ class State:
         if (link := self._link) is None or self._task is None:
             return
         self._registry.see_replicas(link.others)
-        if link.is_settled and self._fleet.is_read:  # A store that is back empty has been filled again by now.
-            self._fleet.gate.open(UNREAD)
-        self._release()  # A trainer may have left its update open until the router gave it up.
-        # Each replica sees for itself what the workers report, so that needs storing only for a later router.
-        if link.is_settled and not link.others and self._noted_revision != self._fleet.revision:
-            self._noted_revision = self._fleet.revision
-            self._fleet.note_ledger()
-        self._dispatcher.gossip.address(set() if link.up_since is None else link.others, self._has_gossip.set)
+        if link.is_settled and self._registry.all.is_read:  # A store that is back empty has been filled again by now.
+            self._registry.hold(UNREAD, None)
+        audience = set() if link.up_since is None else link.others
+        for fleet in self._registry.all.each:
+            self._release(fleet)  # A trainer may have left its update open until the router gave it up.
+            # Each replica sees for itself what the workers report, so that needs storing only for a later router.
+            if link.is_settled and not link.others and self._noted_revisions[fleet] != fleet.revision:
+                self._noted_revisions[fleet] = fleet.revision
+                fleet.note_ledger()
+            self._dispatchers.of[fleet.name].gossip.address(audience, self._has_gossip.set)
 
     def published(self, replica: str, gossip: bytes) -> None:
-        if replica in self._dispatcher.gossip.audience:
+        if replica in self._dispatchers.base.gossip.audience:
             try:
-                self._dispatcher.gossip.hear(replica, gossip)
+                self._dispatchers.base.gossip.hear(replica, gossip)
             except msgspec.DecodeError as error:
                 log.debug("The gossip of the replica %s cannot be read: %s", replica, error)
 
@@ -227,7 +236,7 @@ class State:
         while self._link is not None:
             await self._has_gossip.wait()
             self._has_gossip.clear()
-            for message in self._dispatcher.gossip.take():
+            for message in [each for its in self._dispatchers.of.values() for each in its.gossip.take()]:
                 await self._link.store.publish(message)
             await asyncio.sleep(BATCH_SECS)
 

@@ -54,6 +54,7 @@ class AccessLog:
             line = (
                 f"{request} status={code} ms={ms} id={id} ended_by={ending} tries={_numeral(how.tries)}"
                 f" queued_ms={_ms(how.queued)} ttft_ms={_ms(how.first_token) if how.first_token else '-'}{by}"
+                f"{how.counters.logged}"
             )
             if how.waited_for:
                 line += f" waited_for={how.waited_for}"
@@ -105,6 +106,7 @@ class JsonAccessLog(AccessLog):
             ttft = int(how.first_token * 1000) if how.first_token else None
             fields |= {"tries": how.tries, "queued_ms": int(how.queued * 1000), "ttft_ms": ttft}
             fields |= {"waited_for": how.waited_for} if how.waited_for else {}
+            fields |= {"model": how.counters.model} if how.counters.model else {}
             fields |= {"class": how.class_name} if how.class_name else {}
             fields |= zip(("prompt_tokens", "cached_tokens", "output_tokens"), how.tokens or (), strict=False)
         fields |= {"tenant": who} if who else {}

@@ -4,8 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Final, Literal
 
+from .lines import quoted
+
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 45, 60, 90, 120, 180, 240)
-WAITS: Final = ("queue", "hold", "turn", "memory", "capacity", "backoff")
+Wait = Literal[
+    "queue",  # The request waits for admission.
+    "hold",  # The gate is closed, or the workers that the ticket needs are expected back.
+    "turn",  # The prefill workers are busy, or one of them is computing the same prefix for another request.
+    "memory",  # The workers thrash, and no cache has room for another conversation.
+    "capacity",  # The workers that decode are full, and the request is bulk or the router has tenants.
+    "backoff",  # The ticket's last attempt has failed.
+]
+WAITS: Final[tuple[Wait, ...]] = ("queue", "hold", "turn", "memory", "capacity", "backoff")
 
 Cause = Literal[
     "completed", "refused", "worker_failed", "client_left", "aborted", "rejected", "timeout", "shutdown", "stream_lost"
@@ -50,6 +60,7 @@ class RouteCounters:
 
     def __init__(self, bounds: list[float]) -> None:
         self.requests = 0
+        self.responses: Counter[tuple[int, Cause]] = Counter()  # This has all but the generation that completed.
         self.whole = self.streamed = 0  # These generation requests were read, and asked for workers.
         self.served = Histogram(bounds)  # This has the generation requests that completed.
         self.others = Histogram(bounds)
@@ -91,7 +102,12 @@ class TenantCounters:
 
 
 class Counters:
-    def __init__(self, buckets: Sequence[float] | None) -> None:
+    """The router's counters. Where it has several models, each has counters of its own for its generation."""
+
+    def __init__(self, buckets: Sequence[float] | None, model: str = "") -> None:
+        self.model: Final = model
+        self.logged: Final = f" model={quoted(model)}" if model else ""
+        self.models: dict[str, Counters] = {}
         self._bounds = sorted({float(bound) for bound in buckets or BUCKETS} - {float("inf")})
         self.routes: dict[tuple[str, str], RouteCounters] = {}
         self.tenants: dict[str, TenantCounters] = {}
@@ -102,7 +118,7 @@ class Counters:
         self.cached_tokens = 0
         self.output_tokens = 0
         self.first_token = Histogram(self._bounds)
-        self.queue_wait = {wait: Histogram(self._bounds) for wait in WAITS}
+        self.queue_wait: dict[str, Histogram] = {wait: Histogram(self._bounds) for wait in WAITS}
 
     def count_ending(self, route: RouteCounters, status: int, seconds: float, cause: Cause, phase: Phase) -> None:
         if phase == "done" and status == 200:
@@ -110,6 +126,7 @@ class Counters:
             route.served.observe(seconds)
             return
         self.endings[status, cause, phase] += 1
+        route.responses[status, cause] += 1
         route.others.observe(seconds)
         if ENDED_BY[cause] != "client" and phase not in ("request", "control"):
             route.errors[status] += 1
@@ -130,3 +147,6 @@ class Counters:
 
     def keep_tenants(self, names: list[str]) -> None:
         self.tenants = {name: self.tenants.get(name) or TenantCounters() for name in names}
+
+    def of_model(self, model: str) -> "Counters":
+        return self.models.setdefault(model, Counters(self._bounds, model)) if model else self

@@ -39,14 +39,14 @@ class Timeline:
         self.class_name = ""  # The access line names every class but the default.
         self.tokens: tuple[int, int, int] | None = None  # Its tenant is charged these prompt, cached and output tokens.
         self._id = id
-        self._counters = counters
-        self._route = route
+        self.counters: Final = counters
+        self.route: Final = route
 
     def waited(self, wait: str, seconds: float, in_all: float) -> None:
         self.queued = max(self.queued, in_all)
         if seconds >= self._longest:
             self.waited_for, self._longest = wait, seconds
-        self._counters.queue_wait[wait].observe(seconds)
+        self.counters.queue_wait[wait].observe(seconds)
         if self.trace is not None:
             self.trace.waited(wait, seconds)
 
@@ -64,10 +64,10 @@ class Timeline:
         log.log(level, Report("A try failed", fields | {"detail": message[:_MAX_MESSAGE]}))
 
     def retried(self, role: str) -> None:
-        self._route.retries[role] += 1
+        self.route.retries[role] += 1
 
     def ran_out_of_tries(self, role: str) -> None:
-        self._route.exhausted[role] += 1
+        self.route.exhausted[role] += 1
 
     def prefilled(self) -> None:
         """An unstreamed answer shows no first token, but prefill has made one by now."""
@@ -75,4 +75,4 @@ class Timeline:
 
     def began_stream(self) -> None:
         self.first_token = seconds = _now() - self.started
-        self._counters.first_token.observe(seconds)
+        self.counters.first_token.observe(seconds)

@@ -70,13 +70,33 @@ def _end(span: Span, error: str | None) -> None:
     span.end()
 
 
+def _variable(name: str) -> str:
+    return (
+        os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+    ).strip()
+
+
+def _exporter(endpoint: str, is_given: bool) -> OTLPSpanExporter:
+    """A flag wins over the variables, and those over the flag's default. Raises ValueError."""
+    if not is_given and _variable("PROTOCOL").lower() not in ("", "grpc"):
+        raise ValueError(
+            f"fastlb sends traces only by gRPC, but OTEL_EXPORTER_OTLP_PROTOCOL is {_variable('PROTOCOL')!r}:"
+            " give --otlp-traces-endpoint the collector's gRPC port"
+        )
+    if not is_given and _variable("ENDPOINT"):
+        return OTLPSpanExporter()
+    # A bare HOST:PORT is plaintext, as for the engines, unless a variable asks for TLS or has a key to protect.
+    leaves_it_open = _variable("INSECURE") or _variable("CERTIFICATE") or (is_given and _variable("HEADERS"))
+    return OTLPSpanExporter(endpoint.strip(), insecure=None if leaves_it_open else True)
+
+
 @asynccontextmanager
-async def traces_to(endpoint: str) -> AsyncIterator[Callable[..., RequestTrace]]:
+async def traces_to(endpoint: str, is_given: bool) -> AsyncIterator[Callable[..., RequestTrace]]:
     """Gives the function that begins a request's trace. A thread exports spans, and drops them if it falls behind."""
     # The provider is not made the global one, which belongs to a program that embeds the router.
     resource = Resource.create({SERVICE_NAME: os.environ.get("OTEL_SERVICE_NAME") or "fastlb"})
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    exporter = OTLPSpanExporter(endpoint.strip(), insecure=True)  # It still uses TLS for an https:// endpoint.
+    exporter = _exporter(endpoint, is_given)
     provider.add_span_processor(BatchSpanProcessor(exporter))
     try:
         yield partial(RequestTrace, provider.get_tracer("fastlb"))

@@ -74,10 +74,10 @@ def router_command(name: str, port: int, metrics_port: int) -> list[str]:
 
 
 @contextmanager
-def start_router(name: str, workers: Workers) -> Iterator[Router]:
+def start_router(name: str, workers: Workers, flags: Sequence[str] = ()) -> Iterator[Router]:
     """Start one of ROUTERS, and wait until it serves. The floor speaks no TLS. Raises RouterError."""
     port, metrics_port = peers.free_ports(2)
-    command = router_command(name, port, metrics_port)
+    command = [*router_command(name, port, metrics_port), *flags]
     scheme, ports = "http", workers.prefill_ports + workers.decode_ports
     with ExitStack() as stack:
         if name != FLOOR and workers.fleet.startswith("tls"):

@@ -51,7 +51,7 @@ class Load:
         router.workers.set_step(HURRIED_STEP_US)
         router.workers.set_answers(scenario.answer if scenario.joins else b"", scenario.answer)
         try:
-            answer = call(router.port, scenario.path, scenario.body)
+            answer = call(router.port, scenario.path, scenario.body, scenario.key)
         except RequestFailed as error:
             raise BadAnswers(f"status {error.status}" if error.status else f"broken answer ({error})") from error
         unmerged = replace(scenario, prompt_logprobs=False, joins=False)

@@ -56,6 +56,11 @@ class Scenario:
         return "\r\n".join([*lines, "Content-Type: application/json", framing, "", ""]).encode() + body
 
     @property
+    def key(self) -> str:
+        """The one that a tenant needs."""
+        return "key-###" if self.fleet == "tenants" else ""
+
+    @property
     def events(self) -> int:
         return self.tokens * self.samples + 1 if self.streamed else 0
 

@@ -103,6 +103,27 @@ async def test_a_bad_bootstrap_annotation_is_named_and_left_to_the_worker(namesp
     assert f"pod pod: the bootstrap port annotation {text!r}" in caplog.text
 
 
+async def test_pods_on_one_host_are_told_apart_by_their_ports_or_reported(namespace, caplog):
+    ports = "smg.ai/worker-ports"
+    namespace.add_pod("two", "127.0.0.2", "prefill", annotations={ports: "8001, 8002", PORT: "9001,9002"})
+    namespace.add_pod("one", "127.0.0.2", "decode", annotations={ports: "8003"})
+    for name in ("hidden", "newer"):
+        namespace.add_pod(name, "127.0.0.3", "decode")
+    at = "http://127.0.0.2:800{}".format
+    async with following(namespace) as reports:
+        prefills = {at(each): Pod("prefill", 9000 + each, True) for each in (1, 2)}
+        await reports.reach(prefills | {at(3): DECODE, url(3): DECODE})
+    [warning] = [each for each in caplog.messages if "both have" in each]
+    assert all(word in warning for word in ("hidden", "newer", url(3), ports))
+
+
+@pytest.mark.parametrize(("source", "model"), [("Namespace", None), ("label:app", "sglang"), ("annotation:m", "llama")])
+async def test_a_pods_model_can_come_from_its_metadata(namespace, source, model):
+    namespace.add_pod("pod", "127.0.0.2", "decode", annotations={"m": " llama\n"})
+    async with following(namespace, enable_igw=True, model_id_from=source) as reports:
+        await reports.reach({url(2): Pod("decode", None, True, model or namespace.name)})
+
+
 async def test_ipv6(namespace):
     namespace.add_pod("pod", "fd00::5", "decode")
     async with following(namespace) as reports:

@@ -21,7 +21,7 @@ DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 ALERTS = CHART / "files/alerts.yaml"
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 SELECTOR = r"\w+{[^}]*}"
-VARIABLES = {"$namespace": ".*", "$job": LABELS["job"], "$__rate_interval": "5s"}
+VARIABLES = {"$namespace": ".*", "$model": ".*", "$job": LABELS["job"], "$__rate_interval": "5s"}
 TARGETS = [(panel["title"], target) for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 
 
@@ -70,7 +70,9 @@ def store(tmp_path):
 
 async def test_each_trouble_raises_its_alert_and_every_query_has_data(store, deploy, tmp_path):
     (config := tmp_path / "fastlb.toml").touch()
-    router = await deploy(1, 3, config=str(config), prometheus_port=0, state=store.url, engine={"token_delay": 0.005})
+    router = await deploy(
+        1, 3, enable_igw=True, config=str(config), prometheus_port=0, state=store.url, engine={"token_delay": 0.005}
+    )
     of_release = tmp_path / "alerts.yaml"
     of_release.write_text(yaml.safe_dump(the("PrometheusRule", render(alerts={"enabled": True}))["spec"]))
     async with Prometheus.run(tmp_path, router.router.metrics_url, [ALERTS, of_release]) as prometheus, load(router):

@@ -13,7 +13,7 @@ def prompt(seed, size=2000):
 
 
 def held(deployment):
-    return deployment.router._dispatcher.scheduler.waiting
+    return deployment.router._dispatchers.base.scheduler.waiting
 
 
 def release(holds):

@@ -16,7 +16,7 @@ def replicas(deploy):
         first = await deploy(*counts)
         second = await deploy(first.prefills, first.decodes, first.plains)
         for each in (first, second):
-            each.gossip = each.router._dispatcher.gossip
+            each.gossip = each.router._dispatchers.base.gossip
             each.gossip.address({"1" * 16}, lambda: None)
         return first, second
 

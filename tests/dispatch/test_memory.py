@@ -16,11 +16,11 @@ either_fleet = pytest.mark.parametrize("roles", [(0, 0, 1), (1, 1, 0)], ids=["pl
 
 
 def waiting(fleet):
-    return fleet.router._dispatcher.queue.count("memory")
+    return fleet.router._dispatchers.base.queue.count("memory")
 
 
 def begin_hold(fleet):
-    for memory in fleet.router._dispatcher.matcher.memories.values():
+    for memory in fleet.router._dispatchers.base.matcher.memories.values():
         memory.thrashing.is_holding, memory.thrashing._next_change = True, inf
 
 

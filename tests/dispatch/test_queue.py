@@ -36,12 +36,12 @@ def test_a_refund_is_taken_off_later_charges_and_a_long_pause_ends_a_debt():
     clock = Clock()
     share = Share("a", 2, clock)
     share.weigh(2)
-    share.open(0)
+    for _ in range(2):
+        share.open(0)
     share.charge(1000, True)
     share.close(-400, 1)
-    share.open(2)
-    share.charge(1000, False)
-    assert share.served == (1000 + 600) / 2
+    share.charge(1000, True)
+    assert (share.served, clock.served) == ((1000 + 600) / 2, 600 / 2)
     share.close(10**6, 3)
     share.open(60)
-    assert share.served == clock.served == 0
+    assert share.served == clock.served

@@ -172,7 +172,7 @@ async def test_a_pause_that_aborts_ends_held_requests_too(busy):
 async def test_nothing_held_is_sent_during_a_pause(busy):
     pair, holds, tasks = await busy()
     await pair.post("/pause_generation", {"mode": "in_place"})
-    pair.router._dispatcher.scheduler.send_all()  # Otherwise no turn would come, since prefill is stuck.
+    pair.router._dispatchers.base.scheduler.send_all()  # Otherwise no turn would come, since prefill is stuck.
     await until(lambda: not held(pair))
     assert len(pair.prefill.generations) == 1
     release(holds)

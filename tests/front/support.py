@@ -18,7 +18,7 @@ def two_tenants(a=None, b=None, **options):
 
 def waiting(fleet):
     router = fleet.router
-    return len(router._dispatcher.queue.places) + len(router._relay.admission.queue.places)
+    return len(router._dispatchers.base.queue.places) + len(router._relay.admission.queue.places)
 
 
 def decoder(fleet):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.dispatch.support import SMALL_STEPS, is_aborted, prompt, queueing
-from tests.standin import Hold
+from tests.standin import Hold, Refuse
 from tests.support import error_message, is_whole, stays_pending, until
 
 from .support import ONE_SLOT, A, B, decoder, enqueue, occupy, of_class, order_of, two_tenants, waiting
@@ -117,6 +117,10 @@ async def test_busy_tenants_are_served_by_weight_and_idleness_earns_nothing(depl
     fleet = await deploy(*roles, engine=ONE_SLOT, **two_tenants(a={"weight": 3}))
     for headers in [A] * 30 + [B] * 60:
         await fleet.generate(headers, text="past")
+    for headers, fields in ((B, {"text": "long" * 50_000}), (A, {"sampling_params": {"n": 10**21}})):
+        decoder(fleet).inject(Refuse(400))  # What was refused earns nothing, and costs nothing.
+        assert (await fleet.generate(headers, **fields)).status == 400
+        decoder(fleet).heal()
     hold, running = await occupy(fleet, B)
     decoder(fleet).calls.clear()
     tasks = [fleet.generate(headers, text=name * 4) for name, headers in (("b", B), ("a", A)) for _ in range(60)]
@@ -158,3 +162,12 @@ async def test_aborts_at_the_engines_of_one_tenants_requests_end_none_of_another
     fleet.plain.abort_all()
     assert all(map(is_aborted, await asyncio.gather(*running, own))) and is_whole(await others, "other")
     hold.release()
+
+
+async def test_a_turn_of_a_session_waits_for_its_own_worker(deploy):
+    fleet = await deploy(0, 0, 1, engine=ONE_SLOT)
+    name = (await fleet.post("/open_session", {})).json
+    hold, running = await occupy(fleet, BULK)
+    [turn] = await enqueue(fleet, "turn", BULK, session_params={"id": name})
+    hold.release()
+    assert is_whole(await turn, "turn") and is_whole(await running, "runs")

@@ -7,6 +7,7 @@ import pytest
 
 from fastlb.protocol.routes import ROUTES
 from tests.standin import Hold, Refuse
+from tests.standin.wire import Call
 from tests.support import BODIES, CHAT, GENERATE, STREAMED, bearer, error_message, is_whole, sampling, until
 
 from .support import A, B, enqueue, occupy, two_tenants
@@ -124,7 +125,9 @@ async def test_a_flood_leaves_others_their_places_and_their_buffers(deploy):
         ("/generate", STREAMED),
         ("/generate", {"text": ["one", "and two"]}),
         ("/v1/chat/completions", CHAT | {"stream": True}),
+        ("/v1/chat/completions", CHAT | {"stream": True, "stream_options": {"include_obfuscation": False}}),
         ("/v1/chat/completions", CHAT | {"n": 3}),
+        ("/v1/completions", {"model": "m", "prompt": ["one", "and two"], "stream": True}),
         ("/v1/completions", {"model": "m", "prompt": ["one", "and two"]}),
     ],
 )
@@ -159,3 +162,47 @@ async def test_json_log_has_the_tenant_and_its_tokens(deploy, caplog):
     [line] = await until(lambda: [each for each in "\n".join(caplog.messages).splitlines() if '"/generate"' in each])
     counts = {"prompt_tokens": meta["prompt_tokens"], "cached_tokens": 0, "output_tokens": meta["completion_tokens"]}
     assert (counts | {"tenant": "a", "class": "bulk"}).items() <= json.loads(line).items()
+
+
+@pytest.mark.parametrize("roles", [(0, 0, 1), (1, 1, 0)], ids=["plain", "pair"])
+async def test_a_prompt_counts_once_whatever_its_samples_or_its_route(deploy, roles):
+    fleet = await deploy(*roles, **two_tenants())
+    await fleet.generate(A, **sampling(n=3))
+    assert (await tokens_of(fleet))[::2] == [len(GENERATE["text"]), 3 * 8]
+    usage = (await fleet.post("/v1/messages", BODIES["/v1/messages"], OWN)).json["usage"]
+    await fleet.post("/v1/messages", BODIES["/v1/messages"] | {"stream": True}, B)
+    assert (await tokens_of(fleet, "b"))[::2] == [usage["input_tokens"], usage["output_tokens"]]
+
+
+async def test_a_burst_is_stopped_by_what_its_answers_may_take(deploy):
+    fleet = await deploy(**two_tenants(a={"tokens_per_minute": 1000}))
+    hold = fleet.decode.inject(Hold(after=2), times=None)
+    burst = [fleet.post("/v1/chat/completions", CHAT | {"max_tokens": 300}, A) for _ in range(10)]
+    await until(lambda: sum(each.done() for each in burst) == 6)
+    hold.release()
+    assert sorted(reply.status for reply in await asyncio.gather(*burst)) == [200] * 4 + [429] * 6
+
+
+async def test_a_tenant_is_not_told_which_workers_have_failed(deploy):
+    fleet = await deploy(**two_tenants())
+    await fleet.decode.kill()
+    await fleet.prefill.kill()
+    own, tenants = [await fleet.post("/close_session", {"session_id": "x"}, key) for key in (OWN, A)]
+    assert own.status == tenants.status == 502 and "127.0.0.1" in own.text and "127.0.0.1" not in tenants.text
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
+async def test_a_client_that_leaves_at_the_last_event_has_had_a_whole_answer(deploy, monkeypatch, path):
+    async def write_and_stall(call, data, write=Call.write):
+        await write(call, data)
+        if data.endswith(b"[DONE]\n\n"):
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(Call, "write", write_and_stall)
+    fleet = await deploy(0, 0, 1, engine={"token_delay": 0.01}, **two_tenants())
+    stream = await fleet.stream(path, BODIES[path] | {"stream": True}, A)
+    while stream.events[-1] != "[DONE]":
+        await stream.read(len(stream.events) + 1)
+    stream.close()
+    await until(lambda: fleet.metric("fastlb_endings_total", cause="completed", phase="done"))
+    assert (await tokens_of(fleet))[2] == 8

@@ -10,7 +10,7 @@ from typing import get_args
 import pytest
 
 from fastlb import Policy, RouterArgs
-from fastlb.dispatch.dispatcher import Dispatcher
+from fastlb.dispatch.dispatchers import Dispatchers
 from fastlb.fleet.connect import Dialer
 from fastlb.fleet.ledger import Label, Process
 from fastlb.fleet.reasons import Reason
@@ -140,9 +140,9 @@ class Rig:
         limits = {"max_concurrent_requests": rng.choice([-1, 3]), "queue_size": 2, "retry_initial_backoff_ms": 0}
         policy = rng.choice([self.policy, "cache_aware"])
         args = RouterArgs(pd_disaggregation=True, policy=policy, cb_failure_threshold=3, **limits).resolved()
-        self.fleet = fleet = Registry(args).fleet
-        self.dispatcher = Dispatcher(fleet, self.counters)
-        self.relay = Relay(args, self.dispatcher)
+        dispatchers = Dispatchers(registry := Registry(args), self.counters)
+        self.fleet, self.dispatcher = fleet, _ = registry.fleet, dispatchers.base
+        self.relay = Relay(args, dispatchers)
         tenants = Tenants(args, self.counters, self.dispatcher.gossip, str)
         routes = HandlerFactory(args, self.counters, AccessLog(), tenants, self.relay.serve, None, None)
         self.server = Server(routes.handler_for, 30, 2**20)

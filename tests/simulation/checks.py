@@ -24,6 +24,7 @@ def problems_in(run):
         _every_request_ends,
         _only_the_sick_are_out,
         _the_router_only_forwards,
+        _models_stay_apart,
         _rollouts_end,
         _the_sick_are_found,
     ):
@@ -72,6 +73,15 @@ def _met_the_sick(run, record):
     )
 
 
+def _models_stay_apart(run):
+    is_stopped = any(name == "stop the router" for _, name, _ in run.scenario.calls)
+    for record in run.records:
+        if any((worker in run.neighbours) != bool(record.ask.model) for worker, _, _ in record.legs):
+            yield f"reached another model's worker: {record}"
+        if record.ask.model and not (record.is_whole and (is_stopped or record.legs[0][1] < record.sent_at + 0.1)):
+            yield f"was delayed or lost by another model's trouble: {record}"
+
+
 def _rollouts_end(run):
     for at, waiting, running in run.rollout_ends if not run.sick else ():
         late = [record for record in waiting if record.ended_at is None or record.ended_at > at + 10]
@@ -108,5 +118,5 @@ def _undisturbed_seconds(run, since, until):
 
 def figures_of(run):
     """The mean time to a first token, and the time until the last answer has ended."""
-    records = [record for record in run.records if record.ended_at is not None]
+    records = [record for record in run.records if record.ended_at is not None and not record.ask.model]
     return fmean(each.first_token_seconds for each in records), max(each.ended_at for each in records) - run.zero

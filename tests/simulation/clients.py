@@ -5,6 +5,7 @@ import re
 
 import orjson
 
+from perf.engine.server import MODEL
 from perf.replay.trace import prompt_text
 
 _WEIGHTS = re.compile(rb"\bw\d+\b|(?<=a)w\d+\b")
@@ -55,6 +56,7 @@ class Record:
     def _body(self):
         ask, request = self.ask, self.ask.request
         body = {"user": str(self.number), "stream": ask.streams} | ({"rid": f"r{self.number}."} if ask.has_rid else {})
+        body["model"] = ask.model or MODEL
         text, video = prompt_text(request).decode(), f"https://media.example/{self.number}.mp4"
         if ask.is_chat:
             parts = [{"type": "text", "text": text}, {"type": "video_url", "video_url": {"url": video}}]

@@ -17,7 +17,7 @@ def _excusing(run, workers, *reasons):
 
 def _expect_aborts(run, on=None):
     for record in run.open:
-        if on is None or any(worker is on for worker, _, _ in record.legs):
+        if not record.ask.model and (on is None or any(worker is on for worker, _, _ in record.legs)):
             record.may_be_aborted = True
 
 
@@ -97,7 +97,7 @@ def abort_one(run, worker):
 
 def abort_all(run, worker):
     """A trainer in slime's manner aborts each engine until that is idle, and then waits for its requests."""
-    waiting = [record for record in run.open if record.sent_at < run.world.time() - 0.01]
+    waiting = [record for record in run.open if record.sent_at < run.world.time() - 0.01 and not record.ask.model]
     running = [record for record in waiting if record.legs]
     run.rollout_ends.append((run.world.time(), waiting, len(running)))
     for _ in range(3):

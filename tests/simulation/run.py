@@ -11,9 +11,12 @@ import orjson
 
 import fastlb
 from perf.engine.engine import Network
+from perf.engine.server import MODEL
+from perf.engine.spec import Spec
 
 from . import events
 from .clients import Call, Record
+from .scenario import NEIGHBOUR
 from .workers import Worker
 from .world import World
 
@@ -33,6 +36,10 @@ class Run(logging.Handler):
         self.workers = [
             Worker(self, 30000 + number, role, spec, elastic_ep_backend="mooncake" if number in elastic else None)
             for number, (role, spec) in enumerate(scenario.workers)
+        ]
+        self.neighbours = [
+            Worker(self, 30080 + number, "plain", Spec(), served_model_name=NEIGHBOUR)
+            for number in range(scenario.neighbours)
         ]
         self.sick = scenario.fault and self.workers[scenario.fault[2]]
         self.ports = [29000 + number for number in range(scenario.replicas)]
@@ -62,6 +69,7 @@ class Run(logging.Handler):
         urls = {
             role: [each.url for each in self.workers if each.role == role] for role in ("prefill", "decode", "plain")
         }
+        urls["plain"] += [each.url for each in self.neighbours]
         listed = {"prefill_urls": urls["prefill"], "decode_urls": urls["decode"], "worker_urls": urls["plain"]}
         shared = {"stream_processes": 0, "state": "memory" if len(self.ports) > 1 else None} | listed
         shared |= self.scenario.options | options
@@ -71,17 +79,17 @@ class Run(logging.Handler):
                 await stack.enter_async_context(router)
             await asyncio.sleep(1)
             self.zero = self.world.time()
-            for ask in self.scenario.asks:
+            for ask in [*self.scenario.asks, *self.scenario.neighbours_asks]:
                 self.plan(ask)
             self._start(self._calls())
             if self.sick:
                 self._start(self._fault())
             while (self._planned or self.open) and self.world.time() < self.zero + self._horizon:
                 await asyncio.sleep(0.5)
-                for router in routers:
-                    self._look_at(router._fleet)
+                for fleet in [each for router in routers for each in router._registry.fleets.values()]:
+                    self._look_at(fleet)
             await asyncio.sleep(5)
-            self.loads = [worker.load for router in routers for worker in router._fleet.workers.values()]
+            self.loads = [worker.load for router in routers for worker in router._registry.workers.values()]
             self.loads += [len(router._relay.live) for router in routers]
             self.unended = list(self.open)
             for router in routers:
@@ -125,6 +133,7 @@ class Run(logging.Handler):
 
     def admin(self, path, method="POST", **body):
         """A step of a script, which goes on with the finished call."""
+        path += f"?model={MODEL}" * bool(self.neighbours)
         return partial(Call, self.world, self.ports[0], method, path, orjson.dumps(body))
 
 

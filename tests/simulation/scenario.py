@@ -15,6 +15,7 @@ CALLS = (
     *("abort one", "abort all", "add a misfit", "lose a rank", "stop the router"),
 )
 FAULTS = ("dies", "hangs", "freezes", "never generates", "errors", "cuts streams")
+NEIGHBOUR = "neighbour"
 PAIR_FAULTS = ("cannot transfer", "cannot be reached")
 
 
@@ -29,6 +30,7 @@ class Ask:
     has_rid: bool = False
     headers: dict = field(default_factory=dict)
     patience: float = math.inf  # The client leaves if it has nothing after this long.
+    model: str | None = None
     is_poison: bool = False  # Any engine fails it after its first token.
     next_turn: "Ask | None" = None  # This follows `request.at` seconds after the whole answer.
 
@@ -44,6 +46,8 @@ class Scenario:
     asks: list = field(default_factory=list)
     quirks: list = field(default_factory=list)
     options: dict = field(default_factory=dict)  # The routers have these in each run.
+    neighbours: int = 0  # This many plain workers serve another model, which no call or fault is about.
+    neighbours_asks: list = field(default_factory=list)
     calls: list = field(default_factory=list)  # Each has a time, a name and the number of a worker.
     fault: tuple | None = None  # The same.
 
@@ -90,7 +94,19 @@ def draw(seed):
         _outgrow_the_caches(scenario)
     if seed % 5 < 2:
         _share_the_fleet(scenario)
+    if seed % 7 < 2:
+        _add_a_model(scenario, span)
     return scenario
+
+
+def _add_a_model(scenario, span):
+    """Its few short chats go on beyond the calls, and must each be served at once."""
+    rng = Random(f"models {scenario.seed}")
+    prompts, scenario.neighbours = Prompts(rng, first=10**8), rng.choice([1, 2])
+    scenario.quirks.append("a second model")
+    scenario.options["enable_igw"] = True
+    times = [rng.uniform(0, span + 60) for _ in range(30)]
+    scenario.neighbours_asks = [Ask(prompts.request(at, (), 200, 20), True, model=NEIGHBOUR) for at in times]
 
 
 def _share_the_fleet(scenario):

@@ -81,7 +81,7 @@ async def test_gossip_does_not_pile_up_behind_a_connection_that_stalls(run, monk
         await meet(first, second)
         monkeypatch.setattr("fastlb.state.redis_store.TIMEOUT_SECS", 0.3)
         monkeypatch.setattr("fastlb.state.link._RETRY_SECS", 0.5)
-        store, gossip = first.router._state._link.store, first.router._dispatcher.gossip
+        store, gossip = first.router._state._link.store, first.router._dispatchers.base.gossip
         store._outbox._writer.transport.pause_reading()
         await first.generate()
         await store_becomes(first, False)

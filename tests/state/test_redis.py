@@ -116,7 +116,7 @@ async def test_conversations_keep_their_workers_and_only_hashes_travel(run, redi
             for turn in range(1, 4):
                 for seed in range(4):
                     speaker, listener = (first, second) if (turn + seed) % 2 else (second, first)
-                    index = listener.router._dispatcher.matcher.choosers["prefill"].placer._index
+                    index = listener.router._dispatchers.base.matcher.choosers["prefill"].placer._index
                     size = index.size
                     homes.append(await speaker.served_by({"text": prompt(seed, 3000 * turn)}))
                     await until(lambda index=index, size=size: index.size > size)
@@ -131,7 +131,7 @@ async def test_replica_that_is_killed_stops_counting_as_load(run, redis, cluster
     monkeypatch.setattr("fastlb.state.redis_store.LIVE_SECS", 1.5)
     async with run(1, 1, policy="cache_aware") as survivor:
         flags = ("--prefill", survivor.prefill.url, "--decode", survivor.decode.url, "--state", redis.url)
-        placer = survivor.router._dispatcher.matcher.choosers["prefill"].placer
+        placer = survivor.router._dispatchers.base.matcher.choosers["prefill"].placer
         async with Command.run(*flags) as doomed:
             await doomed.ready()
             await becomes(lambda: survivor.metric("fastlb_state_replicas"), 2)
@@ -237,7 +237,7 @@ async def test_replicas_prove_an_abort_all_together(run, monkeypatch, running, e
         for at, sender in enumerate([first] * running[0] + [second] * running[1]):
             tasks.append(sender.generate(text=prompt(at), rid=f"r{at}."))
             for each in (first, second):
-                accounts = each.router._dispatcher.matcher.choosers["prefill"].placer.ranking.accounts.values()
+                accounts = each.router._dispatchers.base.matcher.choosers["prefill"].placer.ranking.accounts.values()
                 await until(lambda accounts=accounts: sum(bool(account.work) for account in accounts) == len(tasks))
         waiting = [each.generate(text=prompt(10 + at)) for at, each in enumerate([first, second] * 3)]
         await until(lambda: held(first) == held(second) == 3 and len(first.decode.jobs) == 2)

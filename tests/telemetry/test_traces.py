@@ -152,6 +152,36 @@ async def test_collector_that_never_answers_holds_up_no_request_and_no_stop(clus
     assert "Traceback" not in router.output
 
 
+@pytest.mark.parametrize(
+    ("variables", "has_flag", "arrives"),
+    [
+        ({"ENDPOINT": "http://{}"}, False, True),
+        ({"TRACES_ENDPOINT": "{}", "INSECURE": "true"}, False, True),
+        ({"ENDPOINT": "{}", "INSECURE": "false"}, False, False),
+        ({"ENDPOINT": "http://127.0.0.1:1", "PROTOCOL": "http/protobuf"}, True, True),
+        ({"HEADERS": "key=secret"}, True, False),
+        ({"INSECURE": "false"}, True, False),
+    ],
+)
+async def test_the_standard_variables_hold_and_the_tls_that_they_ask_for(
+    cluster, collector, monkeypatch, variables, has_flag, arrives
+):
+    """The collector speaks no TLS, so only plaintext arrives."""
+    monkeypatch.setattr("fastlb.telemetry.tracing._LAST_SPANS_SECS", 2 if arrives else 0.5)
+    for name, value in variables.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value.format(collector.endpoint))
+    flag = {"otlp_traces_endpoint": collector.endpoint} if has_flag else {}
+    async with Deployment.start(cluster, enable_trace=True, **flag) as pair:
+        await pair.generate()
+    assert bool(collector.spans) == arrives
+
+
+async def test_another_protocol_is_refused_by_name(deploy, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/protobuf")
+    with pytest.raises(ValueError, match="http/protobuf"):
+        await deploy(enable_trace=True)
+
+
 async def test_without_the_flag_the_sdk_is_not_even_imported(cluster):
     program = (sys.executable, "-X", "importtime", "-m", "fastlb")
     async with Command.run("--worker-urls", (await cluster.start()).url, program=program) as router:

@@ -15,6 +15,7 @@ spec:
       {{- include "fastlb.selector" . | nindent 6 }}
   endpoints:
     - port: metrics
+      honorLabels: true # The Operator would otherwise overwrite the label `endpoint` with the port's name.
       interval: {{ .Values.serviceMonitor.interval }}
 {{- end }}
 {{- if .Values.alerts.enabled }}

@@ -66,7 +66,8 @@ class Legs:
         self.lapses.append(lapse)
 
     def meet(self, now: float) -> None:
-        if self.cannot_transfer:
+        """If it has failed with three partners in a row, it was likely the broken one, out or not."""
+        if self.cannot_transfer or len({lapse.witness for lapse in self.unmet if lapse.witness}) >= SHAKY:
             self.mended_at = now
         self.unmet.clear()
         self.cannot_transfer = False

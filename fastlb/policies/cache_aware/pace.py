@@ -12,7 +12,7 @@ _SLACK_CHUNKS: Final = 1.6  # Replies lag the work by about this much, besides t
 _OPEN_CHUNKS: Final = 1  # Until a step is full, a request that is sent joins it, and order gains nothing.
 _SMALL_WORK: Final = 512  # Prompts up to this size are never held until they fill _SMALL_CHUNKS, so steps stay full.
 _SMALL_CHUNKS: Final = 4
-_SHORT_CHUNKS: Final = 0.25  # A short step has this much work.
+_SHORT_SECS: Final = 0.07  # A short step takes this long. It bounds what a client waits, so it alone is in seconds.
 MOST_CHUNKS: Final = 16  # Behind a deeper queue, a prompt could be evicted before its siblings run.
 _OUTDATED: Final = 0.8  # A speed that is under this share of what one reply proves dates from a warm-up or a stall.
 _DOUBT: Final = 0.2  # This share of the unanswered work counts as backlog, whatever the clock says.
@@ -159,7 +159,8 @@ class Pace:
 
     def opens_late(self, chunk: int) -> float:
         """As `opens`, for short steps. The worker is fed by its replies, so the clock's errors cannot build a queue."""
-        if self._unconfirmed <= _SHORT_CHUNKS * chunk + self._pipe:
+        ahead = self.speed * (self._round_trip + _SHORT_SECS) if self._samples else chunk
+        if self._unconfirmed <= ahead:
             return -inf
         return self._last_send + (2 * self._unconfirmed / self.speed if self.speed else BLIND_SECS)
 
