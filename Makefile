@@ -27,7 +27,18 @@ ifneq ($(shell command -v micromamba),)
 	touch $@
 endif
 
-demo: install
+# A demo needs neither the dev extra nor the compile. An isolated build would fetch the compiler all the same.
+.venv/demo: pyproject.toml
+	@echo "The first demo downloads these, which takes a few minutes:"
+	@echo "  fastlb's dependencies, into .venv (50 MB)"
+	@echo "  torch and SGLang for the CPU, into ~/.cache/fastlb (1.5 GB, or 4 GB more if pip finds only torch's CUDA build)"
+	@echo "  a small model, into ~/.cache/huggingface (260 MB)"
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install 'setuptools>=70.1'
+	FASTLB_COMPILED=0 $(BIN)/pip install --no-build-isolation --editable .
+	touch $@
+
+demo: .venv/demo
 	$(BIN)/fastlb-up --demo
 
 # Most tests wait more than they compute, so three processes share each core.
