@@ -1,5 +1,6 @@
 """What to launch."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ class LaunchArgs:
     worker_port: int = 31000
     worker_log_dir: str | None = None
     load_timeout_secs: float = 1800
-    join: str | None = None
+    join: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, least in {"prefill": 0, "decode": 0, "plain": 0, "gpus": 0, "tp": 1, "dp": 1}.items():
@@ -42,6 +43,17 @@ class LaunchArgs:
             raise LaunchError("no worker to start: give --prefill and --decode, or --plain")
         if not self.join and bool(counts["prefill"]) != bool(counts["decode"]):
             raise LaunchError("prefill and decode workers need each other; only --join takes one kind alone")
+
+    @property
+    def routers(self) -> list[str]:
+        return [self.join] if isinstance(self.join, str) else list(self.join or ())
+
+    @property
+    def served_name(self) -> str:
+        """The name by which routers will know the model."""
+        parser = argparse.ArgumentParser(add_help=False)
+        parser.add_argument("--served-model-name", nargs="?")
+        return str(parser.parse_known_args(self.engine_flags)[0].served_model_name or self.model)
 
     @property
     def counts(self) -> dict[str, int]:

@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import uvloop
 
@@ -44,7 +45,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--worker-host", metavar="ADDRESS", help="Where workers listen (default: loopback, or the way to --join)")
     add("--worker-port", type=int, metavar="N", help=f"Lowest port for workers (default: {LaunchArgs.worker_port})")
     add("--load-timeout-secs", type=float, metavar="N", help="Time that a worker may take to start (default: 1800)")
-    add("--join", metavar="URL", help="Add the workers to this router instead of starting one")
+    add(
+        "--join",
+        nargs="+",
+        action="extend",
+        metavar="URL",
+        help="Add the workers to these routers instead of starting one",
+    )
     add("--dry-run", action="store_true", default=False, help="Print the workers' commands and exit")
     add("--demo", action="store_true", default=False, help="Stream one answer first; with no --model, on the CPU")
     return parser
@@ -75,13 +82,18 @@ async def serve(args: LaunchArgs, router_args: RouterArgs, *, show_demo: bool) -
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    async with up(args, router_args) as stack:
+    with ExitStack() as quiet:
         if show_demo:
-            await asyncio.to_thread(demo.stream_answer, stack.client, args.model)
-        serving.set()
-        curl = demo.curl_line(stack.url, args.model, keyed=bool(router_args.resolved().api_key))
-        print(f"Serving at {stack.url} until Ctrl-C. Try:\n{curl}", flush=True)
-        await stop.wait()
+            quiet.enter_context(demo.access_lines_held())
+        async with up(args, router_args) as stack:
+            if show_demo:
+                await asyncio.to_thread(demo.stream_answer, stack.client, args.model)
+            serving.set()
+            page = f"Status page: {stack.status_url}\n" if stack.status_url else ""
+            curl = demo.curl_line(stack.url, args.model, keyed=bool(router_args.resolved().api_key))
+            print(f"{page}Serving at {stack.url} until Ctrl-C. Try:\n{curl}", flush=True)
+            quiet.close()
+            await stop.wait()
 
 
 def show_progress(level: str) -> None:

@@ -1,11 +1,15 @@
 """One streamed answer, and a command to try next."""
 
 import json
+import logging
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from engine_launch.args import LaunchError
 from engine_launch.client import Client
+from fastlb.telemetry.access import LOGGER
 
 PATH = "/v1/chat/completions"
 QUESTION = "In one sentence, what is a load balancer?"
@@ -14,6 +18,24 @@ QUESTION = "In one sentence, what is a load balancer?"
 def chat(model: str, question: str) -> dict[str, Any]:
     # The request is greedy, because the small default model often strays when it samples.
     return {"model": model, "messages": [{"role": "user", "content": question}], "max_tokens": 48, "temperature": 0}
+
+
+@contextmanager
+def access_lines_held() -> Iterator[None]:
+    """The router logs its requests only after the block, since it shares the terminal with the answer."""
+    held: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    LOGGER.addFilter(hold)
+    try:
+        yield
+    finally:
+        LOGGER.removeFilter(hold)
+        for record in held:
+            LOGGER.handle(record)
 
 
 def stream_answer(client: Client, model: str) -> None:

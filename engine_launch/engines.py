@@ -5,8 +5,9 @@ import ipaddress
 import secrets
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,20 @@ from engine_launch.client import Client
 from engine_launch.cpu.install import download, install
 from engine_launch.machine import Machine, check_installed, survey
 from engine_launch.plan import WorkerSpec, plan
-from engine_launch.ports import free_blocks
+from engine_launch.ports import Ports
 from engine_launch.process import log, with_progress
 from engine_launch.worker import Worker
 from fastlb.fleet.connect import is_loopback
 from fastlb.http.address import Address
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the workers of one launch will run."""
+
+    machine: Machine
+    specs: list[WorkerSpec]
+    ports: Ports
 
 
 class Engines:
@@ -65,21 +75,34 @@ async def start_engines(
     args: LaunchArgs, *, api_key: str | None = None, admin_key: str | None = None
 ) -> AsyncIterator[Engines]:
     """Install what is missing, start the workers and wait for their warm-up. Leaving the block ends them all."""
+    async with reserved(args) as site, running(args, site, api_key, admin_key) as engines:
+        yield engines
+
+
+@asynccontextmanager
+async def reserved(args: LaunchArgs) -> AsyncIterator[Site]:
+    with closing(Ports()) as ports:
+        site = await planned(args, ports)
+        await check_installed(args, site.machine)
+        await ports.move_in()
+        yield site
+
+
+@asynccontextmanager
+async def running(args: LaunchArgs, site: Site, api_key: str | None, admin_key: str | None) -> AsyncIterator[Engines]:
     given_key = admin_key
     if not admin_key and not args.join:  # A router elsewhere could not know a generated key.
         admin_key = secrets.token_hex(24)
     keys = {name: key for name, key in {"api-key": api_key, "admin-api-key": admin_key}.items() if key}
-    machine = await survey(args)
     async with AsyncExitStack() as stack:
-        specs = stack.enter_context(planned(args, machine))
-        await check_installed(args, machine)
-        if machine.cpu_version:
-            await download(await install(machine.cpu_version), args.model)
+        if site.machine.cpu_version:
+            await download(await install(site.machine.cpu_version), args.model)
         log_dir = Path(args.worker_log_dir or tempfile.mkdtemp(prefix="fastlb-logs-"))
         log_dir.mkdir(parents=True, exist_ok=True)
-        workers = [Worker(spec, keys, log_dir, args.load_timeout_secs) for spec in specs]
+        workers = [Worker(spec, keys, log_dir, args.load_timeout_secs, site.ports.tenancies) for spec in site.specs]
         started: list[Worker] = []
         stack.push_async_callback(kill_all, started)
+        stack.callback(site.ports.give_notice)
         for worker in workers:
             log.info("starting %s on %s, log in %s", worker.name, devices(worker.spec), worker.log_path)
             worker.start()
@@ -103,15 +126,14 @@ async def check_key_is_hidden(worker: Worker, admin_key: str) -> None:
 
 async def dry_run(args: LaunchArgs) -> str:
     """The workers' commands, as a shell would take them."""
-    with planned(args, await survey(args)) as specs:
-        return "\n".join(f"# {spec.name} on {devices(spec)}\n{spec.shell()}" for spec in specs)
+    with closing(Ports()) as ports:
+        specs = (await planned(args, ports)).specs
+    return "\n".join(f"# {spec.name} on {devices(spec)}\n{spec.shell()}" for spec in specs)
 
 
-@contextmanager
-def planned(args: LaunchArgs, machine: Machine) -> Iterator[list[WorkerSpec]]:
-    host = worker_address(args.worker_host or "127.0.0.1")
-    with ExitStack() as claims:
-        yield plan(args, machine, host, free_blocks(host, args.worker_port, claims))
+async def planned(args: LaunchArgs, ports: Ports) -> Site:
+    machine, host = await survey(args), worker_address(args.worker_host or "127.0.0.1")
+    return Site(machine, plan(args, machine, host, ports.claim(host, args.worker_port)), ports)
 
 
 def worker_address(host: str) -> str:

@@ -4,10 +4,10 @@ import json
 import os
 import sys
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from engine_launch.args import LaunchArgs, LaunchError
 from engine_launch.cpu.install import GRPC_VERSION, HTTP_VERSION, engine_python
+from engine_launch.extras import require
 from engine_launch.process import log, run
 
 # The probe runs in a process of its own, because torch is slow to import and the engines' Python need not be ours.
@@ -50,12 +50,13 @@ async def survey(args: LaunchArgs) -> Machine:
 
 
 async def check_installed(args: LaunchArgs, machine: Machine) -> None:
-    if args.grpc and not find_spec("grpc"):
-        raise LaunchError("--grpc needs fastlb's grpc extra: run pip install '.[grpc]' in a clone of fastlb")
+    if args.grpc:
+        require("--grpc", "grpc", "grpc")
     if machine.gpus:
         _, version = await probe(machine.python, count=False)
         if not version:
-            raise LaunchError(f"{machine.python} has no SGLang: install it there, or give --python or --cpu")
+            advice = f"run `{machine.python} -m pip install sglang`, or give --python or --cpu"
+            raise LaunchError(f"{machine.python} has no SGLang: {advice}")
         check_grpc(args, version)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,17 +17,20 @@ from engine_launch.args import LaunchError
 
 KEEPER = str(Path(__file__).with_name("keeper.py"))
 POLL_SECS = 0.1
-PROGRESS_SECS = 10
-TAIL_BYTES = 16384
+PROGRESS_SECS = 5
+TAIL_BYTES = 2**20  # A router's polls fill this much of an idle engine's log in about an hour.
+POLL_LINE = re.compile(r'"GET /\S* HTTP/1\.[01]" \d{3}')
 
 T = TypeVar("T")
 log = logging.getLogger("engine_launch")
 
 
 class Process:
-    """A command under its keeper, which also removes the `scratch` folder at the end."""
+    """A command under its keeper, which also removes the `scratch` folder at the end, and holds `holding` open."""
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], log_path: Path, scratch: Path) -> None:
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], log_path: Path, scratch: Path, holding: Sequence[int] = ()
+    ) -> None:
         # Engines log their settings, keys included.
         with open(log_path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
             self._log_path, self._log_start = log_path, output.tell()
@@ -36,6 +40,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
+                pass_fds=holding,
                 start_new_session=True,  # Ctrl-C must reach only the launcher, which stops the router first.
             )
 
@@ -59,10 +64,11 @@ class Process:
         await self.wait()
 
     def tail(self, lines: int = 25) -> str:
-        """The end of what this process wrote."""
+        """The end of what this process wrote, less an engine's lines about being polled."""
         with self._log_path.open("rb") as file:
             file.seek(max(self._log_start, self._log_path.stat().st_size - TAIL_BYTES))
-            return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-lines:])
+            written = file.read().decode(errors="replace").strip().splitlines()
+        return "\n".join([line for line in written if not POLL_LINE.search(line)][-lines:])
 
 
 async def with_progress(work: Awaitable[T], doing: str, detail: Callable[[], str]) -> T:

@@ -1,4 +1,4 @@
-"""Engines behind a router: a new one in this process, or one that runs elsewhere."""
+"""Engines behind a router: a new one in this process, or some that run elsewhere."""
 
 import asyncio
 import dataclasses
@@ -6,13 +6,14 @@ import json
 import ssl
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from engine_launch.args import LaunchArgs, LaunchError
 from engine_launch.client import Client
-from engine_launch.engines import Engines, start_engines
-from engine_launch.join import RemoteRouter
+from engine_launch.engines import Engines, reserved, running, start_engines
+from engine_launch.extras import require_for_router
+from engine_launch.join import Joiner
 from engine_launch.ports import is_free
 from engine_launch.process import POLL_SECS
 from fastlb import Router, RouterArgs
@@ -23,6 +24,7 @@ class Stack:
     url: str
     engines: Engines
     client: Client
+    status_url: str | None = None  # Only a router of our own, with a metrics port, has this page.
 
 
 @asynccontextmanager
@@ -34,7 +36,7 @@ async def up(args: LaunchArgs, router_args: RouterArgs | None = None) -> AsyncIt
     except ValueError as error:
         raise LaunchError(str(error)) from None
     args = dataclasses.replace(args, worker_log_dir=args.worker_log_dir or options.log_dir)
-    async with joined(args.join, args, options) if args.join else routed(args, given, options) as stack:
+    async with joined(args, options) if args.join else routed(args, given, options) as stack:
         yield stack
 
 
@@ -42,6 +44,7 @@ async def up(args: LaunchArgs, router_args: RouterArgs | None = None) -> AsyncIt
 async def routed(args: LaunchArgs, given: RouterArgs, options: RouterArgs) -> AsyncIterator[Stack]:
     """`options` are the resolved ones. The router gets those that were `given`, so that it follows its config file."""
     check_ports(options)
+    require_for_router(args, options)
     async with start_engines(args, api_key=options.api_key, admin_key=worker_key(options)) as engines:
         ours = engines.router_options()
         for name in ("prefill_urls", "decode_urls", "worker_urls"):
@@ -51,16 +54,22 @@ async def routed(args: LaunchArgs, given: RouterArgs, options: RouterArgs) -> As
             # The listener is our own, and its certificate need not name this address.
             client = Client(router.url, options.api_key, ssl._create_unverified_context())
             await wait_ready(client, len(engines.workers), options.worker_startup_timeout_secs)
-            yield Stack(router.url, engines, client)
+            yield Stack(router.url, engines, client, router.metrics_url and f"{router.metrics_url}/")
 
 
 @asynccontextmanager
-async def joined(url: str, args: LaunchArgs, options: RouterArgs) -> AsyncIterator[Stack]:
-    remote = RemoteRouter(url, options)
-    args = dataclasses.replace(args, worker_host=await remote.check(args))
-    async with start_engines(args, api_key=options.api_key, admin_key=worker_key(options)) as engines:
-        async with remote.members(engines.workers):
-            yield Stack(remote.url, engines, Client(remote.url, options.api_key, remote.tls))
+async def joined(args: LaunchArgs, options: RouterArgs) -> AsyncIterator[Stack]:
+    joiner = Joiner(args, options)
+    args = dataclasses.replace(args, worker_host=await joiner.check())
+    # The membership begins before the engines do. It also ends before them, so that they can finish what they run.
+    async with reserved(args) as site, AsyncExitStack() as later:
+        async with joiner.membership(site) as members:
+            engines = await later.enter_async_context(running(args, site, options.api_key, worker_key(options)))
+            async with members.kept(site.specs) as router:
+                try:
+                    yield Stack(router.url, engines, Client(router.url, options.api_key, router.tls))
+                finally:
+                    site.ports.give_notice()
         await engines.drain(options.shutdown_grace_period_secs)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from engine_launch.args import LaunchError
@@ -23,12 +23,19 @@ PREFILL_BACKOFF_SECS = 12.0
 class Worker:
     process: Process
 
-    def __init__(self, spec: WorkerSpec, keys: Mapping[str, str], log_dir: Path, load_timeout_secs: float) -> None:
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        keys: Mapping[str, str],
+        log_dir: Path,
+        load_timeout_secs: float,
+        tenancies: Sequence[int],
+    ) -> None:
         self.spec = spec
         self.name, self.role, self.url, self.bootstrap_port = spec.name, spec.role, spec.url, spec.bootstrap_port
         self.log_path = log_dir / f"{spec.name}.log"
         self.ready = False
-        self._keys = keys
+        self._keys, self._tenancies = keys, tenancies
         self._load_timeout_secs = load_timeout_secs
 
     def start(self) -> None:
@@ -37,7 +44,7 @@ class Worker:
         keys.write_text(json.dumps(self._keys))
         command = [*self.spec.command, "--config", str(keys)] if self._keys else self.spec.command
         env = {name: value.replace(SCRATCH, str(scratch)) for name, value in self.spec.env.items()}
-        self.process = Process(command, env, self.log_path, scratch)
+        self.process = Process(command, env, self.log_path, scratch, self._tenancies)
 
     async def wait_ready(self) -> None:
         started = time.monotonic()
@@ -61,6 +68,10 @@ class Worker:
                     backoff = first_backoff
             await self.process.kill()
             log.warning("restarting %s in %g s", self.name, backoff)
+            if self.role != "plain" and "--enable-pd-role-switch" in self.spec.command:
+                log.warning(
+                    "%s comes back as a %s worker: if you had switched its role, do so again", self.name, self.role
+                )
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, MAX_BACKOFF_SECS)
             try:
@@ -76,7 +87,7 @@ class Worker:
         return text
 
     def _obituary(self, what: str) -> str:
-        return f"{self.name} {what}. The end of {self.log_path}:\n{self.tail()}"
+        return f"{self.name} {what}. The end of {self.log_path}, without polls:\n{self.tail()}"
 
     async def _is_warm(self) -> bool:
         if self.url.startswith("grpc://"):

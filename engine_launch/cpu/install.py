@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from engine_launch.args import LaunchError
+from engine_launch.args import SMALL_MODEL, LaunchError
 from engine_launch.process import POLL_SECS, log, run
 
 HTTP_VERSION, GRPC_VERSION = VERSIONS = ("1.0.1", "0.5.23")
@@ -63,18 +63,20 @@ def engine_python(version: str = HTTP_VERSION) -> Path:
 async def install(version: str = HTTP_VERSION) -> Path:
     """Install this SGLang version unless it is there, and return its interpreter."""
     python, shared = engine_python(version), home_for("common", COMMON)
-    await once("installing torch and SGLang's other dependencies", shared, install_common)
-    await once(f"installing SGLang {version} for the CPU", python.parents[1], partial(install_sglang, version, shared))
+    size = "1.3 GB, or 4 GB more if pip finds only torch's CUDA build"
+    await once("installing torch and SGLang's other dependencies", size, shared, install_common)
+    fill = partial(install_sglang, version, shared)
+    await once(f"installing SGLang {version} for the CPU", "0.2 GB", python.parents[1], fill)
     return python
 
 
-async def once(doing: str, home: Path, fill: Callable[[str, Path], Awaitable[None]]) -> None:
+async def once(doing: str, size: str, home: Path, fill: Callable[[str, Path], Awaitable[None]]) -> None:
     """Fill an environment's folder, unless this or another process has done so."""
     home.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{home}.lock", "w") as lock:
         await acquire(lock)
         if not (home / "complete").exists():
-            log.info("%s, once, in %s", doing, home)
+            log.info("%s with pip, once, in %s (%s)", doing, home, size)
             await fill(doing, home)
             (home / "complete").touch()
 
@@ -118,5 +120,6 @@ async def acquire(lock: IO[str]) -> None:
 async def download(python: Path | str, model: str) -> None:
     """Fetch a hub model once, so that the engines can run offline."""
     if not Path(model).is_dir():
-        log.info("fetching %s", model)
+        size = " (260 MB)" if model == SMALL_MODEL else ""
+        log.info("fetching %s%s from the Hugging Face hub, unless it is in the cache", model, size)
         await run(f"fetching {model}", [str(python), "-c", DOWNLOAD, model], CLEAN_PATH)

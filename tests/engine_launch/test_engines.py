@@ -68,7 +68,7 @@ async def test_a_dead_worker_is_restarted_with_growing_waits(machine, messages, 
 
 async def test_gpus_without_sglang(machine):
     (machine.home / "sglang").rename(machine.home / "gone")
-    with pytest.raises(LaunchError, match="has no SGLang"):
+    with pytest.raises(LaunchError, match=r"has no SGLang: run `\S+ -m pip install sglang`"):
         async with start_engines(LaunchArgs()):
             pass
 

@@ -1,7 +1,7 @@
 import shlex
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import closing
 from itertools import count
 
 import pytest
@@ -11,7 +11,7 @@ from engine_launch.cli import main
 from engine_launch.cpu.install import engine_python
 from engine_launch.machine import Machine
 from engine_launch.plan import plan
-from engine_launch.ports import free_blocks
+from engine_launch.ports import Ports
 
 
 def specs(gpus, host="127.0.0.1", **options):
@@ -77,9 +77,9 @@ def test_a_printed_command_passes_odd_text_through_a_shell():
 
 
 def test_ports_in_use_or_promised_by_another_launcher_are_skipped():
-    with socket.create_server(("127.0.0.1", 0)) as taken, ExitStack() as claims:
+    with socket.create_server(("127.0.0.1", 0)) as taken, closing(Ports()) as one, closing(Ports()) as other:
         first = taken.getsockname()[1] - 2
-        ours, theirs = (next(free_blocks("127.0.0.1", first, claims)) for _ in range(2))
+        ours, theirs = (next(ports.claim("127.0.0.1", first)) for ports in (one, other))
     assert first < ours < theirs
 
 

@@ -1,19 +1,22 @@
 import asyncio
 import json
+import os
 import signal
 import socket
+import subprocess
 import sys
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
 import fastlb
 from engine_launch import LaunchArgs, LaunchError, up
-from tests.support import Client, bearer, until
+from tests.support import Client, until
 from tests.support.process import free_port
 
-GENERATE = {"text": "Hello", "sampling_params": {"max_new_tokens": 2}}
+from .support import launch
 
 
 @asynccontextmanager
@@ -73,55 +76,61 @@ async def test_ctrl_c_while_engines_load(machine):
     assert not machine.running
 
 
-async def test_joining_adds_workers_and_leaving_removes_them(machine):
-    keyed = fastlb.RouterArgs(port=0, admin_api_key="k")
-    async with fastlb.Router(keyed) as router, httpx.AsyncClient(base_url=router.url) as http:
-        http.headers["Authorization"] = "Bearer k"
-        async with up(LaunchArgs(plain=2, join=router.url + "/"), keyed):
-            assert len((await http.get("/workers")).json()["workers"]) == 2
-            assert (await http.post("/generate", json=GENERATE)).status_code == 200
-            assert (await http.post("/flush_cache")).status_code == 200
-        assert (await http.get("/workers")).json()["workers"] == []
-    assert not machine.running
+async def test_access_lines_wait_for_the_end_of_the_demo(machine):
+    port = free_port()
+    async with launch("--plain", 1, "--demo", "--port", port, "--", "--token-delay", 0.1) as launcher:
+        await launcher.says("what is a load balancer?")
+        async with Client(f"http://127.0.0.1:{port}") as http:
+            await http.get("/v1/models")
+        await launcher.says("ACCESS GET /v1/models")
+        assert "ACCESS" not in launcher.output.partition("Try:")[0]
 
 
-async def test_workers_join_again_when_the_router_forgets_them_but_not_when_it_removes_them(machine, monkeypatch):
-    monkeypatch.setattr("engine_launch.join.REJOIN_SECS", 0.01)
-    options = fastlb.RouterArgs(port=free_port(), admin_api_key="k")
-    async with AsyncExitStack() as joined, Client(f"http://127.0.0.1:{options.port}", bearer("k")) as http:
-
-        async def both_ids():
-            workers = (await http.get("/workers")).json["workers"]
-            return [each["id"] for each in workers] if len(workers) == 2 else None
-
-        async with fastlb.Router(options):
-            await joined.enter_async_context(up(LaunchArgs(plain=2, join=http.url), options))
-        async with fastlb.Router(options):
-            removed, kept = await until(both_ids)
-            assert (await http.post("/generate", GENERATE)).status == 200
-            await http.delete(f"/workers/{removed}")
-            await asyncio.sleep(0.2)
-            assert [each["id"] for each in (await http.get("/workers")).json["workers"]] == [kept]
-            await joined.aclose()
+async def test_the_status_page_is_named(machine):
+    port = free_port()
+    async with launch("--plain", 1, "--port", 0, "--prometheus-port", port) as launcher:
+        await launcher.says(f"Status page: http://127.0.0.1:{port}/\n")
 
 
-async def test_decode_workers_join_another_launch(machine):
-    async with (
-        up(LaunchArgs(), fastlb.RouterArgs(port=0, admin_api_key="k")) as first,
-        up(LaunchArgs(decode=1, join=first.url), fastlb.RouterArgs(admin_api_key="k")),
-        httpx.AsyncClient(base_url=first.url, headers={"Authorization": "Bearer k"}) as http,
-    ):
-        assert len((await http.get("/server_info")).json()["decode"]) == 2
-        assert (await http.post("/flush_cache")).status_code == 200
-        # The address is only compared: the refusal comes before anything listens or connects there.
-        with pytest.raises(LaunchError, match="is on loopback"):
-            async with up(LaunchArgs(join=first.url, worker_host="192.0.2.1"), fastlb.RouterArgs(admin_api_key="k")):
-                pass
+async def test_a_crash_shows_the_log_without_polls_and_warns_of_the_role(machine):
+    async with launch("--port", 0, "--", "--polls", 1000, "--enable-pd-role-switch") as launcher:
+        await launcher.says("Try:")
+        [decode] = [start for start in machine.starts if "decode" in start["argv"]]
+        os.kill(decode["pids"][0], signal.SIGKILL)
+        await launcher.says("decode-0 comes back as a decode worker")
+        assert "without polls:\nsettings:" in launcher.output
+        assert "GET /ready HTTP" not in launcher.output
 
 
-async def test_a_router_that_refuses_is_found_out_before_any_engine_loads(machine):
-    async with fastlb.Router(fastlb.RouterArgs(port=0, admin_api_key="k")) as router:
-        with pytest.raises(LaunchError, match="gave 401"):
-            async with up(LaunchArgs(plain=1, join=router.url)):
-                pass
+@pytest.mark.parametrize(
+    ("flags", "module", "extra"),
+    [
+        ("--grpc", "tokenizers", "grpc"),
+        ("--state redis://127.0.0.1:9", "redis", "redis"),
+        ("--enable-trace", "opentelemetry", "trace"),
+        ("--service-discovery --selector app=x", "lightkube", "kubernetes"),
+    ],
+)
+async def test_a_missing_extra_is_named_before_any_engine_loads(machine, flags, module, extra):
+    (machine.home / f"{module}.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    async with launch("--plain", 1, "--port", 0, *flags.split()) as launcher:
+        assert await launcher.exit_code() == 1
+        assert f"needs {module}: run `pip install '.[{extra}]'`" in launcher.output
     assert not machine.starts
+
+
+def test_make_demo_installs_little_and_leaves_the_rest_to_make_test(tmp_path):
+    for name in ("Makefile", "pyproject.toml", "setup.py", "fastlb", "tests"):
+        (tmp_path / name).symlink_to(Path(__file__).parents[2] / name)
+
+    def steps(target):
+        return subprocess.check_output(["make", "--dry-run", target], cwd=tmp_path, text=True)
+
+    demo = steps("demo")
+    assert demo.index("downloads") < demo.index("pip install")
+    assert "[dev]" not in demo and "--quiet" not in demo
+    assert all(line.startswith("FASTLB_COMPILED=0") for line in demo.splitlines() if "--editable" in line)
+    (tmp_path / ".venv").mkdir()
+    subprocess.run(["make", "--touch", ".venv/demo"], cwd=tmp_path, check=True)
+    assert "pip install" not in steps("demo")
+    assert "[dev]" in steps("test")
