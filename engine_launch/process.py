@@ -76,7 +76,7 @@ async def with_progress(work: Awaitable[T], doing: str, detail: Callable[[], str
         started = time.monotonic()
         while True:
             await asyncio.sleep(PROGRESS_SECS)
-            log.info("%s (%.0f s): %.100s", doing, time.monotonic() - started, detail())
+            log.info("%s (%.0f s): %.100s", doing, time.monotonic() - started, detail().strip() or "...")
 
     reporter = asyncio.create_task(report())
     try:

@@ -84,15 +84,15 @@ async def once(doing: str, size: str, home: Path, fill: Callable[[str, Path], Aw
 async def install_common(doing: str, home: Path) -> None:
     await run(doing, [sys.executable, "-m", "venv", "--clear", str(home)], CLEAN_PATH)
     # torch comes with its dependencies, because pip may find only a CUDA build, which does not load without them.
-    await pip_install(doing, home, TORCH, "-c", str(COMMON))
-    await pip_install(doing, home, "--no-deps", "-r", str(COMMON))
+    await pip_install("installing torch", home, TORCH, "-c", str(COMMON))
+    await pip_install("installing SGLang's other dependencies", home, "--no-deps", "-r", str(COMMON))
 
 
 async def install_sglang(version: str, shared: Path, doing: str, home: Path) -> None:
     await run(doing, [sys.executable, "-m", "venv", "--clear", "--without-pip", str(home)], CLEAN_PATH)
     (site_packages(home) / "common.pth").write_text(f"import site; site.addsitedir({str(site_packages(shared))!a})\n")
     await pip_install(doing, home, "--no-deps", "-r", str(pin_file(version)))
-    await run(doing, [str(home / "bin" / "python"), "-c", FIRST_IMPORT], CLEAN_PATH | IMPORT_ENV)
+    await run("byte-compiling SGLang", [str(home / "bin" / "python"), "-c", FIRST_IMPORT], CLEAN_PATH | IMPORT_ENV)
 
 
 async def pip_install(doing: str, home: Path, *arguments: str) -> None:
