@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 import httptools
 import orjson
 
+_IDLE_SECONDS = 3  # SGLang closes an idle connection after 5 s, and a request that crossed that close would fail.
+
 
 class RequestFailed(Exception):
     """A request got no whole 200. The message names the cause, and `status` is set if that was a refusal."""
@@ -25,14 +27,24 @@ class Stream:
     """The timing of one streamed answer. `arrivals` has the time of each event that held output."""
 
     began: float
+    on_first_output: Callable[[], object] = lambda: None
     ended: float = 0
     arrivals: "array[float]" = field(default_factory=lambda: array("d"))
     _reported_tokens: int = 0
+    _counts: dict[str, Any] = field(default_factory=dict)
     _unfinished_line: bytes = b""
 
     @property
     def tokens(self) -> int:
         return self._reported_tokens or len(self.arrivals)
+
+    @property
+    def input_tokens(self) -> int:
+        return int(self._counts.get("prompt_tokens") or 0)
+
+    @property
+    def cached_tokens(self) -> int:
+        return int((self._counts.get("prompt_tokens_details") or self._counts).get("cached_tokens") or 0)
 
     def feed(self, data: bytes) -> None:
         now = time.perf_counter()
@@ -42,11 +54,14 @@ class Stream:
                 self.ended = now
             elif self._holds_output(orjson.loads(payload)):
                 self.arrivals.append(now)
+                if len(self.arrivals) == 1:
+                    self.on_first_output()
 
     def _holds_output(self, event: dict[str, Any]) -> bool:
         if error := event.get("error"):
             raise RequestFailed(f"error in the stream: {error}"[:200])
         counts = event.get("meta_info") or event.get("usage") or {}
+        self._counts = counts or self._counts
         before = self._reported_tokens
         self._reported_tokens = int(counts.get("completion_tokens") or before)
         choice = (event.get("choices") or [{}])[0]
@@ -91,6 +106,7 @@ class Connection:
             self._headers += f"Authorization: Bearer {api_key.strip()}\r\n"
         self._timeout = timeout
         self._open: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._used_at = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -111,8 +127,10 @@ class Connection:
         except (ValueError, LookupError, TypeError):
             raise RequestFailed("/v1/models names no model; give --model") from None
 
-    async def stream(self, path: str, body: bytes, began: float) -> Stream:
-        stream = Stream(began)
+    async def stream(
+        self, path: str, body: bytes, began: float, on_first_output: Callable[[], object] = lambda: None
+    ) -> Stream:
+        stream = Stream(began, on_first_output)
         await self._request("POST", path, body, stream.feed)
         if not stream.ended:
             raise RequestFailed("the stream ended without [DONE]")
@@ -137,13 +155,15 @@ class Connection:
         except (OSError, httptools.HttpParserError, orjson.JSONDecodeError) as error:
             raise RequestFailed(f"{type(error).__name__}: {error}") from None
         finally:
+            self._used_at = time.perf_counter()
             if not response.keep_alive:
                 self._close()
         if (status := response.parser.get_status_code()) != 200:
             raise RequestFailed(f"status {status}: {b''.join(response.pieces)[:160].decode(errors='replace')}", status)
 
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        if self._open and (self._open[0].at_eof() or self._open[1].is_closing()):
+        is_stale = time.perf_counter() - self._used_at > _IDLE_SECONDS
+        if self._open and (is_stale or self._open[0].at_eof() or self._open[1].is_closing()):
             self._close()
         self._open = self._open or await asyncio.open_connection(self._url.hostname, self._port, ssl=self._tls or None)
         return self._open

@@ -14,6 +14,7 @@ import uvloop
 from fastlb.tuning import tuned
 from perf import peers
 from perf.engine.spec import Spec
+from perf.options import picture, positive
 from perf.process import RouterError
 
 from .result import Result
@@ -24,17 +25,6 @@ from .workloads import AGENT_ENGINE, Workload, agent_sessions, at_load, overlay,
 ROUTERS = ("fastlb", "smg", "sglang-router")
 
 
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(text)
-    return float(text)
-
-
-def count(text: str) -> int:
-    positive(text)
-    return int(text)
-
-
 def part(text: str) -> slice:
     start, stop = (int(bound) if bound.strip() else None for bound in text.split(":"))
     return slice(start, stop)
@@ -42,7 +32,7 @@ def part(text: str) -> slice:
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m perf.replay", description=__doc__)
-    add = parser.add_argument
+    add, count, amount = parser.add_argument, positive(int), positive(float)
     add(
         "workloads",
         nargs="+",
@@ -58,9 +48,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "'rr=fastlb --policy round_robin'; repeatable, and ratios are to the first",
     )
     add("--replicas", type=count, default=1, help="processes of each router, which get requests at random (default: 1)")
-    add("--speedup", type=positive, default=10, help="simulated seconds per real second (default: %(default)s)")
-    add("--settle", type=positive, default=2, help="seconds for a router to find all workers (default: %(default)s)")
-    add("--plot", type=Path, metavar="FILE", help="draw the distributions in this .png or .svg")
+    add("--speedup", type=amount, default=10, help="simulated seconds per real second (default: %(default)s)")
+    add("--settle", type=amount, default=2, help="seconds for a router to find all workers (default: %(default)s)")
+    add("--plot", type=picture, metavar="FILE", help="draw the distributions in this .png or .svg")
 
     add = parser.add_argument_group("fleet").add_argument
     add("--workers", type=count, default=8, help="prefill workers; half as many decode (default: %(default)s)")
@@ -70,7 +60,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--no-loads", action="store_true", help="workers answer /v1/loads with 404")
 
     add = parser.add_argument_group("traces and agents").add_argument
-    add("--load", type=positive, default=0.85, help="share of time busy if caches were pooled (default: %(default)s)")
+    add("--load", type=amount, default=0.85, help="share of time busy if caches were pooled (default: %(default)s)")
     add("--copies", type=count, default=1, help="overlay shifted copies of the workload, for a larger fleet")
     add("--part", type=part, default=slice(None), metavar="FROM:TO", help="play only these requests of a trace")
     add("--warm-up", type=count, default=0, metavar="N", help="the first N requests of that part only fill the caches")
@@ -89,8 +79,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for router in options.router or ():
         if router not in ROUTERS and not router.partition("=")[2].strip():
             parser.error(f"--router {router}: give NAME=COMMAND, or one of {', '.join(ROUTERS)}")
-    if options.plot and (options.plot.suffix.lower() not in (".png", ".svg") or not options.plot.parent.is_dir()):
-        parser.error(f"--plot {options.plot}: name a .png or .svg file in a folder that exists")
     return options
 
 

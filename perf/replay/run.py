@@ -1,7 +1,7 @@
 """One replay: router processes between the workload's clients and the simulated fleet."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from perf.engine.spec import Spec
 from perf.engine.timeline import LiveTimeline
 from perf.peers import free_ports, listen_flags
 from perf.process import RouterError, router_process
-from perf.streaming import Connection, RequestFailed, Stream, fetch
+from perf.streaming import Connection, RequestFailed, fetch
 
 from .clients import Clients
 from .fleet import Fleet
@@ -87,8 +87,10 @@ class Replay:
         timeline, request = self._timeline, self._clients.requests[number]
         lateness = timeline.wall() - self._clients.sent_at[number]
         body = _body(b"replay-%d" % number, prompt_text(request), request.output_tokens, stream=True)
-        with _Client(f"127.0.0.1:{self._rng.choice(self._ports)}", None, ANSWER_SECONDS) as client:
-            if await client.generate(body, partial(self._answered, number)) and number in self._fleet.ended_at:
+        url = f"127.0.0.1:{self._rng.choice(self._ports)}"
+        with Connection(url, None, ANSWER_SECONDS) as client, suppress(RequestFailed):
+            await client.stream("/generate", body, 0, partial(self._answered, number))
+            if number in self._fleet.ended_at:
                 self._lags[number] = lateness + timeline.wall() - self._fleet.ended_at[number]
         self._answered(number)
         timeline.happen(partial(self._clients.ended, number))
@@ -96,21 +98,6 @@ class Replay:
     def _answered(self, number: int) -> None:
         if number not in self._clients.answered_at:
             self._timeline.happen(partial(self._clients.answered, number))
-
-
-class _Client(Connection):
-    async def generate(self, body: bytes, on_output: Callable[[], None]) -> bool:
-        """Stream an answer, and return whether all of it came."""
-        stream = Stream(began=0)
-
-        def feed(data: bytes) -> None:
-            stream.feed(data)
-            if stream.arrivals:
-                on_output()
-
-        with suppress(RequestFailed):
-            await self._request("POST", "/generate", body, feed)
-        return bool(stream.ended)
 
 
 def _serves(port: int) -> bool:

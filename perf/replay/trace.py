@@ -1,6 +1,7 @@
 """Request traces: Mooncake's format, and the text that stands for their prompts."""
 
 import lzma
+from collections.abc import Callable
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
@@ -56,12 +57,12 @@ def _parse(text: str, place: str) -> _Line:
     return line
 
 
-def prompt_text(request: Request) -> bytes:
-    """Return a prompt's text. Two texts agree exactly as far as their requests share blocks."""
-    return b"".join(map(_block_text, request.blocks))[: request.tokens * TOKEN_BYTES]
-
-
 @lru_cache(maxsize=2**16)
 def _block_text(block: int) -> bytes:
     word = blake2b(b"%d" % block, digest_size=8).hexdigest().encode()[:15] + b" "
     return word * (BLOCK_TOKENS * TOKEN_BYTES // len(word))
+
+
+def prompt_text(request: Request, block_text: Callable[[int], bytes] = _block_text) -> bytes:
+    """Return a prompt's text. Two texts agree exactly as far as their requests share blocks."""
+    return b"".join(map(block_text, request.blocks))[: request.tokens * TOKEN_BYTES]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import count, islice
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from perf.engine.pool import Pool
 from perf.engine.spec import BLOCK_TOKENS, Request, Spec
@@ -18,6 +18,8 @@ MEAN_PAUSE = 24  # This many seconds pass between two turns of a user, before ti
 AGENT_ENGINE = Spec(
     cache_tokens=900_000, decode_tokens=900_000, step_seconds=0.002, output_token_seconds=0.008, context_seconds=2.5e-8
 )
+
+T = TypeVar("T")
 
 
 class Workload(NamedTuple):
@@ -44,7 +46,7 @@ def agent_sessions(users: int, turns: int, seed: int = 0) -> Workload:
     rng, ids = Random(seed), count(SYSTEM_BLOCKS)
     warm_up, requests = [], []
     for user in range(users):
-        script = islice(_turns(rng, ids), rng.randrange(100), None)
+        script = under_way(agent_turns(rng, ids), rng)
         warm_up.append(next(script))
         at = rng.uniform(0, MEAN_PAUSE)
         while at < turns * MEAN_PAUSE:
@@ -53,7 +55,21 @@ def agent_sessions(users: int, turns: int, seed: int = 0) -> Workload:
     return Workload(warm_up, sorted(requests, key=lambda request: request.at))
 
 
-def _turns(rng: Random, ids: Iterator[int]) -> Iterator[Request]:
+def under_way(turns: Iterator[T], rng: Random) -> Iterator[T]:
+    """Skip to some point in a user's endless turns."""
+    return islice(turns, rng.randrange(100), None)
+
+
+def draw(rng: Random, mean: float, spread: float) -> float:
+    return mean * rng.lognormvariate(-spread * spread / 2, spread)
+
+
+def fresh_prompt(ids: Iterator[int], tokens: int, output_tokens: int = 1) -> Request:
+    """Make a prompt that shares no block with another."""
+    return Request(0, tokens, tuple(islice(ids, -(-tokens // BLOCK_TOKENS))), output_tokens)
+
+
+def agent_turns(rng: Random, ids: Iterator[int]) -> Iterator[Request]:
     """All sessions share one system prompt. Most turns add under 1,000 tokens, and a few rewrite the history."""
     while True:
         tokens, blocks = SYSTEM_BLOCKS * BLOCK_TOKENS + rng.randint(2000, 30_000), list(range(SYSTEM_BLOCKS))
@@ -82,20 +98,15 @@ def rollout(
     The agents of a group share their first prompt. Sizes and times are means.
     """
     rng, ids, requests = Random(seed), count(), []
-
-    def draw(mean: float, spread: float) -> float:
-        return mean * rng.lognormvariate(-spread * spread / 2, spread)
-
     for agent in range(agents):
         if agent % group == 0:
-            first = 1 + int(draw(first_tokens, 0.4))
-            first_blocks = list(islice(ids, -(-first // BLOCK_TOKENS)))
-        tokens, blocks, pause = first, list(first_blocks), None
+            first = fresh_prompt(ids, 1 + int(draw(rng, first_tokens, 0.4)))
+        tokens, blocks, pause = first.tokens, list(first.blocks), None
         for _ in range(rng.randint(*turns)):
-            output = 1 + int(draw(output_tokens, 0.8))
+            output = 1 + int(draw(rng, output_tokens, 0.8))
             requests.append(Request(agent / 10_000, tokens, tuple(blocks), output, agent, pause=pause))
             # The text of a short last block is the start of the whole one's, as the engine's tokens would be.
-            tokens, pause = tokens + output + int(draw(900, 1.1)), draw(tool_secs, 1.2)
+            tokens, pause = tokens + output + int(draw(rng, 900, 1.1)), draw(rng, tool_secs, 1.2)
             blocks += islice(ids, -(-tokens // BLOCK_TOKENS) - len(blocks))
     return Workload([], requests)
 
@@ -108,8 +119,7 @@ def rl_burst(prompts: int, samples: int, mean_tokens: int, seed: int = 0) -> Wor
     rng, ids = Random(seed), count()
 
     def prompt(mean: int) -> Request:
-        tokens = 1 + int(mean * rng.lognormvariate(-0.125, 0.5))
-        return Request(0, tokens, tuple(islice(ids, -(-tokens // BLOCK_TOKENS))), 200)
+        return fresh_prompt(ids, 1 + int(draw(rng, mean, 0.5)), 200)
 
     warm_up = [prompt(30_000) for _ in range(20)]
     requests = [request for _ in range(prompts) for request in [prompt(mean_tokens)] * samples]
