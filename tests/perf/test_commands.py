@@ -1,6 +1,10 @@
 """Very short runs of the benchmarks through the real router, for their answers and not their speed."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -40,3 +44,24 @@ def test_an_unknown_scenario_is_refused_by_name(capsys):
     with pytest.raises(SystemExit):
         bench.main(["--only", "tokens,chat_big"])
     assert "chat_big" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "package", "extra"),
+    [
+        ("load --help", "tqdm", "perf"),
+        ("load 127.0.0.1:1 --ttft-ms 1 --plot curve.png", "matplotlib", "perf"),
+        ("replay agents --plot curve.png", "matplotlib", "perf"),
+        ("bench --help", "tqdm", "perf"),
+        ("scale --help", "tqdm", "perf"),
+        ("cores --help", "trustme", "perf"),
+        ("grpc_workers --help", "grpc", "perf,grpc"),
+    ],
+)
+def test_a_missing_extra_is_named_before_any_work(tmp_path, command, package, extra):
+    (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError(name={package!r})")
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    words = [sys.executable, "-m", *f"perf.{command}".split()]
+    done = subprocess.run(words, cwd=tmp_path, env=env, capture_output=True, text=True)
+    advice = f"This command needs {package}: run `pip install '.[{extra}]'` in fastlb's source folder\n"
+    assert (done.returncode, done.stdout, done.stderr) == (1, "", advice)
