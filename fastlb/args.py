@@ -175,6 +175,10 @@ class RouterArgs:
     retry_backoff_multiplier: float = option(1.5, "Growth of that wait with each try", float, low=1)
     retry_jitter_factor: float = option(0.2, "Share by which that wait varies at random", float, low=0, high=1)
     disable_retries: bool = option(False, "Try each request once, on a new connection")
+    resume_streams: bool = option(False, "Continue a stream on another worker if its own fails")
+    resume_buffer_bytes: int = _count(2**30, "Limit on all that is kept for that; past it, streams are not resumed")
+    stream_idle_timeout_secs: float | None = option(
+        None, "End or resume a stream that has begun and stalls this long; off if left out or 0", float, low=0)
 
     # Health checks
     health_check_endpoint: str = option("/health", "Path that is probed")
@@ -397,6 +401,10 @@ class RouterArgs:
         notices += [f"--model-{flag} has no effect: it needs --enable-igw" for flag in unused]
         if self.enable_igw and self.model_id_from and not self.service_discovery:
             notices.append("--model-id-from has no effect: it needs --service-discovery")
+        if self.resume_streams and not self.retries_enabled:
+            notices.append("--resume-streams has no effect: it needs retries")
+        if not self.resume_streams and self.resume_buffer_bytes != defaults.resume_buffer_bytes:
+            notices.append("--resume-buffer-bytes has no effect: it needs --resume-streams")
         if not self.trust_tenant_header:
             keyless = [name for name, tenant in self.tenants.items() if not tenant.keys and name != THE_REST]
             notices += [f"tenants.{name} has no effect: it needs keys, or --trust-tenant-header" for name in keyless]

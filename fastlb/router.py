@@ -234,7 +234,12 @@ class Router:
 
     async def _sweep(self) -> None:
         args = self.args
-        limits = (args.request_timeout_secs, args.client_timeout_secs, args.sse_keepalive_secs)
+        limits = (
+            args.request_timeout_secs,
+            args.client_timeout_secs,
+            args.sse_keepalive_secs,
+            args.stream_idle_timeout_secs,
+        )
         period = min(_SWEEP_SECS, *(limit / 4 for limit in limits if limit))
         absent_secs, was_absent = 0.0, False
         while True:

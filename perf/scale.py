@@ -9,6 +9,8 @@ tests:
   workers  CPU per 1 KB chat with 2 to 1,024 workers, half of them prefill, median of 3; the idle cost of watching
            them, and the time from the start to the first answer
   models   CPU per 1 KB chat with --enable-igw and 50 plain workers, which serve one model or 50; medians of 5 in turn
+  resume   CPU per streamed token without and with --resume-streams, medians of 5 in turn; and the memory of 1,000
+           chats of 4,000 tokens with it
   bodies   CPU per request for chats and token ids of 10 KB to 100 MB, one at a time
   stall    the longest delay of a stream's tokens (1,000 a second) while the largest allowed body passes;
            with two cores the rig itself adds to that delay, and --router relay shows how much
@@ -40,7 +42,7 @@ from perf.report import FOLDER, figure, table, verdict
 from perf.rig.fleet import ROUTERS, Router, start_router, start_workers
 from perf.rig.measure import BadAnswers, Load, hold_streams, outcome
 from perf.rig.processes import Disturbance, RigError, cpu_seconds, hardware, resident_mib
-from perf.rig.scenarios import SCENARIOS, Scenario, of_size
+from perf.rig.scenarios import SCENARIOS, Scenario, chat, ids, of_size
 from perf.streaming import call
 
 TARGET_STREAMS, TARGET_MIB = 5000, 150
@@ -91,8 +93,8 @@ def workers(options: argparse.Namespace) -> str:
 
 def models(options: argparse.Namespace) -> str:
     """Each request names one of 1,000 aliases, which the models share out."""
-    chat = SCENARIOS["chat_small"]
-    chat = replace(chat, body=chat.body.replace(b'"rig"', b'"key-###"'), fleet="plain")
+    small = SCENARIOS["chat_small"]
+    named = replace(small, body=small.body.replace(b'"rig"', b'"key-###"'), fleet="plain")
     with ExitStack() as stack:
         workers, loads = stack.enter_context(start_workers(MODELS // 2, "plain")), {}
         for count in (1, MODELS):
@@ -101,13 +103,35 @@ def models(options: argparse.Namespace) -> str:
             router = stack.enter_context(start_router("fastlb", workers, flags))
             for number, port in enumerate(workers.prefill_ports + workers.decode_ports):
                 call(router.port, f"/add_worker?url=http://127.0.0.1:{port}&model_id=m{number % count}", b"{}")
-            loads[count] = Load(router, chat)
+            loads[count] = Load(router, named)
         rounds = [[load.measure(options.seconds).cpu_us for load in loads.values()] for _ in range(5)]
     rows = [
         [str(count), *map(figure, (statistics.median(runs), min(runs), max(runs)))]
         for count, runs in zip(loads, zip(*rounds, strict=True), strict=True)
     ]
     return table(["models", "CPU µs per request", "least", "most"], rows)
+
+
+def resume(options: argparse.Namespace) -> str:
+    def steady_chat(streams: int, tokens: int) -> Scenario:
+        made = chat("", streams, tokens=tokens, streamed=True, step_us=100)
+        return replace(made, body=made.body[:-1] + b',"user":"steady"}')
+
+    streams, tokens = min(options.streams, BURST_STREAMS), min(options.streams, 4000)
+    generate = ids("", min(streams, 256), 256, tokens=min(tokens, 300), streamed=True, step_us=100)
+    shapes, rows = {"/generate": generate, "chat": steady_chat(generate.connections, generate.tokens)}, []
+    with start_workers() as workers, ExitStack() as stack:
+        routers = [stack.enter_context(start_router("fastlb", workers, flags)) for flags in ([], ["--resume-streams"])]
+        for name, scenario in shapes.items():
+            rounds = [[Load(each, scenario).measure(options.seconds).cpu_us for each in routers] for _ in range(5)]
+            ratios = sorted(on / off for off, on in rounds)
+            medians = [figure(statistics.median(runs)) for runs in zip(*rounds, strict=True)]
+            rows.append([name, *medians, f"{ratios[2]:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"])
+        idle = resident_mib(routers[1].process)
+        Load(routers[1], steady_chat(streams, tokens)).measure(0, warm_up_seconds=0)
+        grown = resident_mib(routers[1].process, peak=True) - idle
+    cpu = table(["CPU µs per token", "without", "with", "ratio"], rows)
+    return f"{cpu}\n\n{streams:,} chats of {tokens:,} tokens add {figure(grown)} MiB at their peak."
 
 
 def bodies(options: argparse.Namespace) -> str:
@@ -170,7 +194,7 @@ def burst(options: argparse.Namespace) -> str:
 
 
 TESTS: dict[str, Callable[[argparse.Namespace], str]] = {
-    test.__name__: test for test in (streams, soak, workers, models, bodies, stall, stalls, burst)
+    test.__name__: test for test in (streams, soak, workers, models, resume, bodies, stall, stalls, burst)
 }
 
 

@@ -87,6 +87,7 @@ class FleetMetrics:
         exhausted = [(labels, route.exhausted[role]) for labels, role, route in by_role]
         yield counter("smg_worker_retries_exhausted", "Failures with no try left", "worker_type endpoint", exhausted)
         yield counter("fastlb_retries", "Retries", "cause", [((cause,), n) for cause, n in counters.retries.items()])
+        yield counter("fastlb_resumes", "Streams that were sent on to another worker", "", [((), counters.resumes)])
 
         first_token = [((), counters.first_token)]
         yield histogram("fastlb_time_to_first_token_seconds", "Time until a stream's first event", "", first_token)

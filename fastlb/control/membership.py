@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from time import time
 from typing import Annotated, Any
 from uuid import UUID
 
@@ -13,7 +14,7 @@ from ..fleet.fleet import Fleet
 from ..fleet.reasons import Reason
 from ..fleet.registry import Registry
 from ..fleet.worker import Worker, id_of
-from ..formats.records import Added
+from ..formats.records import Added, Cordoned
 from ..http.address import Address, bracketed
 from ..http.errors import HttpError
 from ..http.fetch import TEXT, Reply
@@ -48,6 +49,10 @@ class _NewWorker(msgspec.Struct):
     bootstrap_port: Port | None = None
     bootstrap_host: str | None = None
     api_key: str | None = None
+
+
+class _Cordon(msgspec.Struct):
+    deadline_secs: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
 
 
 class _Registration(msgspec.Struct):
@@ -111,14 +116,18 @@ class Membership:
         raise HttpError(404, REMOVED if _id_for(name) in map(id_of, self._registry.removed) else _UNKNOWN)
 
     async def cordon_worker(self, request: AdminRequest) -> Reply:
-        return self._cordon(request, True)
+        secs = request.read(_Cordon).deadline_secs
+        secs = request.read_query(_Cordon).deadline_secs if secs is None else secs
+        if secs is not None and not self._registry.args.retries_enabled:
+            raise HttpError(400, "This router tries each request once, so none can move at a deadline.")
+        return self._cordon(request, Cordoned(None if secs is None else time() + secs))
 
     async def uncordon_worker(self, request: AdminRequest) -> Reply:
-        return self._cordon(request, False)
+        return self._cordon(request, None)
 
-    def _cordon(self, request: AdminRequest, cordoned: bool) -> Reply:
+    def _cordon(self, request: AdminRequest, cordon: Cordoned | None) -> Reply:
         worker = worker_named(self._registry, request.params["id"])
-        self._registry.cordon(worker.url, cordoned)
+        self._registry.cordon(worker.url, cordon)
         return Reply.of(_describe(self._registry.all.of(worker), worker))
 
     async def add_worker(self, request: AdminRequest) -> Reply:
@@ -151,11 +160,7 @@ class Membership:
         return Reply.of({"urls": list(request.fleets.workers)})
 
     async def add_url(self, request: AdminRequest) -> Reply:
-        try:
-            new = msgspec.convert(request.query, _NewWorker, strict=False)
-        except msgspec.ValidationError as error:
-            raise HttpError(400, f"Bad query: {error}") from None
-        worker = await self._add(new, _Naming(request.query.get("model_id")))
+        worker = await self._add(request.read_query(_NewWorker), _Naming(request.query.get("model_id")))
         return Reply(200, f"Successfully added worker: {worker.url}".encode(), TEXT)
 
     async def remove_url(self, request: AdminRequest) -> Reply:

@@ -67,6 +67,12 @@ class AdminRequest:
         except BadRequestError as error:
             raise HttpError(400, str(error)) from None
 
+    def read_query(self, shape: type[T]) -> T:
+        try:
+            return msgspec.convert(self.query, shape, strict=False)
+        except msgspec.ValidationError as error:
+            raise HttpError(400, f"Bad query: {error}") from None
+
     def document(self) -> msgspec.Raw:
         """The body as it is, but {} for none: SGLang 1.0.1 wants one where earlier versions did not."""
         self.read(_AnyObject)

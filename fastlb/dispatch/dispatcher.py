@@ -22,6 +22,7 @@ from .labels import LabelCheck
 from .lease import Books, Lease
 from .load_polls import LoadPolls
 from .matcher import Matcher
+from .moves import Moves
 from .placement import check_salt, role_for, splits
 from .queue import Line, Queue, Wait, wait_of
 from .rescue import Rescue
@@ -29,6 +30,7 @@ from .scheduler import TICK_SECS, urgency_at
 from .shares import Share
 from .signal import Signal
 from .ticket import Demand, Ticket
+from .tokenizer import WorkerTokenizer
 
 log: Final = logging.getLogger("fastlb.dispatch")
 
@@ -54,7 +56,8 @@ class Dispatcher:
         self.leases: dict[Lease, Ticket] = {}  # The oldest comes first.
         self.changes = Signal()  # This fires when the fleet changes, a claim is released or a ticket is withdrawn.
         self.labels = LabelCheck(fleet)
-        self.rescue = Rescue(fleet, self.leases)
+        self._moves = Moves(fleet, self.leases)
+        self.rescue = Rescue(fleet, self.leases, self._moves)
         self.matcher = Matcher(
             fleet, self.queue, self.rescue, Books(fleet.outliers, counters, self.changes), self._wake
         )
@@ -94,6 +97,9 @@ class Dispatcher:
         lineup = self._fleet.lineup
         targets = lineup.prefill or lineup.alone["regular"]
         return urgency_at(targets[0], demand.priority) if targets else 0
+
+    def tokenizer_for(self, demand: Demand, lease: Lease) -> WorkerTokenizer:
+        return WorkerTokenizer(self._fleet, lease.main, demand.authorization)
 
     # A ticket's life
 
@@ -226,9 +232,7 @@ class Dispatcher:
 
     def has_waiting_samples(self) -> bool:
         """Whether a request that has begun has more samples to come, which need the present weights."""
-        return any(
-            each.demand.weights is not None and place.wait != "hold" for each, place in self.queue.places.items()
-        )
+        return any(each.has_begun and place.wait != "hold" for each, place in self.queue.places.items())
 
     # From the fleet and the router
 
@@ -252,6 +256,7 @@ class Dispatcher:
 
     def sweep(self, now: float) -> None:
         self.rescue.sweep(now)
+        self._moves.sweep(now)
         self.backlog.sweep(now)
         self.direct_aborts.sweep(now)
         self._dry_workers.sweep(now)

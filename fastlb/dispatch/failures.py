@@ -43,6 +43,7 @@ ERROR      = Kind("error",      True,  "unless repeated", "worker_failed")  # Th
 LOST       = Kind("lost",       True,  "always",          "worker_failed")  # It gave no whole answer.
 MIXED      = Kind("mixed",      True,  "never",           "worker_failed")  # The legs ran on different weights.
 EVICTED    = Kind("evicted",    True,  "never",           "worker_failed")  # Its worker was fenced, or is silent.
+MOVED      = Kind("moved",      True,  "never",           "worker_failed")  # Its worker's cordon has a deadline.
 EXHAUSTED  = Kind("exhausted",  True,  "never",           "rejected")       # The router has no socket left.
 NO_WORKER  = Kind("no_worker",  True,  "never",           "rejected")
 REJECTED   = Kind("rejected",   False, "never",           "rejected")       # A limit or a policy of the router said no.

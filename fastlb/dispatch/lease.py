@@ -11,6 +11,7 @@ from ..fleet.worker import Worker
 from ..http.upstream import Transfer
 from ..policies import Prompt
 from ..protocol.counts import ASK_CACHED, ASK_USAGE, NO_COUNTS, Counts, counts_in
+from ..protocol.style import Style
 from ..roles import Role
 from ..telemetry.counters import Counters
 from .chooser import Chooser
@@ -44,6 +45,7 @@ class Claim:
         self.active = True
         self.has_output = False
         self.counts = self.totals = NO_COUNTS  # The second is for all answers together, and is read only for tenants.
+        self._carried = 0
         self._chooser = chooser
         self.prompt = prompt
         self._queued = True
@@ -71,6 +73,14 @@ class Claim:
         """Before SGLang 1.0, decode's routed experts start with rows for the prompt, which hold nothing."""
         return self.worker.info.older_than(1)
 
+    @property
+    def style(self) -> Style:
+        return self.standing.style
+
+    def carry(self, tokens: int) -> None:
+        """The worker takes this many tokens of the answer for part of the prompt."""
+        self._carried = tokens
+
     def send(self, transfer: Transfer, fresh: bool) -> None:
         if fresh:
             self.worker.pool.send_fresh(transfer)
@@ -93,7 +103,11 @@ class Claim:
     def read_counts(self, answer: bytes, tells_misses: bool) -> None:
         """This is the worker's good answer, or the end of it. A batch has many counts, and none is read."""
         tells_misses = tells_misses or self.worker.info.reports_hits
-        self.counts = counts = counts_in(answer, tells_misses) if self.prompt.items == 1 else NO_COUNTS
+        counts = counts_in(answer, tells_misses) if self.prompt.items == 1 else NO_COUNTS
+        if self._carried and counts.prompt > self._carried:
+            prompt = counts.prompt - self._carried
+            counts = Counts(prompt, min(counts.cached, prompt), counts.output + self._carried)
+        self.counts = counts
         tokens, cached = (counts.prompt, counts.cached) if counts.cached >= 0 else (0, 0)
         if self.role == "prefill":
             self.prompt.note_reply(tokens, cached)
@@ -154,7 +168,13 @@ class Lease:
     """
 
     def __init__(
-        self, prefill: Claim | None, main: Claim, prefill_edits: bytes, main_edits: bytes, has_waited: bool
+        self,
+        prefill: Claim | None,
+        main: Claim,
+        prefill_edits: bytes,
+        main_edits: bytes,
+        has_waited: bool,
+        updates: int,
     ) -> None:
         if prefill is not None:
             prefill.pair_with(main.worker)
@@ -164,6 +184,7 @@ class Lease:
         self.main_edits = main_edits
         self.since = main.sent_at
         self.has_waited = has_waited  # Its ticket came from the queue.
+        self.updates = updates  # The fleet had taken this many weight updates, which may keep the label.
 
     @property
     def label(self) -> bytes | None:

@@ -128,7 +128,7 @@ class Matcher:
             return self._lease_at(demand, demand.named)
         if lineup is None:
             # A request that has begun may send its other samples while the gate only waits for running requests.
-            if fleet.gate.reasons and not (demand.weights is not None and fleet.gate.is_only_draining):
+            if fleet.gate.reasons and not (ticket.has_begun and fleet.gate.is_only_draining):
                 return "hold"
             lineup = fleet.lineup
             self._open_lineup = None if fleet.gate.reasons else lineup
@@ -174,6 +174,8 @@ class Matcher:
     def _among(self, ticket: Ticket, usable: Lineup) -> Verdict:
         demand = ticket.demand
         lineup = usable if demand.weights is None else demand.with_its_weights(usable)
+        if ticket.resumes is not None:
+            lineup = demand.alike_in(lineup, ticket.resumes)
         paired, role = demand.role is None and lineup.paired, demand.role or "regular"
         if not (lineup.prefill if paired else lineup.alone[role]):
             return self._without_workers(ticket, lineup, usable)
@@ -241,7 +243,7 @@ class Matcher:
         return chooser.within_shares(targets, lineup) if lineup.shaky else targets
 
     def _without_workers(self, ticket: Ticket, lineup: Lineup, usable: Lineup) -> Verdict:
-        """`lineup` is what is left of `usable` for the weights that the request's other samples have."""
+        """`lineup` is what is left of `usable` for the weights that began the request's answers."""
         demand, place = ticket.demand, self._queue.places.get(ticket)
         for standing in usable.needed(demand.role) if place is None or place.wait != "hold" else ():
             if standing.reasons:
@@ -250,8 +252,8 @@ class Matcher:
             return "hold"
         if lineup is usable:
             return Failure(NO_WORKER, 503, lineup.shortage(demand.role))
-        if demand.has_output:
-            return Failure(REJECTED, 503, "The weights changed before a failed sample could be retried.")
+        if demand.has_output or ticket.resumes is not None:
+            return Failure(REJECTED, 503, "A worker has failed, and no other has the weights that began this answer.")
         return "hold"
 
     def _lease_at(self, demand: Demand, endpoint: Endpoint) -> Lease:
@@ -259,11 +261,12 @@ class Matcher:
         return self._lease(demand, None, Claim(candidate, None, demand.prompt(), self._books), False)
 
     def _lease(self, demand: Demand, prefill: Claim | None, main: Claim, has_waited: bool) -> Lease:
+        updates = self._fleet.ledger.updates
         if prefill is None:
-            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), has_waited)
+            lease = Lease(None, main, b"", self._rooms.edits_alone(demand.info, main.endpoint), has_waited, updates)
         else:
             to_prefill, to_decode = self._rooms.edits(demand.info, prefill.endpoint, main.endpoint)
-            lease = Lease(prefill, main, to_prefill, to_decode, has_waited)
+            lease = Lease(prefill, main, to_prefill, to_decode, has_waited, updates)
         capacity = self._plains if prefill is None else self._decoders
         if capacity.is_in_use:
             capacity.sent(main, demand)

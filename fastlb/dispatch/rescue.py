@@ -16,6 +16,7 @@ from ..policies import Prompt
 from ..policies.cache_aware.work import TEXT_BYTES_PER_TOKEN
 from .failures import EVICTED, Failure
 from .lease import Lease
+from .moves import Moves
 from .ticket import Demand, Ticket
 
 _SLOWEST_PREFILL = 2000  # A prompt may take a second for each this many bytes, which is far slower than any GPU.
@@ -29,11 +30,11 @@ class Rescue:
 
     So a request moves only if its worker is out and would have told of a pause, and only to peers that produce. A
     stream that has no first token moves once. An unstreamed request may be almost done, so it moves only from a
-    scheduler that is hung.
+    scheduler that is hung. A stream that has begun moves if it can be resumed.
     """
 
-    def __init__(self, fleet: Fleet, leases: dict[Lease, Ticket]) -> None:
-        self._fleet, self._leases = fleet, leases
+    def __init__(self, fleet: Fleet, leases: dict[Lease, Ticket], moves: Moves) -> None:
+        self._fleet, self._leases, self._moves = fleet, leases, moves
         self._next_sweep = 0.0
         self._left_paused: dict[Worker, float] = {}  # Each of these has failed to continue with its peers since then.
 
@@ -53,6 +54,10 @@ class Rescue:
             self._clear_earlier_workers(worker, overdue, now)
             if worker.reasons and worker.engine.silence.tells_pauses and fleet.outliers.has_producing_peer(worker, now):
                 self._move(worker, leases, now)
+        for worker in silent if fleet.args.resume_streams else ():
+            if self._is_given_up(worker, now) and worker.engine.silence.tells_pauses:
+                streams = [each for each in self._leases if each.main.worker is worker and each.main.has_output]
+                self._moves.move_from(worker, _silence_of(worker), streams)
 
     def _move_from_paused(self, now: float) -> None:
         """A worker that has failed to continue runs nothing until an admin acts, who gets as long as a hang would."""
@@ -130,13 +135,16 @@ class Rescue:
                 if earlier is not None and earlier.role == worker.role and earlier is not worker and is_long:
                     self._fleet.outliers.clear(earlier, now)
 
-    def _move(self, worker: Worker, leases: list[Lease], now: float) -> None:
-        silent_for, is_hung = now - worker.engine.silence.since, Reason.HUNG in worker.reasons
+    def _is_given_up(self, worker: Worker, now: float) -> bool:
         is_silent = worker.breaker.reason is Reason.SILENT and worker.breaker.state == OPEN
-        is_out = is_hung or is_silent or Reason.UNRESPONSIVE in worker.reasons
-        if not (is_out and self._fleet.args.retries_enabled) or silent_for < outliers.SILENT_SECS:
+        is_out = is_silent or Reason.HUNG in worker.reasons or Reason.UNRESPONSIVE in worker.reasons
+        return is_out and self._fleet.args.retries_enabled and now - worker.engine.silence.since >= outliers.SILENT_SECS
+
+    def _move(self, worker: Worker, leases: list[Lease], now: float) -> None:
+        if not self._is_given_up(worker, now):
             return
-        failure = Failure(EVICTED, 504, "The worker has produced nothing, and was taken out.", None, worker.role)
+        silent_for, is_hung = now - worker.engine.silence.since, Reason.HUNG in worker.reasons
+        failure = _silence_of(worker)
         for lease in leases:
             ticket = self._leases.get(lease)
             if ticket is None or not ticket.demand.is_free:
@@ -146,6 +154,10 @@ class Rescue:
             if is_first_move or (is_hung and silent_for > outliers.HUNG_SECS):
                 ticket.history().note_move(worker)
                 ticket.on_evicted(failure)
+
+
+def _silence_of(worker: Worker) -> Failure:
+    return Failure(EVICTED, 504, "The worker has produced nothing, and was taken out.", None, worker.role)
 
 
 def _prefill_secs(size: int) -> float:

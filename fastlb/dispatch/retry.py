@@ -7,11 +7,11 @@ from time import monotonic
 from ..fleet.fleet import Fleet
 from ..fleet.lineup import Lineup, Targets
 from ..fleet.worker import Worker
-from .failures import DUPLICATE, ERROR, LATE_ABORT, REFUSED, STALE, UNREACHED, Failure, Kind, is_timeout
+from .failures import DUPLICATE, ERROR, LATE_ABORT, MOVED, REFUSED, STALE, UNREACHED, Failure, Kind, is_timeout
 from .lease import Claim
 
 # The router brought these failures on itself, so they use up no try. Each has the wait that follows it.
-_FREE_WAITS = {STALE: 0.0, LATE_ABORT: 0.0, DUPLICATE: 0.25}
+_FREE_WAITS = {STALE: 0.0, LATE_ABORT: 0.0, MOVED: 0.0, DUPLICATE: 0.25}
 # An engine polls a connection that is not streaming every 4 s, and holds the rid until it finds it closed.
 _FREE_SECS = 10
 
@@ -80,6 +80,9 @@ class Retries:
         changed, kept = (decode, prefill) if changes_decode else (prefill, decode)
         self._strikes[changed] += _CULPRIT_STRIKES
         self._strikes[kept] -= _PARTNER_STRIKES
+
+    def prefer(self, worker: Worker) -> None:
+        self._strikes[worker] -= _PARTNER_STRIKES
 
     def note_move(self, worker: Worker) -> None:
         self.moved_from = worker

@@ -155,6 +155,16 @@ class Demand:
                 self.weights = self._weights_of(standing)
                 return
 
+    def alike_in(self, lineup: Lineup, lease: Lease) -> Lineup:
+        """The workers on which the answer of this lease could go on."""
+        weights, style = lease.main.standing.weights, lease.main.style
+        if lease.updates != self.fleet.ledger.updates:
+            return lineup.only(None, lambda standing: False)
+        return lineup.only(
+            (weights, style),
+            lambda each: each.weights == weights and (each.style == style or each.worker.role == "prefill"),
+        )
+
     def _weights_of(self, standing: Standing) -> object:
         """An update may keep the workers' label, so the count of updates is part of what names the weights."""
         return standing.weights, self.fleet.ledger.updates
@@ -172,6 +182,7 @@ class Ticket(Waiter):
         self.demand = demand
         self.needs_capacity = demand.may_wait  # It waits for that only once.
         self.retries: Retries | None = None  # Most tickets never fail, and so never need this.
+        self.resumes: Lease | None = None  # Its stream began under this lease, and broke.
         self._goes_at = 0.0  # Once it has waited for memory, it goes at this time whether or not there is room.
 
     def join(self, conversation: Conversation | None) -> None:
@@ -187,6 +198,18 @@ class Ticket(Waiter):
     def patience(self) -> float:
         """For how much longer it may wait for memory. The loop's timers can be a little early."""
         return self._goes_at - monotonic() - 0.002 if self._goes_at else inf
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether part of its request has run, so that it needs the present weights."""
+        return self.demand.weights is not None or self.resumes is not None
+
+    def resume_after(self, lease: Lease) -> None:
+        """Its client is in the middle of an answer, so it goes first in its class, and to its warm prefill worker."""
+        self.resumes, self._goes_at, self.needs_capacity = lease, monotonic(), False
+        self.give_rank(2 * self.share.class_)
+        if lease.prefill is not None:
+            self.history().prefer(lease.prefill.worker)
 
     def history(self) -> Retries:
         if self.retries is None:
@@ -228,4 +251,12 @@ class Ticket(Waiter):
 
     def on_evicted(self, failure: Failure) -> None:
         """The dispatcher takes the lease back, so the attempt must end."""
+        raise NotImplementedError
+
+    def move(self, failure: Failure) -> bool:
+        """Give the lease back if the answer can go on elsewhere. Returns whether that has begun."""
+        raise NotImplementedError
+
+    def quiet_secs(self, now: float, grain: float, is_paused: bool) -> float:
+        """For how long its stream has waited for its worker. This may be too little by `grain`."""
         raise NotImplementedError

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..policies import Traits
+from ..protocol.style import Style
 from ..roles import Role
 from .ledger import DEFAULT, Label
 from .transfer import Settings, settings_in
@@ -39,6 +40,7 @@ class ServerInfo:
     cache_tokens: int = 0  # Each rank's cache holds this many tokens; 0 means unknown.
     prefix_tokens: int = 0  # With its host memory, it holds at least this many.
     traits: Traits = Traits()  # noqa: RUF009
+    style: Style = Style()  # noqa: RUF009
     caches_on_decode: bool = False
     has_shared_cache: bool = False  # Its hierarchical cache ends in a store that other workers may use too.
     max_top_logprobs: int = _MAX_TOP_LOGPROBS
@@ -85,6 +87,7 @@ class ServerInfo:
             cache_tokens=0 if any(map(info.get, _LARGER_CACHES)) else int(info.get("max_total_num_tokens") or 0),
             prefix_tokens=int(int(info.get("max_total_num_tokens") or 0) * _host_ratio(info | states[0])),
             traits=_traits_of(info | states[0]),
+            style=Style.of(info, version),
             caches_on_decode=bool(info.get("disaggregation_decode_enable_radix_cache")),
             has_shared_cache=bool((info | states[0]).get("hicache_storage_backend")),
             max_top_logprobs=int(info.get("disaggregation_max_top_logprobs_num") or _MAX_TOP_LOGPROBS),

@@ -32,6 +32,7 @@ class Standing:
         self.reasons: Reasons = dict(worker.reasons)
         self.weights = self.label = _UNREAD
         self.cohort: object = None
+        self.style = worker.info.style
         if worker.process is not None:
             self.weights, self.label = ledger.weights(worker.process), ledger.label(worker.process)
             if fence := ledger.fence(worker.process):

@@ -229,8 +229,8 @@ class Registry:
         """The URLs of the workers that admins have lately removed."""
         return [*self.records.all(Removed), *self.records.deleted(Added)]
 
-    def cordon(self, url: str, cordoned: bool) -> None:
-        self.records.write((Cordoned, url), Cordoned() if cordoned else None)
+    def cordon(self, url: str, cordon: Cordoned | None) -> None:
+        self.records.write((Cordoned, url), cordon)
 
     # Pods and replicas
 
@@ -261,7 +261,7 @@ class Registry:
             if kind is Added or kind is Removed:
                 self._apply_member(name, just_now)
             elif kind is Cordoned and worker:
-                worker.cordon(records.get(Cordoned, name) is not None)
+                worker.cordon(records.get(Cordoned, name))
             elif kind is Condition and worker:
                 _apply_condition(worker, records.get(Condition, name))
             elif kind is Adapter or kind is Pause:
@@ -311,7 +311,7 @@ class Registry:
                     raise
                 log.warning("%s is in the state, but this router cannot use it: %s", url, error)
                 return
-            worker.cordon(self.records.get(Cordoned, url) is not None)
+            worker.cordon(self.records.get(Cordoned, url))
             fleet.join(worker, self._restarts)
         worker, self.given[url] = self.workers[url], wanted
         if model and url not in self._on_trial:

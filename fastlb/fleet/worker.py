@@ -11,7 +11,7 @@ from typing import Final, Protocol
 from urllib.parse import unquote_to_bytes
 
 from ..args import RouterArgs
-from ..formats.records import Condition, Serial
+from ..formats.records import Condition, Cordoned, Serial
 from ..http.address import Address
 from ..http.errors import StaleError
 from ..http.fetch import JSON, Reply, bearer, fetch
@@ -123,6 +123,7 @@ class Worker:
         self.listed_role = role  # A role switch leaves this as it is.
         self.reasons: Reasons = {Reason.DOWN: "it has not answered yet"}
         self.load = 0
+        self.moves_at = inf  # Its cordon has its deadline at this Unix time.
         self.report: Report | None = None  # Its last /v1/loads said this.
 
         self.dialer = dialer
@@ -198,8 +199,9 @@ class Worker:
             self.mark(reason, None)
         self._owner.begun(self)
 
-    def cordon(self, cordoned: bool) -> None:
-        self.mark(Reason.CORDONED, "it is cordoned" if cordoned else None)
+    def cordon(self, cordon: Cordoned | None) -> None:
+        self.moves_at = inf if cordon is None or cordon.deadline is None else cordon.deadline
+        self.mark(Reason.CORDONED, None if cordon is None else "it is cordoned")
 
     def assume(self, condition: Condition, on_trust: bool) -> bool:
         """Take a condition, except its role. Returns False, and takes nothing, if it describes another process."""

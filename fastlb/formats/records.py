@@ -30,8 +30,8 @@ class Removed(Record, frozen=True):
     """The worker stays out, although the command line or pod discovery lists it."""
 
 
-class Cordoned(Record, frozen=True):
-    pass
+class Cordoned(Record, frozen=True, omit_defaults=True):
+    deadline: float | None = None  # Its requests move at this Unix time.
 
 
 class Switching(Record, frozen=True):

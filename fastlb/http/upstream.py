@@ -12,6 +12,7 @@ from .chunks import may_be_piped
 from .errors import ConnectError, FramingError, StaleError
 from .outbox import Pieces, running_outbox
 from .response import Response
+from .transcript import Transcript
 
 Message = bytes | Pieces
 Connect = Callable[[Callable[[], asyncio.Protocol]], Awaitable[object]]
@@ -82,7 +83,8 @@ class WorkerConnection(asyncio.Protocol):
     """One connection to a worker, which carries one transfer at a time.
 
     While it has a pipe, every read that holds nothing but whole events goes to that pipe as it is, chunk framing and
-    all, and the transfer hears nothing. The first read of another kind ends the pipe.
+    all, and the transfer hears nothing. The first read of another kind ends the pipe, as does one that its transcript,
+    if it has one, does not take.
     """
 
     transport: asyncio.Transport
@@ -93,6 +95,7 @@ class WorkerConnection(asyncio.Protocol):
         self._pool = pool
         self._outbox = running_outbox()
         self._pipe: Callable[[bytes], None] | None = None
+        self.transcript: Transcript | None = None
         # The pipe's last two reads are kept, because a stream's error event is followed by one more.
         self._last_piped = self._earlier_piped = b""
         self._response: Response | None = None
@@ -113,8 +116,8 @@ class WorkerConnection(asyncio.Protocol):
         else:
             self._outbox.write_pieces(self.transport, message)
 
-    def pipe_to(self, write: Callable[[bytes], None] | None) -> None:
-        self._pipe = write
+    def pipe_to(self, write: Callable[[bytes], None] | None, transcript: Transcript | None) -> None:
+        self._pipe, self.transcript = write, transcript
 
     def end_pipe(self) -> bool:
         """Let the transfer hear the next read. Returns whether any read could bypass it until now, or still can."""
@@ -126,6 +129,11 @@ class WorkerConnection(asyncio.Protocol):
     @property
     def pool(self) -> "Pool":
         return self._pool
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether nobody reads it."""
+        return self._paused and self._recall is None
 
     @property
     def can_be_lent(self) -> bool:
@@ -145,7 +153,7 @@ class WorkerConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         pipe = self._pipe
         if pipe is not None:
-            if may_be_piped(data):
+            if may_be_piped(data) and (self.transcript is None or self.transcript.takes(data)):
                 self._pool.hear()
                 self._earlier_piped, self._last_piped = self._last_piped, data
                 pipe(data)
@@ -178,7 +186,7 @@ class WorkerConnection(asyncio.Protocol):
 
     def _complete(self, response: Response, payload: bytes) -> None:
         transfer, pool = self.transfer, self._pool
-        self.transfer = self._response = None
+        self.transfer = self._response = self.transcript = None
         if response.keep_alive and pool.reusing and not self.transport.get_write_buffer_size():
             if self._paused:
                 self.pause(False)

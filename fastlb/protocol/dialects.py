@@ -68,6 +68,7 @@ class Dialect:
     long_array = "input"  # In a large request, this field is most likely to be why.
     salted_since: tuple[int, ...] = ()  # SGLang reads `cache_salt` here from this version on, if at all.
     shows_rid = True  # The `id` of an answer is the name by which its engine aborts it.
+    is_cumulative = False  # Each event repeats the whole answer, unless the engine is set not to.
     stores = False  # A plain worker may keep the answer, under its `request_id`.
 
     def peek(self, data: Data) -> Fields:
@@ -158,6 +159,7 @@ class Opaque(Dialect):
 
 class Generate(Dialect):
     max_samples = samples.MAX_SAMPLES
+    is_cumulative = True
     carries_label = True
     long_array = "input_ids"
     salted_since: tuple[int, ...] = _SALTED

@@ -33,8 +33,12 @@ def own_rids(info: RequestInfo) -> tuple[bytes, tuple[str, ...]]:
     """
     if not info.rids:
         return b"", ()
-    rids = tuple(f"{rid[:128]}-{uuid.uuid4().hex}" for rid in (info.engine_rids * info.size)[: info.size])
+    rids = tuple(map(new_rid, (info.engine_rids * info.size)[: info.size]))
     return b',"rid":' + encode(rids if info.batch else rids[0]), rids
+
+
+def new_rid(start: str) -> str:
+    return f"{start[:128]}-{uuid.uuid4().hex}"
 
 
 def one_sample(seed_name: str, given: Raw, index: int) -> bytes:

@@ -60,7 +60,7 @@ class Exchange(Applicant, SampleListener):
         super().__init__(handler.share)
         self.model = dispatcher.model
         self.request = request
-        self.engine_id = ""  # A tenant's stream that has no rid has shown this id, which its engine made up.
+        self.engine_id = ""  # Its stream has no rid, and has shown this id, which its engine made up.
         self._bill = bill
         self.started = request.timeline.started
         self.samples: list[Sample] = []  # This is emptied at the exit, which also frees everything by reference count.
@@ -178,15 +178,15 @@ class Exchange(Applicant, SampleListener):
             self.request.timeline.began_stream()
         if self._joiner is None and not self.client.head.http10 and not self.request.info.is_renamed:
             self._pipe = self.client.write
-        if (
-            self.share.tenant
-            and self.request.dialect.shows_rid
-            and not self.request.info.rids
-            and (id := id_in(events))
-        ):
+        if self.share.tenant and self.request.dialect.shows_rid:
+            self.note_id(id_in(events) or "")
+        self._note_home(sample, events)
+
+    def note_id(self, id: str) -> None:
+        """The client has seen this id, and only the router can tell what an abort of it means."""
+        if id and not (self.engine_id or self.request.info.rids):
             self.engine_id = id
             self._owner.identified(self)
-        self._note_home(sample, events)
 
     def _head_if_due(self, headers: bytes) -> bytes:
         if self._stream_headers:
@@ -201,8 +201,25 @@ class Exchange(Applicant, SampleListener):
             if not (sample.has_output or sample.stage == "ended"):
                 return
             self._silent -= 1
-        self.request.body.free()
         self.client.release_body()
+        if self.request.resumption is None:
+            self.request.body.free()
+
+    def keep_within(self, room: int) -> int:
+        """Give up resuming if what is kept for that takes more than `room`. Returns the bytes that it still takes."""
+        request = self.request
+        if not (self._has_output and (request.resumption is not None or len(request.body.prefix))):
+            return 0
+        size = len(request.body.prefix) + request.body.copied_prompt + sum([each.kept_bytes for each in self.samples])
+        if size > room:
+            request.resume_with(None)
+            for sample in self.samples:
+                sample.stop_keeping()
+        if any(sample.needs_body for sample in self.samples):
+            return size
+        request.resume_with(None)
+        request.body.free()
+        return 0
 
     def _note_home(self, sample: Sample, answer: bytes) -> None:
         lease = sample.lease
@@ -277,7 +294,7 @@ class Exchange(Applicant, SampleListener):
         info = self.request.info
         if failure.kind is CANCELLED:
             self._aborted_in = self._aborted_in or sample.phase
-            answer = None if sample.has_output else self.request.dialect.aborted(info, sample.rids)
+            answer = sample.aborted()
             if answer is None:
                 self.end_with_error(499, "The request was aborted.", "aborted", sample.phase)
             elif info.stream:

@@ -6,8 +6,8 @@ from ..telemetry.counters import Phase
 
 Stage = Literal[
     "waiting",  # The sample has no workers. Its ticket is with the dispatcher.
-    "prefilling",  # Both legs run, and the client has nothing.
-    "decoding",  # Only the main leg runs, and the client has nothing.
+    "prefilling",  # Both legs run, and the client has nothing from them.
+    "decoding",  # Only the main leg runs, and the client has nothing from it.
     "overlapping",  # The client has output, and prefill has yet to answer. Decode already has all that it needs.
     "overlapping_batch",  # The same for a batch, whose other prompts may still need prefill.
     "streaming",  # Only the main leg runs, and the client has output.
@@ -25,6 +25,7 @@ Event = Literal[
     "batch_output",  # The same for a batch.
     "done",  # The whole answer, or the last of the stream, is ready for the client.
     "failed",  # The main leg failed, the legs had different weights, or the dispatcher took the lease back.
+    "broke",  # The same, for a stream that can go on elsewhere.
     "aborted",  # The request was aborted, and no worker will say so.
     "closed",  # The exchange is over: the client left, time ran out, or another sample failed.
 ]
@@ -36,6 +37,7 @@ Action = Literal[
     "commit",  # Free what a retry would need.
     "finish",  # Release the lease, as served unless the answer held an error.
     "retry",  # Close both legs, release the lease, and hand the ticket back with the failure.
+    "resume",  # The same, but first make a request that continues what the client has.
     "fail",  # Give up whatever is held, and tell the exchange, which ends the request with an error.
     "close",  # Give up whatever is held.
 ]
@@ -63,6 +65,7 @@ TABLE: Final[list[tuple[Stage, Event, Stage, Action]]] = [
     ("overlapping",       "prefill_failed", "streaming",         "drop_prefill"),
     ("overlapping",       "done",           "ended",             "finish"),
     ("overlapping",       "failed",         "ended",             "fail"),
+    ("overlapping",       "broke",          "waiting",           "resume"),
 
     ("overlapping_batch", "prefill_done",   "streaming",         "finish_prefill"),
     ("overlapping_batch", "prefill_failed", "ended",             "fail"),
@@ -71,6 +74,7 @@ TABLE: Final[list[tuple[Stage, Event, Stage, Action]]] = [
 
     ("streaming",         "done",           "ended",             "finish"),
     ("streaming",         "failed",         "ended",             "fail"),
+    ("streaming",         "broke",          "waiting",           "resume"),
 ]
 # Every stage but "ended" has these rows too.
 FROM_ANYWHERE: Final[list[tuple[Event, Stage, Action]]] = [

@@ -10,6 +10,7 @@ from ..dispatch.labels import Listener as LabelListener
 from ..dispatch.lease import Claim, Lease
 from ..http.fetch import Reply
 from ..http.response import Response
+from ..http.transcript import Transcript
 from ..http.upstream import Transfer, WorkerConnection
 from ..protocol import counts
 from ..protocol.faults import WINDOW, fault_in
@@ -33,6 +34,7 @@ class Listener(Protocol):
     def on_events(self, headers: bytes, events: bytes, last: bool) -> None: ...
     def judge(self, status: int, message: str, reply: Reply | None, claim: Claim) -> Failure: ...
     def expects_late_abort(self) -> bool: ...
+    def resume_if_possible(self, failure: Failure) -> bool: ...
 
 
 class Output(LabelListener):
@@ -61,6 +63,7 @@ class Output(LabelListener):
         self._merge: Merge | None = None
         self._merging: Pump | None = None
         self._merges_last = False
+        self._quiet_since = 0.0  # This is 0 if the worker has been heard since `quiet_secs` last looked, or may have.
         self.count_edits = lease.main.count_edits(request.info.count_edits)  # The client must not see what these add.
         self._counted = b""  # The counts of a stream are among these latest events.
         self._start = b""  # Anthropic's streams count their prompt in this first event.
@@ -104,7 +107,7 @@ class Output(LabelListener):
 
     def take_events(self, response: Response, payload: bytes) -> bool:
         """Returns False if the payload has not made any event whole."""
-        self._response = response
+        self._response, self._quiet_since = response, 0.0
         if response.done:
             payload, self._unfinished = content_of(appended(self._unfinished, payload)), b""
         elif self._unfinished or not payload.endswith(response.delimiter):
@@ -138,16 +141,16 @@ class Output(LabelListener):
         assert response is not None
         if self.awaits_merge or self._merging or not (labels is None or self._labels_allow(labels, response.done)):
             if (connection := self._connection) is not None:
-                connection.pipe_to(None)
+                connection.pipe_to(None, None)
                 if size_of(self._pending) > _MAX_PENDING:
                     connection.pause(True)
             return
-        output, self._pending = self._without_counts(content_of(self._pending), response), b""
-        if self.comes_in_parts:
-            if not response.done:
-                output, self._pending = output[:-WINDOW], output[-WINDOW:]
-        elif self.committed:
-            self.look_for_error(output)
+        output, self._pending = content_of(self._pending), b""
+        if self.committed and not self.comes_in_parts and self._is_taken_over(output):
+            return
+        output = self._without_counts(output, response)
+        if self.comes_in_parts and not response.done:
+            output, self._pending = output[:-WINDOW], output[-WINDOW:]
         if merge is None:
             self._deliver(response, output, response.done)
         else:
@@ -155,6 +158,14 @@ class Output(LabelListener):
             steps = merge.events(output) if response.delimiter else merge.whole(output)
             self._merging = Pump(steps, bool(response.delimiter), self._merged, self._misshapen)
             self._merging.start(len(output))
+
+    def _is_taken_over(self, events: bytes) -> bool:
+        """Whether these events hold a failure that the client will not see, since its stream goes on elsewhere."""
+        if self.failure is not None:
+            return False
+        self.look_for_error(events)
+        failure = self.failure
+        return failure is not None and self._listener.resume_if_possible(failure)
 
     def _without_counts(self, output: bytes, response: Response) -> bytes:
         """Read the counts once the answer is whole, and take out those that the client has not asked for."""
@@ -246,7 +257,7 @@ class Output(LabelListener):
     def _connection(self) -> WorkerConnection | None:
         return None if self._leg is None else self._leg.connection
 
-    def follow_client(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
+    def follow_client(self, pipe: Callable[[bytes], None] | None, transcript: Transcript | None, paused: bool) -> None:
         """Read no faster than the client does. If the stream needs only forwarding, its tokens now go to `pipe`."""
         if self._merging is not None:
             self._merging.pause(paused)
@@ -256,11 +267,23 @@ class Output(LabelListener):
             in_doubt = self.labels is not None and self.labels.are_in_doubt
             forwards = self._merge is None and not (self._pending or self._unfinished or in_doubt)
             if forwards and self._response.between_chunks:
-                connection.pipe_to(pipe)
+                connection.pipe_to(pipe, transcript)
 
     def end_pipe(self) -> bool:
         """Returns whether tokens could reach the client unseen until now, or still can."""
-        return (connection := self._connection) is not None and connection.end_pipe()
+        was_piped = (connection := self._connection) is not None and connection.end_pipe()
+        if was_piped:
+            self._quiet_since = 0.0
+        return was_piped
+
+    def quiet_secs(self, now: float, grain: float, is_excused: bool) -> float:
+        """Tokens that take the pipe go unseen. So after `grain` the pipe is ended, and the next token restores it."""
+        if self._quiet_since and now - self._quiet_since > grain:
+            self.end_pipe()
+        connection = self._connection
+        if is_excused or not self._quiet_since or connection is None or connection.is_paused:
+            self._quiet_since = now
+        return now - self._quiet_since
 
     def piped(self) -> WorkerConnection | None:
         """The main leg's connection, if it has a pipe that no doubt about the labels can take away any more."""

@@ -1,5 +1,6 @@
 """All running exchanges."""
 
+from asyncio import Semaphore
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -15,7 +16,8 @@ from ..http.client import Body, ClientConnection
 from ..http.errors import HttpError, ShutdownError
 from ..protocol import samples
 from ..protocol.bodies import BadRequestError
-from ..protocol.dialects import DIALECTS, read_request
+from ..protocol.dialects import DIALECTS, Dialect, read_request
+from ..resume import SEAMS
 from .aborts import SendAbort, SentAborts
 from .bill import Bill, Speed
 from .exchange import Exchange, Owner, RankCheckingExchange
@@ -23,6 +25,7 @@ from .request import Request
 from .sample import Sample
 
 STOPPING = ShutdownError().message
+_SEAMS_AT_ONCE = 8  # All streams of a worker break together, and each needs some parsing and a few calls.
 
 
 class Relay(Owner):
@@ -42,6 +45,7 @@ class Relay(Owner):
         self.sent_aborts = SentAborts()
         self._args = args
         self._speed = Speed()
+        self._resumption = Semaphore(_SEAMS_AT_ONCE) if args.resume_streams and args.retries_enabled else None
         self._checks_ranks = args.test_external_dp_routing
 
     def serve(self, handler: RouteHandler, client: ClientConnection, data: Body, id: bytes) -> None:
@@ -66,6 +70,8 @@ class Relay(Owner):
         else:
             joined = demand.split or info.is_renamed or self._checks_ranks
             request = Request(id, handler, dialect, body, demand, joined, dispatcher.counters)
+            if self._resumption is not None and _may_be_resumed(dialect, demand):
+                request.resume_with(self._resumption)
             self._start(dispatcher, handler, client, request, demand, bill)
 
     def serve_named(
@@ -140,6 +146,8 @@ class Relay(Owner):
         requests, an unknown rid goes to all of `busy_urls`. Returns whether the rid is known.
         """
         tell, found = partial(self._tell, send), list(self._by_rid.get(rid, {}).items())
+        if rid in self._by_engine_id:
+            found.append((self._by_engine_id[rid], None))
         for exchange, place in found:
             if place is None:
                 _abort_whole(exchange, tell)
@@ -180,7 +188,10 @@ class Relay(Owner):
         """
 
         def runs(sample: Sample) -> bool:
-            return on in sample.running_urls if on else bool(sample.running_urls) or sample.phase in FOR_WORKERS
+            if on:
+                return on in sample.running_urls
+            is_resuming = sample.has_output and sample.stage == "waiting"
+            return bool(sample.running_urls) or sample.phase in FOR_WORKERS or is_resuming
 
         return [exchange for exchange in self.of_model(model) if any(map(runs, exchange.samples))]
 
@@ -198,6 +209,9 @@ class Relay(Owner):
         if keepalive_secs:
             for exchange in self.live:
                 exchange.keep_alive(now, keepalive_secs)
+        room = self._args.resume_buffer_bytes
+        for exchange in self.live if self._resumption is not None else ():
+            room -= exchange.keep_within(room)
 
     def stop(self) -> None:
         """Turn unready. Requests that still arrive are served."""
@@ -206,6 +220,12 @@ class Relay(Owner):
     def close(self) -> None:
         for exchange in list(self.live):
             exchange.end_with_error(503, STOPPING, "shutdown")
+
+
+def _may_be_resumed(dialect: Dialect, demand: Demand) -> bool:
+    """Each leg must give one answer. The rest of the request is judged only if its stream breaks."""
+    info = demand.info
+    return info.stream and dialect in SEAMS and demand.answers == 1 and demand.is_free and not info.batch
 
 
 def _abort_whole(exchange: Exchange, tell: SendAbort) -> None:

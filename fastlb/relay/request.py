@@ -1,5 +1,7 @@
 """What all samples and attempts of one request share."""
 
+from asyncio import Semaphore
+
 from ..dispatch.lease import Claim
 from ..dispatch.ticket import Demand
 from ..front.entry import RouteHandler
@@ -30,7 +32,11 @@ class Request:
         self.joined = joined  # The exchange reads the answers, so it needs whole answers or whole events.
         self.is_billed = handler.has_tenants and handler.served_by != "named_worker"
         self.timeline = handler.begin(id, info.stream, counters)
+        self.resumption: Semaphore | None = None  # Its streams may be resumed, in turns that this gives.
         self._handler = handler
+
+    def resume_with(self, turns: Semaphore | None) -> None:
+        self.resumption = turns
 
     def message(self, claim: Claim, edits: bytes, tries: int) -> Message:
         """What the leg to this worker sends. If the request is traced, the leg's span begins here."""

@@ -13,6 +13,8 @@ from ..dispatch.queue import Wait
 from ..dispatch.ticket import Demand, Ticket
 from ..http.fetch import Reply
 from ..http.upstream import WorkerConnection
+from ..protocol.samples import new_rid
+from ..protocol.splice import encode
 from ..roles import Role
 from ..telemetry.counters import Phase
 from .aborts import SendAbort, SentAborts
@@ -20,11 +22,12 @@ from .attempt import Attempt
 from .lifecycle import STEPS, Event, Stage
 from .output import Listener as AttemptListener
 from .request import Request
+from .resumer import Resumer
 
 # A failed try is a warning, unless the client or the router itself has brought it about.
 _LEVELS: Final = {
     **dict.fromkeys((failures.REFUSED, failures.CANCELLED), logging.DEBUG),
-    **dict.fromkeys((failures.STALE, failures.LATE_ABORT, failures.DUPLICATE), logging.INFO),
+    **dict.fromkeys((failures.STALE, failures.LATE_ABORT, failures.DUPLICATE, failures.MOVED), logging.INFO),
 }
 
 
@@ -34,6 +37,7 @@ class Listener(Protocol):
     def on_answer(self, sample: "Sample", headers: bytes, body: bytes) -> None: ...
     def on_events(self, sample: "Sample", headers: bytes, events: bytes, last: bool) -> None: ...
     def on_failure(self, sample: "Sample", failure: Failure) -> None: ...
+    def note_id(self, id: str) -> None: ...
 
 
 class Sample(Ticket, AttemptListener):
@@ -59,6 +63,7 @@ class Sample(Ticket, AttemptListener):
         self.rids = rids  # The workers know this sample's prompts by these names.
         self.stage: Stage = "waiting"
         self.phase: Phase = "queue"
+        self.has_output = False  # The client has some of its answer.
         self.lease: Lease | None = None  # This is the latest lease, which may have been released.
         self.failure: Failure | None = None  # The answer held this error, which the client got as it was.
         self._listener = listener
@@ -67,6 +72,7 @@ class Sample(Ticket, AttemptListener):
         self._request = request
         self._edits = edits
         self._attempt: Attempt | None = None
+        self._resumer: Resumer | None = None  # A stream that may be resumed has this from its first output on.
         self._tries = 0
         self._failed_role: Role | None = None  # The latest attempt failed on a worker of this role.
         self._waiting_since = 0.0  # This is set while the ticket is in the queue, for the reason in `phase`.
@@ -78,6 +84,8 @@ class Sample(Ticket, AttemptListener):
     # The table
 
     def on_event(self, event: Event, failure: Failure | None) -> None:
+        if event == "failed" and failure is not None and self.resume_if_possible(failure):
+            return
         step = STEPS[self.stage][event]
         if self._waiting_since:
             self._end_wait()
@@ -97,11 +105,15 @@ class Sample(Ticket, AttemptListener):
         elif action == "send":
             self._tries += 1
             self._request.timeline.tried(self._tries)
-            attempt.send(self._edits, self.retries is not None and self.retries.fresh, self._tries)
+            attempt.send(self._edits_for(attempt.lease), self.retries is not None and self.retries.fresh, self._tries)
         elif action == "finish_prefill" or action == "drop_prefill":
             self._release_prefill(attempt, action == "finish_prefill", failure)
         elif action == "commit":
             attempt.output.commit()
+            if self._request.resumption is not None and not self.has_output:
+                style = attempt.lease.main.style
+                self._resumer = Resumer(self, self._request, self._edits, style, self._request.resumption)
+            self.has_output = True
             self.accept(attempt.lease, served=attempt.output.failure is None)
         elif action == "finish":
             self.accept(attempt.lease, served=attempt.output.failure is None)
@@ -110,7 +122,16 @@ class Sample(Ticket, AttemptListener):
             assert failure is not None
             failure = failures.ABORT if self._is_aborting else failure
             self._release(attempt, failure, answered=False, blames=False)
+            if self.rids and self._request.info.stream and not self.has_output:
+                self._sent_aborts.note_closed([claim.url for claim in attempt.lease.claims], self.rids)
             self._dispatcher.retry(self, attempt.lease, failure)
+        elif action == "resume":
+            assert failure is not None and self._resumer is not None
+            self._release(attempt, failure, answered=False, blames=False)
+            self.failure = None
+            self.blame(attempt.lease, failure, may_retry=True)
+            self.resume_after(attempt.lease)
+            self._resumer.resume(failure, self._dispatcher.tokenizer_for(self.demand, attempt.lease))
         if self._item_aborts and action in ("send", "finish_prefill"):
             self._send_item_aborts(self._item_aborts)
 
@@ -150,6 +171,58 @@ class Sample(Ticket, AttemptListener):
         if (trace := self._request.timeline.trace) is not None:
             for claim in attempt.lease.claims:
                 trace.end_leg(claim, None)
+
+    # Resuming
+
+    def resume_if_possible(self, failure: Failure) -> bool:
+        resumer = self._resumer
+        if resumer is None or self._is_aborting or "broke" not in STEPS[self.stage] or not resumer.may_resume(failure):
+            return False
+        self.on_event("broke", failure)
+        return True
+
+    def _edits_for(self, lease: Lease) -> bytes:
+        resumer = self._resumer
+        if resumer is None or resumer.seam is None:
+            return self._edits
+        # An engine aborts whatever has the rid of a stream 2 s after that has ended, so each attempt needs its own.
+        self.rids = (new_rid(resumer.seam.id),)
+        for claim in lease.claims:
+            claim.carry(resumer.seam.carried)
+        edits: bytes = resumer.seam.edits
+        return b'%b%b,"rid":%b' % (self._edits, edits, encode(self.rids[0]))
+
+    def go_on(self, failure: Failure, id: str) -> None:
+        self._listener.note_id(id)
+        self._request.timeline.resumed()
+        self._dispatcher.retry(self, None, failure)
+
+    def give_up(self, failure: Failure) -> None:
+        self._listener.on_failure(self, failure)
+
+    def send_events(self, headers: bytes, events: bytes, last: bool) -> None:
+        if last and self.stage == "waiting":  # The router has written the end itself.
+            self.close()
+        self._listener.on_events(self, headers, events, last)
+
+    def aborted(self) -> bytes | None:
+        """What an engine would still send after an abort that no worker has heard, unless that is an error."""
+        if not self.has_output:
+            return self._request.dialect.aborted(self._request.info, self.rids)
+        return None if self._resumer is None else self._resumer.aborted()
+
+    @property
+    def kept_bytes(self) -> int:
+        return 0 if self._resumer is None else self._resumer.transcript.size
+
+    @property
+    def needs_body(self) -> bool:
+        is_resumable = self._resumer is not None and self._resumer.transcript.is_kept
+        return self.stage != "ended" and (self.phase != "stream" or self.stage == "waiting" or is_resumable)
+
+    def stop_keeping(self) -> None:
+        if self._resumer is not None and self.stage != "waiting":
+            self._resumer.transcript.discard()
 
     # For the timeline
 
@@ -191,7 +264,24 @@ class Sample(Ticket, AttemptListener):
         self.on_event("denied", failure)
 
     def on_evicted(self, failure: Failure) -> None:
-        self.on_event("failed", failure)
+        if self._attempt is not None:  # A rehearsal may end after the attempt.
+            self.on_event("failed", failure)
+
+    def move(self, failure: Failure) -> bool:
+        attempt, resumer = self._attempt, self._resumer
+        if attempt is None or self._is_aborting:
+            return False
+        if self.phase != "stream":
+            self.on_event("failed", failure)
+            return True
+        if resumer is None or failure.role == "prefill":  # Decode has all that it needs.
+            return False
+        return resumer.move(failure, self._dispatcher.tokenizer_for(self.demand, attempt.lease))
+
+    def quiet_secs(self, now: float, grain: float, is_paused: bool) -> float:
+        if self._attempt is None or self.phase != "stream" or self.comes_in_parts:
+            return 0.0
+        return self._attempt.output.quiet_secs(now, grain, is_paused)
 
     # From the attempt
 
@@ -199,7 +289,10 @@ class Sample(Ticket, AttemptListener):
         self._listener.on_answer(self, headers, body)
 
     def on_events(self, headers: bytes, events: bytes, last: bool) -> None:
-        self._listener.on_events(self, headers, events, last)
+        if self._resumer is None:
+            self._listener.on_events(self, headers, events, last)
+        else:
+            self._resumer.pass_on(headers, events, last)
 
     def judge(self, status: int, message: str, reply: Reply | None, claim: Claim) -> Failure:
         """Name what a worker said, in the light of this sample's past."""
@@ -211,13 +304,9 @@ class Sample(Ticket, AttemptListener):
         return failure
 
     def expects_late_abort(self) -> bool:
-        return self._late_abort_waits and not (self._is_aborting or self._item_aborts or self.has_output)
+        return self._late_abort_waits and not (self._is_aborting or self._item_aborts or self.phase == "stream")
 
     # From the exchange
-
-    @property
-    def has_output(self) -> bool:
-        return self.phase == "stream"
 
     @property
     def comes_in_parts(self) -> bool:
@@ -234,8 +323,11 @@ class Sample(Ticket, AttemptListener):
             self._dispatcher.enter(self)
 
     def follow_client(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
-        if self._attempt is not None:
-            self._attempt.output.follow_client(pipe, paused)
+        attempt, resumer = self._attempt, self._resumer
+        if attempt is not None and resumer is None:
+            attempt.output.follow_client(pipe, None, paused)
+        elif attempt is not None and resumer is not None:
+            attempt.output.follow_client(pipe if resumer.seam is None else None, resumer.transcript, paused)
 
     def finish_if_whole(self) -> bool:
         return self._attempt is not None and self._attempt.output.finish_if_whole()
@@ -265,5 +357,8 @@ class Sample(Ticket, AttemptListener):
                 send(self._attempt.lease.main.url, rid)
 
     def close(self) -> None:
+        if self._resumer is not None:
+            self._resumer.close()
+            self._resumer = None
         if self.stage != "ended":
             self.on_event("closed", None)

@@ -10,11 +10,13 @@ from time import monotonic, process_time
 from typing import Final
 
 from ..http.chunks import may_be_piped
+from ..http.transcript import Transcript
 from .wire import MARK, ORDER, RECALL, Return, framed
 
 _READ_SIZE: Final = 120_000  # From 128 KiB on, glibc would map new memory for each read.
 _OUTPUT_SECS: Final = 0.05  # The router hears of a worker's output within this time.
 _IDLE_SECS: Final = 1.0  # A process with nothing to say still reports this often.
+_MOST_KEPT: Final = 2**16  # A longer transcript goes back to the router, which has the budget for all of them.
 _SIZE_LINE: Final = re.compile(rb"([0-9A-Fa-f]{1,5})\r\n")  # Five digits limit an unfinished chunk to 1 MiB.
 # Compiled code calls these without looking them up in their module.
 _read: Final = os.read
@@ -24,12 +26,13 @@ _write: Final = os.write
 class _Stream:
     """The two sockets of a stream, and the bytes that the router will need with them."""
 
-    def __init__(self, number: int, worker: int, source: int, sink: int) -> None:
+    def __init__(self, number: int, worker: int, source: int, sink: int, transcript: Transcript | None) -> None:
         self.number: Final = number
         self.worker: Final = worker
         self.source: Final = source
         self.sink: Final = sink
         self.needs_router = False
+        self._transcript: Final = transcript
         self._unsent = self._unread = self._earlier = self._last = b""
         self._errno = 0
 
@@ -43,7 +46,7 @@ class _Stream:
         data = read
         if self._unread:
             data, self._unread = self._unread + read, b""
-        if may_be_piped(data):
+        if may_be_piped(data) and (self._transcript is None or _takes(self._transcript, data)):
             self._earlier, self._last = self._last, data
             return data
         self._unread, self.needs_router = data, not (read and _is_unfinished_chunk(data))
@@ -64,7 +67,8 @@ class _Stream:
     def close(self) -> Return:
         os.close(self.source)
         os.close(self.sink)
-        return self.number, self._unsent, self._unread, self._earlier, self._last, self._errno
+        kept = b"" if self._transcript is None else self._transcript.events()
+        return self.number, self._unsent, self._unread, self._earlier, self._last, self._errno, kept
 
 
 class Forwarder:
@@ -129,18 +133,19 @@ class Forwarder:
                 return True
             if not order:
                 return False
-            number, worker = ORDER.unpack(order)
+            number, worker, is_kept, is_cumulative = ORDER.unpack(order)
             if worker == RECALL:
                 if number in self._by_number:  # Otherwise the stream is already on its way back.
                     self._hand_back(self._by_number[number])
             elif len(descriptors) == 2:
-                stream = _Stream(number, worker, descriptors[0], descriptors[1])
+                transcript = Transcript(is_cumulative) if is_kept else None
+                stream = _Stream(number, worker, descriptors[0], descriptors[1], transcript)
                 self._by_number[number] = self._by_source[stream.source] = stream
                 self._poller.register(stream.source, select.EPOLLIN)
             else:  # This process is at its limit of descriptors.
                 for descriptor in descriptors:
                     os.close(descriptor)
-                self._returns.append((number, b"", b"", b"", b"", 0))
+                self._returns.append((number, b"", b"", b"", b"", 0, b""))
 
     def _hand_back(self, stream: _Stream) -> None:
         del self._by_source[stream.source], self._by_number[stream.number]
@@ -151,6 +156,10 @@ class Forwarder:
         self._reports.sendall(framed((process_time(), list(self._heard.values()), self._returns)))
         self._heard, self._returns = {}, []
         self._reported_at = monotonic()
+
+
+def _takes(transcript: Transcript, read: bytes) -> bool:
+    return (transcript.is_cumulative or transcript.size < _MOST_KEPT) and transcript.takes(read)
 
 
 def _is_unfinished_chunk(data: bytes) -> bool:

@@ -50,9 +50,14 @@ class Loan:
         self.stream, self.worker, self._client = stream, worker, client
         worker.lend(recall)
         client.lend()
+        self._transcript = worker.transcript
+        if self._transcript is not None:
+            self._transcript.lend()
 
     def end(self, returned: Return) -> None:
-        _, unsent, unread, earlier, last, errno = returned
+        _, unsent, unread, earlier, last, errno, kept = returned
+        if self._transcript is not None:
+            self._transcript.take_back(kept)
         self.worker.take_back(earlier, last)
         self._client.take_back(unsent)
         if unread and self.worker.transfer is not None:

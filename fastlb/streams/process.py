@@ -70,8 +70,10 @@ class StreamProcess:
         self._last_number = number = self._last_number + 1
         source, sink = worker.transport.get_extra_info("socket"), client.transport.get_extra_info("socket")
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTORS.pack(source.fileno(), sink.fileno())
+        transcript = worker.transcript
+        keeping = (transcript.is_kept, transcript.is_cumulative) if transcript else (False, False)
         try:
-            self._orders.sendmsg([ORDER.pack(number, id(worker.pool))], [rights])
+            self._orders.sendmsg([ORDER.pack(number, id(worker.pool), *keeping)], [rights])
         except OSError:
             return False
         self.loans[number] = Loan(stream, worker, client, partial(self._recall, number))
@@ -92,7 +94,7 @@ class StreamProcess:
     def _send_recalls(self) -> None:
         with suppress(OSError):  # The socket is full, or the process is dead, which `_read` is about to learn.
             while self._recalls:
-                self._orders.send(ORDER.pack(self._recalls[0], RECALL))
+                self._orders.send(ORDER.pack(self._recalls[0], RECALL, False, False))
                 self._recalls.popleft()
             self._loop.remove_writer(self._orders.fileno())
 

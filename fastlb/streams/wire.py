@@ -8,16 +8,16 @@ import marshal
 import struct
 from typing import Final
 
-# An order holds a stream's number and a number that stands for its worker. It comes with the descriptors of the
-# worker's and the client's socket, unless it is a recall.
-ORDER: Final = struct.Struct("QQ")
+# An order holds a stream's number, a number that stands for its worker, and whether it has a transcript and that is
+# cumulative. It comes with the descriptors of the worker's and the client's socket, unless it is a recall.
+ORDER: Final = struct.Struct("QQ??")
 RECALL: Final = 0  # A recall has this in the worker's place.
 MARK: Final = struct.Struct("Q")
 _LENGTH: Final = struct.Struct("Q")
 
 # A stream comes back as: its number, the bytes that the client must get next, the worker's bytes that were read and not
-# forwarded, the last two reads that were forwarded, and the errno of a read that failed.
-Return = tuple[int, bytes, bytes, bytes, bytes, int]
+# forwarded, the last two reads that were forwarded, the errno of a read that failed, and the events of its transcript.
+Return = tuple[int, bytes, bytes, bytes, bytes, int, bytes]
 # A report holds: the process's CPU seconds, one stream of each worker that has had output, and the returned streams.
 Report = tuple[float, list[int], list[Return]]
 

@@ -114,6 +114,7 @@ class Counters:
         self.completed = 0  # These ended with a 200. Every other ending is in `endings`.
         self.endings: Counter[tuple[int, Cause, Phase]] = Counter()
         self.retries: Counter[str] = Counter()
+        self.resumes = 0
         self.prompt_tokens = 0  # Workers have reported prompts of this many tokens, and had so many of them cached.
         self.cached_tokens = 0
         self.output_tokens = 0
@@ -135,6 +136,9 @@ class Counters:
         self.output_tokens += output
         self.prompt_tokens += prompt
         self.cached_tokens += cached
+
+    def count_resume(self) -> None:
+        self.resumes += 1
 
     def count_retry(self, cause: str) -> None:
         self.retries[cause] += 1

@@ -66,6 +66,9 @@ class Timeline:
     def retried(self, role: str) -> None:
         self.route.retries[role] += 1
 
+    def resumed(self) -> None:
+        self.counters.count_resume()
+
     def ran_out_of_tries(self, role: str) -> None:
         self.route.exhausted[role] += 1
 

@@ -10,7 +10,7 @@
 #include <sys/timerfd.h>
 
 enum { PROMPT_LOGPROBS = 2048, LARGE_BODY = 128 << 10, BODY_END = 4096 };
-typedef struct { int listener, prefill, generate_route, logprobs, prompt_logprobs, tokens_left, tokens_sent, slot; } Conn;
+typedef struct { int listener, prefill, generate_route, logprobs, prompt_logprobs, steady, tokens_left, tokens_sent, slot; } Conn;
 
 static Conn conns[MAX_FD];
 static int streams[MAX_FD], stream_count, timer, plain;
@@ -35,13 +35,14 @@ static int batch_size(const char *ids) {
     return size;
 }
 
-/* "created" holds the time of writing in microseconds, from which the client works out each event's delay. */
-static void chat_answer(Buf *b, int streamed, int finished) {
+/* "created" holds the time of writing in microseconds, from which the client works out each event's delay.
+ * For the user "steady" it stays the same, as an engine's does. */
+static void chat_answer(Buf *b, const Conn *c, int streamed, int finished) {
     PUTF(b, "{\"id\":\"0123456789abcdef0123456789abcdef\",\"created\":1%015ld,\"object\":\"chat.completion%s\","
             "\"model\":\"rig\",\"choices\":[{\"index\":0,\"%s\":{\"role\":null,\"content\":\" word\","
             "\"reasoning_content\":null,\"tool_calls\":null},\"logprobs\":null,\"finish_reason\":%s,"
             "\"matched_stop\":null}],\"usage\":%s}",
-         (long)(now() * 1e6), streamed ? ".chunk" : "", streamed ? "delta" : "message", finished ? "\"length\"" : "null",
+         c->steady ? 0 : (long)(now() * 1e6), streamed ? ".chunk" : "", streamed ? "delta" : "message", finished ? "\"length\"" : "null",
          streamed ? "null" : "{\"prompt_tokens\":250,\"total_tokens\":251,\"completion_tokens\":1},"
                              "\"metadata\":{\"weight_version\":\"default\"}");
 }
@@ -71,7 +72,7 @@ static void emit_token(int fd) {
     Buf *out = &sockets[fd].out;
     int finished = --c->tokens_left == 0;
     event.len = 0;
-    c->generate_route ? generate_answer(&event, c, ++c->tokens_sent, finished) : chat_answer(&event, 1, finished);
+    c->generate_route ? generate_answer(&event, c, ++c->tokens_sent, finished) : chat_answer(&event, c, 1, finished);
     PUTF(out, "%zx\r\ndata: ", event.len + 8);
     put(out, event.data, event.len);
     PUTS(out, "\n\n\r\n");
@@ -102,6 +103,7 @@ static void generate(int fd, const char *body, size_t n) {
     if (*field(body, n, "\"stream\"") == 't') {
         PUTS(&sockets[fd].out, "HTTP/1.1 200 OK\r\ndate: Thu, 01 Jan 2026 00:00:00 GMT\r\nserver: uvicorn\r\n"
                                "content-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n");
+        c->steady = !strncmp(field(body, n, "\"user\""), "\"steady\"", 8);
         c->tokens_left = tokens;
         c->tokens_sent = 0;
         streams[c->slot = stream_count++] = fd;
@@ -112,7 +114,7 @@ static void generate(int fd, const char *body, size_t n) {
     int samples = c->generate_route ? atoi(field(body, n, "\"n\"")) : 1;
     if (samples > 1) items = samples * (items ? items : 1);
     whole.len = 0;
-    if (!items) c->generate_route ? generate_answer(&whole, c, tokens, 1) : chat_answer(&whole, 0, 1);
+    if (!items) c->generate_route ? generate_answer(&whole, c, tokens, 1) : chat_answer(&whole, c, 0, 1);
     for (int i = 0; i < items; i++) {
         put(&whole, i ? "," : "[", 1);
         generate_answer(&whole, c, tokens, 1);

@@ -202,3 +202,15 @@ async def test_retry_waits_for_an_engine_that_still_holds_the_rid(deploy):
     pair.prefill.inject(Refuse(503))
     assert is_whole(await pair.generate(rid="mine"))
     assert any(call.status == 400 for call in pair.decode.generations)
+
+
+async def test_an_engines_own_abort_of_a_closed_stream_does_not_end_its_retry(deploy):
+    """An engine aborts the rid of a stream 2 s after its close, by when the retry may have that rid."""
+    pair = await deploy(1, 2)
+    holds = [pair.prefill.inject(Hold()) for _ in range(2)]
+    reply = pair.generate(stream=True, rid="mine")
+    await holds[0].hit.wait()
+    await next(each for each in pair.decodes if each.jobs).kill()
+    await holds[1].hit.wait()
+    pair.prefill.abort_all()
+    assert is_whole(await reply)

@@ -3,6 +3,8 @@
 from collections import Counter
 from statistics import fmean
 
+from .resuming import places_in
+
 WORST_FOR_A_SEED, WORST_FOR_A_KIND = 1.3, 1.05
 
 # A worker is out this many seconds after its fault has first met a request, while other requests keep coming.
@@ -27,6 +29,7 @@ def problems_in(run):
         _models_stay_apart,
         _rollouts_end,
         _the_sick_are_found,
+        _streams_outlive_their_workers,
     ):
         yield from check(run)
 
@@ -61,7 +64,8 @@ def _the_router_only_forwards(run):
         if not (record.is_whole or record.has_left or record.may_be_aborted):
             yield f"ended by the router: {record}"
         legs = Counter(worker.role for worker, _, _ in record.legs)
-        if max(legs.values(), default=0) > record.ask.samples:
+        may_move = any(worker in run.drained for worker, _, _ in record.legs)
+        if max(legs.values(), default=0) > record.ask.samples and not may_move:
             yield f"sent again: {record}"
 
 
@@ -106,6 +110,22 @@ def _the_sick_are_found(run):
                 and _undisturbed_seconds(run, max(sent_at, since), closed_at) > RESCUED_WITHIN
             ):
                 yield f"was left on a hung worker: {record}"
+
+
+def _streams_outlive_their_workers(run):
+    """A trainer's call may rightly end a stream, or change the weights that it needs."""
+    scenario = run.scenario
+    is_quiet = all(name in ("cordon", "add a misfit") for _, name, _ in scenario.calls)
+    must_go_on = is_quiet and scenario.fault and scenario.fault[1] in ("dies", "cuts streams", "freezes")
+    for record in [each for each in run.records if scenario.resumes and each.ask.streams and each.ended_at]:
+        ask = record.ask
+        if record.is_whole and ask.samples == 1 and places_in(record) != list(range(ask.request.output_tokens)):
+            yield f"lost or doubled tokens: {record}"
+        is_resumable = not (
+            ask.is_poison or ask.request.media_seconds or (ask.samples > 1 and "plain" in scenario.fleet)
+        )
+        if must_go_on and is_resumable and record.first_tokens and not (record.is_whole or record.has_left):
+            yield f"was not resumed: {record}"
 
 
 def _undisturbed_seconds(run, since, until):

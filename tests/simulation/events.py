@@ -29,7 +29,8 @@ def _tell_engines(run, handler, **body):
 
 def cordon(run, worker):
     with _excusing(run, [worker], "CORDONED"):
-        yield run.admin(f"/workers/127.0.0.1:{worker.port}/cordon")
+        run.drained += [worker] * run.scenario.resumes
+        yield run.admin(f"/workers/127.0.0.1:{worker.port}/cordon", deadline_secs=0.5 if run.scenario.resumes else None)
         yield run.rng.uniform(1, 20)
         yield run.admin(f"/workers/127.0.0.1:{worker.port}/uncordon")
 

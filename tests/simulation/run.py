@@ -16,8 +16,9 @@ from perf.engine.spec import Spec
 
 from . import events
 from .clients import Call, Record
+from .resuming import ResumingProcess
 from .scenario import NEIGHBOUR
-from .workers import Worker
+from .workers import Process, Worker
 from .world import World
 
 HORIZON = 4000  # A run that takes this many seconds has hung.
@@ -31,6 +32,7 @@ class Run(logging.Handler):
         self.scenario, self.rng, self._shows_log = scenario, Random(scenario.seed), shows_log
         self.world = World(scenario.seed)
         self.network = Network(self.world.timeline)
+        self.process_class = ResumingProcess if scenario.resumes else Process
         self.zero = self.world.time()
         elastic = {number for _, name, number in scenario.calls if name == "lose a rank"}
         self.workers = [
@@ -44,6 +46,7 @@ class Run(logging.Handler):
         self.sick = scenario.fault and self.workers[scenario.fault[2]]
         self.ports = [29000 + number for number in range(scenario.replicas)]
         self.records, self.open, self.misfits, self.rollout_ends, self.disturbances = [], _Ordered(), [], [], []
+        self.drained = []  # These workers had a cordon with a deadline.
         self.weights = self.running_calls = self._planned = 0
         self.excuses = Counter()  # Each of these workers may be out for this reason.
         self.wrongly_out, self.errors, self.loads = {}, [], []

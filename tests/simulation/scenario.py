@@ -59,6 +59,11 @@ class Scenario:
         return "; ".join([f"{self.fleet} ({sizes}), {self.memory}", self.traffic, *routers, *self.quirks, *events])
 
     @property
+    def resumes(self):
+        """Its cordons then have a deadline."""
+        return "resume_streams" in self.options
+
+    @property
     def is_comparable(self):
         """A stopped router is at fault itself, and an abort_all ends other requests in each run."""
         return self.fault is None and not any(name in ("stop the router", "abort all") for _, name, _ in self.calls)
@@ -96,6 +101,9 @@ def draw(seed):
         _share_the_fleet(scenario)
     if seed % 7 < 2:
         _add_a_model(scenario, span)
+    if seed % 3 and (scenario.fault or any(name == "cordon" for _, name, _ in scenario.calls)):
+        scenario.quirks.append("streams are resumed")
+        scenario.options["resume_streams"] = True
     return scenario
 
 

@@ -21,7 +21,7 @@ class Worker:
         self.start()
 
     def start(self):
-        self.server = Process(self, Engine(self.role, self.spec, self.run.network))
+        self.server = self.run.process_class(self, Engine(self.role, self.spec, self.run.network))
         self.engine = self.server.engine
         self.run.world.listeners[self.port] = self.server.accept
 
@@ -77,10 +77,13 @@ class TimedConnection(Connection):
 
 class Process(Server):
     def __init__(self, worker, engine):
-        super().__init__(engine, lambda body: self._record(body).ask.request, reports_loads=True)
+        super().__init__(engine, self.request_in, reports_loads=True)
         self.worker, self.connections = worker, []
         self.label["model_path"] = self.settings()["model_path"]
         engine.weights = "w0" if "model_path" not in worker.settings else "w99"
+
+    def request_in(self, body):
+        return self._record(body).ask.request
 
     def accept(self):
         self.connections = [each for each in self.connections if not each.transport.is_closing()]

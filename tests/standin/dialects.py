@@ -3,7 +3,7 @@
 import uuid
 from contextlib import aclosing
 
-from . import model
+from . import model, speller
 from .faults import Failure
 from .native import DONE, event, finish, flat_error, raise_if_failed
 from .scheduler import Invalid, Job
@@ -69,7 +69,8 @@ class Dialect:
             params = {"n": 1 if body.get("n") is None else int(body["n"])}
         except (TypeError, ValueError):
             raise Invalid("n: Input should be a valid integer") from None
-        params |= {"max_new_tokens": body.get(self.limit_field), "temperature": body.get("temperature")}
+        limit = body.get("max_completion_tokens") or body.get(self.limit_field)
+        params |= {"max_new_tokens": limit, "temperature": body.get("temperature")}
         params["sampling_seed"] = None if body.get("seed") is None else int(body["seed"])
         fields = {name: body.get(name) for name in PASSED_ON} | self.prompt() | {"sampling_params": params}
         if "x-data-parallel-rank" in self.call.headers:
@@ -166,7 +167,9 @@ class Completions(OpenAI):
                 "tokens": [entry[2] for entry in entries],
                 "top_logprobs": [row and {piece: value for value, _, piece in row} for row in tops],
             }
-        return {"index": sequence.index, "text": text, "logprobs": logprobs} | self.ending(sequence)
+        ids = {"token_ids": result["output_ids"]} | ({} if since else {"prompt_token_ids": sequence.prompt})
+        choice = {"index": sequence.index, "text": text, "logprobs": logprobs} | self.ending(sequence)
+        return choice | (ids if self.body.get("return_token_ids") else {})
 
     def events(self, sequence, since):
         return [self.chunk(sequence, self.choice(sequence, since))]
@@ -178,7 +181,20 @@ class Chat(OpenAI):
 
     def prompt(self):
         wanted = truthy(self.body.get("logprobs"))
-        return super().prompt() | {"return_logprob": wanted, "return_text_in_logprobs": True}
+        prompt = {"text": templated(self.engine, self.body)} if self.engine.spells else super().prompt()
+        return prompt | {"return_logprob": wanted, "return_text_in_logprobs": True}
+
+    def deltas(self, sequence, since):
+        if not self.engine.reasons:
+            return {"content": sequence.result(since)["text"]}
+        begun = speller.decode(sequence.prompt).partition(speller.ANSWER.decode())[2]
+        if speller.CLOSE in begun:
+            return {"content": sequence.result(since)["text"]}
+        earlier, now = (
+            speller.parsed(speller.text_of(sequence.prompt, output), speller.OPEN in begun)
+            for output in (sequence.output[:since], sequence.output)
+        )
+        return {name: now[at][len(earlier[at]) :] for at, name in enumerate(("reasoning_content", "content"))}
 
     @staticmethod
     def logprobs(result):
@@ -200,10 +216,20 @@ class Chat(OpenAI):
         result = sequence.result(since)
         if sequence not in self.reported:
             yield chunk({"role": "assistant", "content": ""})
-        if result["text"]:
-            yield chunk({"content": result["text"]}, self.logprobs(result))
+        for name, text in self.deltas(sequence, since).items():
+            if text:
+                yield chunk({name: text}, self.logprobs(result))
+        if self.body.get("user") == "calls a tool" and len(sequence.output) == 3:
+            yield chunk({"tool_calls": [{"index": 0, "id": "call_1", "function": {"name": "f", "arguments": ""}}]})
         if sequence.finish_reason:
             yield chunk({}, **self.ending(sequence))
+
+
+def templated(engine, body):
+    messages, begun = body["messages"], ""
+    if body.get("continue_final_message"):
+        messages, begun = messages[:-1], messages[-1]["content"]
+    return repr([body.get("tools"), messages]) + speller.ANSWER.decode() + speller.OPEN * engine.opens_reasoning + begun
 
 
 def named(kind, **fields):

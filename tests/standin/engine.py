@@ -41,6 +41,8 @@ class Engine:
     tp_size: int = 1
     dp_size: int = 1
     incremental: bool = False  # --incremental-streaming-output
+    spells: bool = False  # It runs the model of speller.py, and has a tokenizer.
+    opens_reasoning: bool = False  # Its chat template ends with <think>.
     context_length: int = 1 << 20
     token_delay: float = 0
     probe_secs: float = 0.6  # A real engine gives a probe up after 20 s.
@@ -66,6 +68,10 @@ class Engine:
     @property
     def alive(self):
         return self._server is not None
+
+    @property
+    def reasons(self):
+        return bool(self.extra_info.get("reasoning_parser"))
 
     @property
     def has_brackets(self):

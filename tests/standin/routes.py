@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 
-from . import admin, dialects, model, native
+from . import admin, dialects, model, native, speller
 
 OPEN_PREFIXES = ("/health", "/ready", "/liveness", "/metrics")
 
@@ -171,6 +171,15 @@ async def identify(engine, call):
     await call.reply({"success": True, "message": "Success", "path": call.path, "served_by": engine.url})
 
 
+async def tokenize(engine, call):
+    text = dialects.templated(engine, call.json) if "messages" in call.json else call.json["prompt"]
+    await call.reply({"tokens": model.encode(text)})
+
+
+async def detokenize(engine, call):
+    await call.reply({"text": speller.decode(call.json["tokens"])})
+
+
 async def unpaired(engine, call):
     if engine.role == "plain" or (engine.role == "prefill" and call.path in SCORING_ROUTES):
         return await identify(engine, call)
@@ -234,6 +243,8 @@ ROUTES = {
 
 
 def find(engine, path):
+    if engine.spells and path in ("/tokenize", "/detokenize"):
+        return tokenize if path == "/tokenize" else detokenize
     if path.startswith("/v1/models"):
         return models
     if path.startswith("/v1/responses/"):

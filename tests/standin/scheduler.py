@@ -6,11 +6,24 @@ import uuid
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from . import model
+from . import model, speller
 from .faults import Failure
 
 SEED_STEP = 0x9E3779B97F4A7C15
-SAMPLING_KEYS = {"n", "max_new_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos", "sampling_seed"}
+SAMPLING_KEYS = {
+    "n",
+    "min_new_tokens",
+    "regex",
+    "presence_penalty",
+    "stop_regex",
+    "max_new_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "stop",
+    "ignore_eos",
+    "sampling_seed",
+}
 NO_PARALLEL_SAMPLING = (
     "Parallel sampling (n > 1) is not supported under PD disaggregation; send n separate requests instead."
 )
@@ -52,6 +65,9 @@ class Sequence:
         seed = None if self.params.get("temperature") == 0 else self.params.get("sampling_seed")
         return model.sample(self.identity, seed, kv_weights, self.engine.weights, len(self.output))
 
+    def text(self, output, since):
+        return model.decode(output[since:])
+
     def result(self, since=0):
         """What /generate reports now; `since` makes the output a delta."""
         meta = {"id": self.rid, "finish_reason": self.finish_reason, "prompt_tokens": len(self.prompt)}
@@ -63,7 +79,7 @@ class Sequence:
         meta["dp_rank"] = self.rank if self.engine.dp_size > 1 else None
         if self.fields.get("return_routed_experts") and self.finish_reason and (rows := self._expert_rows()):
             meta["routed_experts"] = model.experts(rows)
-        return {"text": model.decode(output[since:]), "output_ids": output[since:], "meta_info": meta}
+        return {"text": self.text(output, since), "output_ids": output[since:], "meta_info": meta}
 
     def _expert_rows(self):
         rows = list(enumerate(self.prompt + self.output[:-1]))
@@ -100,6 +116,20 @@ class Sequence:
         return found
 
 
+class SpelledSequence(Sequence):
+    def __init__(self, engine, fields, index):
+        super().__init__(engine, fields, index)
+        self.identity = None  # A logprob then follows from its position and its token alone.
+
+    def next_token(self, kv_weights):
+        seed, engine, room = self.params.get("sampling_seed"), self.engine, self.limit - len(self.output)
+        return speller.next_byte(self.prompt + self.output, engine.weights, seed, engine.reasons, room)
+
+    def text(self, output, since):
+        earlier = speller.text_of(self.prompt, output[:since])
+        return speller.text_of(self.prompt, output)[len(earlier) :]
+
+
 class Job:
     """One native request. Constructing it validates it."""
 
@@ -114,7 +144,8 @@ class Job:
             raise Invalid(NO_PARALLEL_SAMPLING)
         self.is_single = not is_batch and self.n == 1
         samples = [_sample(item, i) if self.n > 1 else item for item in items for i in range(self.n)]
-        self.sequences = [Sequence(engine, fields, index) for index, fields in enumerate(samples)]
+        kind = SpelledSequence if engine.spells else Sequence
+        self.sequences = [kind(engine, fields, index) for index, fields in enumerate(samples)]
         for sequence in self.sequences:
             self._check(sequence)
         self._aborted = asyncio.get_running_loop().create_future()

@@ -1,6 +1,7 @@
 """The network between the router and a server, which a test can break."""
 
 import asyncio
+import re
 from contextlib import suppress
 
 
@@ -41,6 +42,9 @@ class Link:
         self._writers |= {writer, server_writer}
         if not self.up:
             self.cut()
+        await self._carry(reader, writer, server_reader, server_writer)
+
+    async def _carry(self, reader, writer, server_reader, server_writer):
         await asyncio.gather(self._copy(reader, server_writer), self._copy(server_reader, writer))
 
     async def _copy(self, reader, writer):
@@ -51,3 +55,35 @@ class Link:
         if writer not in self._silent:
             writer.close()
             self._writers.discard(writer)
+
+
+class CuttingLink(Link):
+    """Breaks the first answer to a request whose id starts with cut-N, after N events."""
+
+    def __init__(self, server_port):
+        super().__init__(server_port)
+        self.cut_ids = set()
+
+    async def _carry(self, reader, writer, server_reader, server_writer):
+        async def requests():
+            nonlocal left
+            while data := await reader.read(1 << 16):
+                if (found := re.search(rb"x-request-id: cut-(\d+)\S*", data)) and found[0] not in self.cut_ids:
+                    self.cut_ids.add(found[0])
+                    left = int(found[1])
+                server_writer.write(data)
+            server_writer.close()
+
+        async def answers():
+            nonlocal left
+            while left != 0 and (data := await server_reader.read(1 << 16)):
+                for part in re.split(rb"(?<=\n\n\r\n)", data):
+                    if left != 0:
+                        writer.write(part)
+                    if left and part.endswith(b"\n\n\r\n"):
+                        left -= 1
+            writer.close()
+            server_writer.close()
+
+        left = None
+        await asyncio.gather(requests(), answers(), return_exceptions=True)

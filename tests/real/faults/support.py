@@ -54,12 +54,15 @@ class Engine:
         """How many generation requests the engine has answered, by its own log."""
         return self.worker.log_path.read_text().count("POST /generate ")
 
-    @contextmanager
-    def frozen(self, title):
-        """Stop those of the engine's processes whose command line holds `title`."""
+    def pids(self, title):
+        """Those of the engine's processes whose command line holds `title`."""
         commands, launch = _commands(), "\0".join(self.worker.spec.command)
         [group] = {os.getpgid(pid) for pid, command in commands.items() if command.startswith(launch)}
-        pids = [pid for pid, command in commands.items() if title in command and os.getpgid(pid) == group]
+        return [pid for pid, command in commands.items() if title in command and os.getpgid(pid) == group]
+
+    @contextmanager
+    def frozen(self, title):
+        pids = self.pids(title)
         assert pids
         for pid in pids:
             os.kill(pid, signal.SIGSTOP)
