@@ -39,7 +39,7 @@ endif
 	touch $@
 
 demo: .venv/demo
-	$(BIN)/fastlb-up --demo
+	FASTLB_COMPILED=0 $(BIN)/fastlb-up --demo
 
 # Most tests wait more than they compute, so three processes share each core.
 PYTEST := $(BIN)/pytest -q --numprocesses=$(shell $(PYTHON) -c 'import os; print(min(3 * len(os.sched_getaffinity(0)), 16))') --dist=worksteal
@@ -79,4 +79,4 @@ test-cluster: install programs
 docs: install programs
 	$(BIN)/python docs/make_options.py > docs/options.md
 	$(BIN)/python docs/make_states.py
-	.venv/programs/bin/helm template fastlb deploy/chart --set image=registry.example/fastlb:0.2.0 > docs/examples/kubernetes.yaml
+	.venv/programs/bin/helm template fastlb deploy/chart --set image=registry.example/fastlb:0.3.0 > docs/examples/kubernetes.yaml

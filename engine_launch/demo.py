@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from engine_launch.args import LaunchError
-from engine_launch.client import Client
+from fastlb.commands.client import Client
 from fastlb.telemetry.access import LOGGER
 
 PATH = "/v1/chat/completions"

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from engine_launch.args import LaunchArgs, LaunchError
-from engine_launch.client import Client
 from engine_launch.cpu.install import download, install
 from engine_launch.machine import Machine, check_installed, survey
 from engine_launch.plan import WorkerSpec, plan
 from engine_launch.ports import Ports
 from engine_launch.process import log, with_progress
 from engine_launch.worker import Worker
+from fastlb.commands.client import Client
 from fastlb.fleet.connect import is_loopback
 from fastlb.http.address import Address
 

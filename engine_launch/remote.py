@@ -8,8 +8,8 @@ from enum import Enum, auto
 from typing import Any
 
 from engine_launch.args import LaunchError
-from engine_launch.client import TIMEOUT_SECS, Client
 from engine_launch.plan import WorkerSpec
+from fastlb.commands.client import TIMEOUT_SECS, Client
 from fastlb.control.membership import REMOVED
 from fastlb.fleet.worker import id_of
 from fastlb.http.address import Address

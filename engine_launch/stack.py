@@ -10,13 +10,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from engine_launch.args import LaunchArgs, LaunchError
-from engine_launch.client import Client
 from engine_launch.engines import Engines, reserved, running, start_engines
 from engine_launch.extras import require_for_router
 from engine_launch.join import Joiner
 from engine_launch.ports import is_free
 from engine_launch.process import POLL_SECS
 from fastlb import Router, RouterArgs
+from fastlb.commands.client import Client
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from engine_launch.args import LaunchError
-from engine_launch.client import Client
 from engine_launch.plan import SCRATCH, WorkerSpec
 from engine_launch.process import Process, log
+from fastlb.commands.client import Client
 
 PROBE_SECS = 0.25
 FIRST_BACKOFF_SECS = 1.0

@@ -164,6 +164,7 @@ class RouterArgs:
     request_timeout_secs: float = _secs(1800, "Longest life of a request, streaming included", live=True)
     client_timeout_secs: float = _secs(30, "Longest stall of a client that is sending or being sent to")
     hold_timeout_secs: float = _secs(300, "Longest hold for a weight update or pause, and longest silence of a trainer")
+    hold_for_workers: bool = option(False, "Also hold a request that finds no worker, as while the only one restarts")
     stream_processes: int | str = option(
         "auto", "Processes that forward streams on other cores: a number, or auto to start them as load needs",
         or_number=True)

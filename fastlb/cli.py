@@ -6,6 +6,7 @@ import sys
 from typing import NoReturn
 
 from .args import RouterArgs
+from .commands.cli import COMMANDS, run
 from .foreign_flags import add_peer_flags, lacks
 from .launch import launch_router
 from .router import StartupError
@@ -29,7 +30,8 @@ class _Version(argparse.Action):
 
 def make_parser() -> argparse.ArgumentParser:
     # The parser knows the peers' flags too, so none of them can pass for an abbreviation of one of ours.
-    parser = _Parser("fastlb", usage="fastlb [options]", description="A fast prefill/decode router for SGLang.")
+    usage = f"fastlb [options]\n       fastlb {{{','.join(COMMANDS)}}} [--help] ..."
+    parser = _Parser("fastlb", usage=usage, description="A fast prefill/decode router for SGLang.")
     parser.add_argument("-V", "--version", action=_Version, nargs=0, help="Print the version and exit")
     RouterArgs.add_cli_args(parser)
     add_peer_flags(parser, "", RouterArgs)
@@ -38,6 +40,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> None:
     words, parser = sys.argv[1:] if argv is None else argv, make_parser()
+    if words and words[0] in COMMANDS:
+        run(words[0], words[1:])
+        return
     if words[:1] == ["server"]:
         parser.error("fastlb starts no engines: use fastlb-up")
     namespace, unknown = parser.parse_known_args(words[1:] if words[:1] == ["launch"] else words)

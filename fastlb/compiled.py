@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent
 MODULES = {
     "dispatch": "caches capacity chooser direct_aborts dispatcher dispatchers gauges gossip labels lease matcher memory"
     " queue rooms scheduler shares signal thrashing ticket",
-    "fleet": "bootstrap lineup worker",
+    "fleet": "bootstrap lineup meter worker",
     "fleet/health": "breaker evidence outliers",
     "front": "admission entry tenants",
     "http": "acceptor body chunks client fetch limits outbox request response server template transcript upstream",

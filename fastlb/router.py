@@ -5,15 +5,17 @@ import copy
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
-from time import monotonic
+from time import monotonic, time
 from types import TracebackType
 from typing import Self
 
 from .args import RouterArgs
 from .compiled import is_active as is_compiled
+from .compiled import is_wanted as wants_compiled
 from .config import read_config
 from .control.endpoints import Control
 from .control.metrics import Metrics
+from .control.metrics_port import MetricsPort
 from .control.reload import Reloader
 from .dispatch.dispatchers import Dispatchers
 from .fleet.reasons import NEEDS_ADMIN
@@ -123,6 +125,8 @@ class Router:
             log.warning("%s", notice)
         if is_compiled():
             log.info("The hot path is compiled")
+        elif not wants_compiled():
+            log.info("The hot path is not compiled, because of FASTLB_COMPILED=0")
         else:
             log.warning("The hot path is not compiled, which costs CPU: install fastlb again with a C compiler")
         self._access_log, counters = access_log_in(args.log_format), Counters(args.prometheus_duration_buckets)
@@ -169,7 +173,7 @@ class Router:
         with _taking_ports():
             self.url = await self._server.bind(args.host, args.port, context, args.reuse_port)
             if args.prometheus_port is not None:
-                await self._serve_metrics(args.prometheus_port)
+                await self._serve_metrics(args.prometheus_port, stack)
         if not args.reuse_port:
             await self._listen()
         with suppress(TimeoutError), fleet.gate.step(draining=True):
@@ -202,6 +206,8 @@ class Router:
             for server in self._servers:
                 await server.listen()
         log.info("Listening on %s", self.url)
+        if self.metrics_url:
+            log.info("The status page is at %s/", self.metrics_url)
 
     def _traces(self) -> AbstractAsyncContextManager[BeginTrace]:
         with _needing("trace", "--enable-trace"):
@@ -215,10 +221,11 @@ class Router:
             from .fleet.kubernetes import PodDiscovery
         self._tasks.append(asyncio.create_task(PodDiscovery(self.args, registry.reconcile).run()))
 
-    async def _serve_metrics(self, port: int) -> None:
+    async def _serve_metrics(self, port: int, stack: AsyncExitStack) -> None:
         relay, registry, server, admission = self._relay, self._registry, self._server, self._relay.admission
         gauges = {
             "smg_http_connections_active": ("Open connections from clients", lambda: len(server.connections)),
+            "fastlb_time_seconds": ("Unix time of this scrape, by the router's clock", time),
             "fastlb_ready": ("1 if /readiness answers 200", lambda: registry.all.is_ready and not relay.stopping),
             "fastlb_requests_active": ("Requests in the router, waiting ones included", lambda: len(relay.live)),
             "fastlb_requests_queued": ("Requests that wait for admission", lambda: len(admission.queue.places)),
@@ -227,7 +234,8 @@ class Router:
             "fastlb_streams_lent": ("Streams that those processes forward", lambda: self._lender.lent),
         }
         more = self._state.gauges | (self._reloader.gauges if self._reloader else {})
-        metrics = Metrics(registry, self._dispatchers, admission, {**gauges, **more})
+        metrics = MetricsPort(Metrics(registry, self._dispatchers, admission, {**gauges, **more}))
+        stack.push_async_callback(metrics.close)
         self._servers.append(Server(lambda head, client: metrics, self.args.client_timeout_secs, max_body=0))
         host = self.args.prometheus_host or "127.0.0.1"
         self.metrics_url = await self._servers[-1].bind(host, port, shared=self.args.reuse_port)

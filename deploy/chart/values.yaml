@@ -70,6 +70,16 @@ dashboard:
   labels:
     grafana_dashboard: "1"
 
+# With KEDA and the serviceMonitor, each role that is listed here is scaled.
+autoscaling:
+  prometheus: "" # Such as http://prometheus-operated.monitoring:9090
+  # A role grows while it is busier than this, or its backlog is longer than this.
+  busy: 0.7
+  backlogSeconds: 5
+  roles: {}
+    # prefill: {target: {name: sglang-prefill}, min: 1, max: 8}
+    # decode: {target: {name: sglang-decode}, min: 2, max: 16}
+
 # These go into the pod as they are.
 resources:
   requests:

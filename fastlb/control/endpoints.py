@@ -27,6 +27,7 @@ from .models import fleets_for, models
 from .one_worker import OneWorker
 from .request import AdminRequest
 from .roles import Roles
+from .status import Status
 from .suspension import Suspensions
 from .weights import UPDATE_PATHS, Weights
 
@@ -97,7 +98,7 @@ class Control:
             *(info.loads, info.total_load, info.engine_loads, info.engine_metrics),
             *(members.list_workers, members.get_worker, members.add_worker, members.remove_worker),
             *(members.readmit_worker, members.list_urls, members.add_url, members.remove_url, members.register),
-            *(members.cordon_worker, members.uncordon_worker),
+            *(members.cordon_worker, members.uncordon_worker, Status(registry, dispatchers, relay, state).status),
             *(every.every_worker, every.flush_cache, every.check_weights, aborts.abort),
             *([models] if registry.args.enable_igw else []),
         )

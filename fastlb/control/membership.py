@@ -102,7 +102,7 @@ class Membership:
 
     async def list_workers(self, request: AdminRequest) -> Reply:
         fleets = {url: fleet for fleet in request.fleets.each for url in fleet.workers}
-        workers = [_describe(fleets[url], each) for url, each in self._registry.workers.items() if url in fleets]
+        workers = [describe(fleets[url], each) for url, each in self._registry.workers.items() if url in fleets]
         serving = Counter(each["worker_type"] for each in workers if each["is_healthy"])  # Launchers wait on these.
         stats = {f"{role}_count": serving[role] for role in ROLE_NAMES}
         return Reply.of({"workers": workers, "total": len(workers), "stats": stats})
@@ -110,9 +110,9 @@ class Membership:
     async def get_worker(self, request: AdminRequest) -> Reply:
         fleets, name = self._registry.all, request.params["id"]
         if worker := _find(self._registry.workers.values(), name):
-            return Reply.of(_describe(fleets.of(worker), worker))
+            return Reply.of(describe(fleets.of(worker), worker))
         if worker := _find((each for each in fleets.leaving if each.load), name):
-            return Reply.of(_describe(fleets.of(worker), worker) | {"is_healthy": False, "reason": _LEAVING})
+            return Reply.of(describe(fleets.of(worker), worker) | {"is_healthy": False, "reason": _LEAVING})
         raise HttpError(404, REMOVED if _id_for(name) in map(id_of, self._registry.removed) else _UNKNOWN)
 
     async def cordon_worker(self, request: AdminRequest) -> Reply:
@@ -128,7 +128,7 @@ class Membership:
     def _cordon(self, request: AdminRequest, cordon: Cordoned | None) -> Reply:
         worker = worker_named(self._registry, request.params["id"])
         self._registry.cordon(worker.url, cordon)
-        return Reply.of(_describe(self._registry.all.of(worker), worker))
+        return Reply.of(describe(self._registry.all.of(worker), worker))
 
     async def add_worker(self, request: AdminRequest) -> Reply:
         naming = request.read(_Naming) if self._registry.args.enable_igw else _Naming()
@@ -154,7 +154,7 @@ class Membership:
         if worker.process is not None:
             fleet.ledger.readmit(worker.process)
             await fleet.relabel([worker], request.handler.authorization)
-        return Reply.of(_describe(fleet, worker))
+        return Reply.of(describe(fleet, worker))
 
     async def list_urls(self, request: AdminRequest) -> Reply:
         return Reply.of({"urls": list(request.fleets.workers)})
@@ -201,7 +201,7 @@ class Membership:
         return worker.id, "Removed; it finishes the requests that it runs"
 
 
-def _describe(fleet: Fleet, worker: Worker) -> dict[str, Any]:
+def describe(fleet: Fleet, worker: Worker) -> dict[str, Any]:
     standing, info, breaker = fleet.standing(worker), worker.info, worker.breaker
     return {
         "id": worker.id,
@@ -214,7 +214,7 @@ def _describe(fleet: Fleet, worker: Worker) -> dict[str, Any]:
         "bootstrap_port": worker.bootstrap.port,
         "cordoned": Reason.CORDONED in worker.reasons,
         "fenced": standing.is_fenced,
-        "weight_version": worker.process and fleet.ledger.reported(worker.process).version,
+        "weight_version": fleet.weight_version(worker),
         "circuit_breaker": _BREAKER_STATES[breaker.circuit_state],
         "metadata": {
             "dp_size": str(info.ranks),

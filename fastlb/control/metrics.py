@@ -1,24 +1,20 @@
-"""The Prometheus endpoint. Names that start with smg_ mean what they mean in sglang-router."""
+"""All that Prometheus is told. Names that start with smg_ mean what they mean in sglang-router."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.dispatchers import Dispatchers
 from ..fleet.fleet import Fleet
 from ..fleet.registry import Registry
 from ..front.admission import Admission
-from ..http.client import Body, ClientConnection
-from ..http.errors import HttpError
-from ..http.fetch import TEXT
-from ..http.limits import Budget
 from ..telemetry.counters import Cause, Phase
-from ..telemetry.families import Rows, counter, gauge, histogram
+from ..telemetry.families import Family, Rows, counter, gauge, histogram
 from ..telemetry.stderr import LINES
 from .fleet_metrics import FleetMetrics
+from .pacing import paced
 
 EXPOSITION = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 # A stream that was kept alive in the queue has had its 200.
@@ -31,35 +27,30 @@ _COMPLETED: tuple[int, Cause] = (200, "completed")
 Gauges = Mapping[str, tuple[str, Callable[[], float]]]
 
 
-class Metrics(Collector):
-    """Reads the counters and the fleet whenever it is scraped. It is also the handler of the metrics port."""
-
-    denial: HttpError | None = None
-    needs_body = False
-    budget: Budget | None = None
+class Metrics:
+    """Reads the counters and the fleet whenever it is scraped."""
 
     def __init__(self, registry: Registry, dispatchers: Dispatchers, admission: Admission, gauges: Gauges) -> None:
         self._counters, self._admission, self._gauges = dispatchers.base.counters, admission, gauges
         self._has_models, self._named = registry.args.enable_igw, registry.models
         self._fleets: dict[str, FleetMetrics] = {}
         registry.watch(lambda fleet: self._add(fleet, dispatchers.of[fleet.name]))
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._of_the_process = CollectorRegistry()
+        ProcessCollector(registry=self._of_the_process)
 
     def _add(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
         self._fleets[fleet.name] = FleetMetrics(fleet, dispatcher)
 
-    def serve(self, client: ClientConnection, body: Body) -> None:
-        if client.head.path in ("/metrics", "/"):
-            client.respond(200, EXPOSITION, generate_latest(self._registry))
-        else:
-            self.refuse(client, HttpError(404, "The metrics are at /metrics."))
+    async def text(self) -> bytes:
+        """A large fleet has many series, so streams go on between two families."""
+        families: dict[str, Family] = {}
+        async for family in paced(self._families()):
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples.extend(family.samples)
+        parts = [family.text() async for family in paced(families.values())]
+        return "".join(parts).encode(errors="replace") + generate_latest(self._of_the_process)
 
-    def refuse(self, client: ClientConnection, error: HttpError) -> None:
-        client.respond(error.status, TEXT, error.message.encode())
-
-    def collect(self) -> Iterator[Metric]:
+    def _families(self) -> Iterator[Family]:
         yield from self._requests()
         yield from self._models()
         yield from self._tenants()
@@ -67,20 +58,15 @@ class Metrics(Collector):
         for name, (help, read) in self._gauges.items():
             yield gauge(name, help, "", [((), read())])
 
-    def _models(self) -> Iterable[Metric]:
+    def _models(self) -> Iterator[Family]:
         """Where the router has several models, each of their series has the label `model`."""
-        families: dict[str, Metric] = {}
         queued = Counter(request.model for request in self._admission.queue.places)
         for name in ("", *sorted(self._named)):
             fleet = self._fleets[name]
             for family in fleet.collect(queued[name]):
-                for sample in family.samples if self._has_models else ():
-                    sample.labels.setdefault("model", fleet.model if name else "")
-                if families.setdefault(family.name, family) is not family:
-                    families[family.name].samples.extend(family.samples)
-        return families.values()
+                yield family.with_label("model", fleet.model if name else "") if self._has_models else family
 
-    def _requests(self) -> Iterator[Metric]:
+    def _requests(self) -> Iterator[Family]:
         every = [self._counters, *self._counters.models.values()]
         routes = [each for counters in every for each in counters.routes.items()]
         requests = [(labels, route.requests) for labels, route in routes]
@@ -97,7 +83,7 @@ class Metrics(Collector):
         results = [(("allowed",), self._admission.admitted), (("rejected",), rejected)]
         yield counter("smg_http_rate_limit", "Decisions of admission", "result", results)
 
-    def _tenants(self) -> Iterator[Metric]:
+    def _tenants(self) -> Iterator[Family]:
         if not (tenants := self._counters.tenants.items()):
             return
 

@@ -49,6 +49,7 @@ NO_WORKER  = Kind("no_worker",  True,  "never",           "rejected")
 REJECTED   = Kind("rejected",   False, "never",           "rejected")       # A limit or a policy of the router said no.
 EXPIRED    = Kind("expired",    False, "never",           "timeout")        # It waited in the router for too long.
 # fmt: on
+RETRIED = [each.name for each in tuple(globals().values()) if isinstance(each, Kind) and each.retried]
 
 _BY_REQUEST = "Aborted by AbortReq"
 _BY_DECODE = "Aborted by decode-side abort notification"

@@ -114,6 +114,7 @@ class Claim:
         if self.role == "decode":
             self._books.counters.count_tokens(0, 0, counts.output)
         else:
+            self.worker.engine.meter.count_prompt(tokens, cached)
             self._books.counters.count_tokens(tokens, cached, counts.output if self._decode is None else 0)
 
     def note_totals(self, totals: Counts) -> None:

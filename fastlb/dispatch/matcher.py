@@ -248,7 +248,7 @@ class Matcher:
         for standing in usable.needed(demand.role) if place is None or place.wait != "hold" else ():
             if standing.reasons:
                 standing.worker.wanted.set()  # What is known of the worker may be seconds old.
-        if lineup.expects(demand.role):
+        if lineup.expects(demand.role) or self._fleet.args.hold_for_workers:
             return "hold"
         if lineup is usable:
             return Failure(NO_WORKER, 503, lineup.shortage(demand.role))

@@ -88,7 +88,7 @@ def _what_pairs_lack(lineup: Lineup, able: Lineup, needs: Needs) -> str:
 
 
 def needs_plain_worker(what: str) -> HttpError:
-    return HttpError(
-        400,
-        f"{what} needs a plain worker, which a prefill/decode pair cannot stand in for: add one with --worker-urls.",
-    )
+    advice = "add one with --worker-urls"
+    if what == "previous_response_id":
+        advice += ", launched with --enable-response-store, or send the whole conversation in `input`"
+    return HttpError(400, f"{what} needs a plain worker, which a prefill/decode pair cannot stand in for: {advice}.")

@@ -116,6 +116,7 @@ class Fleet:
             self._lineup = line_up(self.workers.values(), model, self.ledger, self.args, self.is_disaggregated, earlier)
             self._is_current = True
             for worker, standing in self._lineup.standings.items():
+                standing.follow(earlier.standings.get(worker), time.time())
                 _log_derived_reasons(standing, earlier.standings.get(worker))
         return self._lineup
 
@@ -133,6 +134,9 @@ class Fleet:
 
     def standing(self, worker: Worker) -> Standing:
         return self.lineup.standings.get(worker) or Standing(worker, self.ledger)
+
+    def weight_version(self, worker: Worker) -> str | None:
+        return worker.process and self.ledger.reported(worker.process).version
 
     @property
     def is_ready(self) -> bool:

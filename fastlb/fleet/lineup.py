@@ -24,6 +24,10 @@ _MAX_NARROWED: Final = 1024
 _UNREAD: Final = Label(None, None)
 
 
+def _place(reason: Reason) -> int:
+    return reason.value
+
+
 class Standing:
     """All that decides whether one worker serves: its own reasons, and those that follow from the other workers."""
 
@@ -32,6 +36,7 @@ class Standing:
         self.reasons: Reasons = dict(worker.reasons)
         self.weights = self.label = _UNREAD
         self.cohort: object = None
+        self.lasting_state, self.since = "", 0.0  # It has been in this state since this Unix time.
         self.style = worker.info.style
         if worker.process is not None:
             self.weights, self.label = ledger.weights(worker.process), ledger.label(worker.process)
@@ -52,6 +57,16 @@ class Standing:
     @property
     def why(self) -> str | None:
         return first_why(self.reasons)
+
+    @property
+    def state(self) -> str:
+        """The word "serving", or the name of its first reason."""
+        return min(self.reasons, key=_place).name.lower() if self.reasons else "serving"
+
+    def follow(self, earlier: "Standing | None", now: float) -> None:
+        """A new reading is too short to count as a change."""
+        self.lasting_state = self.state if earlier is None or self.state != "rechecking" else earlier.lasting_state
+        self.since = earlier.since if earlier is not None and earlier.lasting_state == self.lasting_state else now
 
     @property
     def is_fenced(self) -> bool:

@@ -59,6 +59,8 @@ class Report:
     renewed_at: float | None  # The oldest part is from this time, by the worker's clock.
     usages: dict[int | None, Usage]  # The key is a rank, or None for all together.
     running: int
+    kv_use: float | None = None  # Running requests hold this share of its KV memory.
+    prefill_secs: float | None = None  # Its mean rank has computed prompts for this long in all.
     has_stepped: bool = False  # The worker has taken a step since the reading before.
     idle_at: float = 0.0  # It has taken none, though its schedulers still ran at this time. Otherwise this is 0.
     has_idled: bool = False  # Its schedulers have been seen to renew their parts while idle.
@@ -81,7 +83,10 @@ class Report:
         renewed_at = min(numbers("", "timestamp"), default=None)
         usages: dict[int | None, Usage] = {at: Usage.of([rank]) for at, rank in enumerate(ranks)}
         usages[None], running = Usage.of(ranks), int(sum(numbers("", "num_running_reqs")))
-        report = cls(now, max(queued - for_partner, 0), for_partner, has_queue, progress, renewed_at, usages, running)
+        capacity, busy = usages[None].capacity, numbers("", "total_prefill_busy_us")
+        kv_use = sum(numbers("", "num_used_tokens")) / capacity if capacity else None
+        figures = running, kv_use, sum(busy) / len(busy) / 1e6 if busy else None
+        report = cls(now, max(queued - for_partner, 0), for_partner, has_queue, progress, renewed_at, usages, *figures)
         return report if earlier is None else replace(report, has_idled=earlier.has_idled)._after(earlier)
 
     def _after(self, earlier: "Report") -> "Report":

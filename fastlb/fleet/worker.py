@@ -26,7 +26,8 @@ from .health.breaker import Breaker
 from .health.evidence import Legs, Silence
 from .info import ServerInfo
 from .ledger import Process, is_made_up
-from .reasons import Reason, Reasons
+from .meter import Meter
+from .reasons import Reason, Reasons, first_why
 from .report import Report, Usage
 
 log = logging.getLogger("fastlb.fleet")
@@ -63,6 +64,7 @@ class Engine:
         self.condition = Condition("", role)
         self.loaded: dict[str, bytes] = {}  # The router has loaded these adapters, each with this body.
         self.legs, self.silence = Legs(args.cb_failure_threshold), Silence()
+        self.meter = Meter()
         self.dropped_at: float | None = None  # A leg to it last ended with no output at this time.
 
     def is_among(self, serials: frozenset[Serial], on_trust: bool) -> bool:
@@ -169,7 +171,8 @@ class Worker:
         else:
             past = self.reasons.pop(reason)
             if reason not in _UNLOGGED and reason is not Reason.DOWN:
-                log.info("%s is no longer out because %s", self.url, past)
+                state = f"is still out: {first_why(self.reasons)}" if self.reasons else "is back"
+                log.info("%s %s (it was out because %s)", self.url, state, past)
         self._owner.changed()
 
     @property
@@ -224,6 +227,8 @@ class Worker:
 
     def note_report(self, report: Report | None) -> None:
         self.report = report
+        if report is not None:
+            self.engine.meter.read(report, self.role)
         for endpoint in self.endpoints:
             endpoint.note_report(report)
 

@@ -100,7 +100,21 @@ class OfModel(msgspec.Struct, tag=True):
     message: bytes
 
 
-Notice = AbortsHeard | AbortAsked | TokensUsed | OfModel
+class LoadAsked(msgspec.Struct, tag=True):
+    """An operator wants the status. Each replica answers with its `Load`, under this name."""
+
+    name: str
+
+
+class Load(msgspec.Struct, tag=True):
+    name: str
+    address: str  # This is the router's host and port.
+    workers: dict[str, int]  # It has this many requests at each URL.
+    cordoned: list[str]  # It sends nothing more to these.
+    waiting: dict[str, dict[str, int]]  # This counts by model, and then by wait.
+
+
+Notice = AbortsHeard | AbortAsked | TokensUsed | OfModel | LoadAsked | Load
 
 
 def name_replica(format: int, has_models: bool) -> str:

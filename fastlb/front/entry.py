@@ -110,10 +110,12 @@ class _Routing:
         self.tenant_header = name if is_named else b""
         self.has_class = _CLASS_HEADER in head.headers and self.route.handler in routes.RELAYED and self.denial is None
         self.dialect = DIALECTS[self.route.dialect]
+        self.is_anthropic = self.route.dialect == "messages"  # That SDK reads a request's id under another name.
         self.served_by = self.route.handler
         self.needs_body = self.route.access != "open"  # Otherwise callers with no key could fill the buffer.
         self.counters = factory.counters.route(self.method_label, self.route.path)
         model = dict(parse_qsl(head.query.decode("latin-1"))).get("model")
+        self.is_poll = self.route.methods == ("GET",) and self.route.handler not in routes.RELAYED
         self.model = encode(model) if model else b""  # As JSON, this stands in for a `model` that the body lacks.
         self.serve = factory.relay if self.route.handler in routes.RELAYED else factory.control
         path = head.target.partition(b"?")[0][:_MAX_LOGGED_PATH]  # The query is left out, since it may hold anything.
@@ -215,7 +217,8 @@ class RouteHandler(Handler):
         return with_code(body, error.code) if error.code else body
 
     def headers_for(self, id: bytes) -> bytes:
-        return b"%bx-request-id: %b\r\n" % (self.reply_headers, id)
+        headers = b"%bx-request-id: %b\r\n" % (self.reply_headers, id)
+        return b"%brequest-id: %b\r\n" % (headers, id) if self._routing.is_anthropic else headers
 
     @property
     def is_logged(self) -> bool:
@@ -253,7 +256,7 @@ class RouteHandler(Handler):
         if timeline is not None and timeline.trace is not None:
             timeline.trace.end(status, cause, phase, timeline)
         log = factory.access_log
-        if log.enabled:
+        if log.enabled and (log.shows_polls or not (self._routing.is_poll and status == 200)):
             logged_id = log.spell(text_of(id)) if self._id else id.decode()
             who = self.tenant.logged if self.has_tenants else ""
             log.write(self._routing.logged, logged_id, status, seconds, cause, phase, workers, timeline, who)

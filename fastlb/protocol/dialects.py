@@ -10,7 +10,7 @@ from msgspec import Raw
 from . import counts, events, samples
 from .arrays import GAP, cut_array
 from .bodies import BadRequestError
-from .faults import detail, type_of
+from .faults import WINDOW, detail, type_of
 from .fields import ABSENT, Fields, read_fields
 from .join import GenerateJoin, Join, OpenAIJoin
 from .merge import GenerateMerge, Merge, OpenAIMerge
@@ -46,7 +46,8 @@ _HALF_A_PAIR: Final = re.compile(
     rb"\\u[dD](?<!\\\\u.)(?:[89abAB]\w\w(?=[^\\]|\\[^u]|\\u[^dD])|(?<!\\u[dD][89abAB]..\\u.)[c-fC-F]\w\w)"
 )
 _TOKEN_IDS: Final = re.compile(rb"[\[\s]+\d")
-_RESPONSE_ID: Final = re.compile(rb'"id": ?"([^"\\]{1,256})"')
+_QUOTE: Final = 34
+_MAX_ID: Final = 256
 _MODEL_IN_A_FORM: Final = re.compile(rb'(?i); *name="?model"?\r\n(?:[^\r\n]+\r\n){0,8}\r\n([^\r\n]*)\r\n--')
 _LONG_ARRAYS: Final = ("input_ids", "input", "input_embeds", "messages", "text")
 _SALTED: Final = (0, 5, 23)  # This is the oldest SGLang that is known to read `cache_salt` on its main routes.
@@ -400,8 +401,13 @@ DIALECTS: Final[dict[DialectName, Dialect]] = {
 
 
 def id_in(answer: bytes) -> str | None:
-    found = _RESPONSE_ID.search(answer)
-    return found[1].decode(errors="replace") if found else None
+    """The first id in an answer. In /generate it comes after the text and its tokens."""
+    key = 1 if answer.startswith(b'{"id":') else answer.find(b'"id":', 0, WINDOW)
+    start = key + 5 + (key >= 0 and answer[key + 5 : key + 6] == b" ")
+    if key < 0 or start >= len(answer) or answer[start] != _QUOTE or (end := answer.find(b'"', start + 1)) < 0:
+        return None
+    name = answer[start + 1 : end]
+    return name.decode("utf-8", "replace") if len(name) <= _MAX_ID and b"\\" not in name else None
 
 
 class Models(Protocol):

@@ -92,6 +92,7 @@ _TABLE: list[tuple[str, Access, str, DialectName, str]] = [
     ("GET",         "normal",   "loads",           "sglang",      "/get_loads"),
     ("GET",         "normal",   "engine_metrics",  "sglang",      "/engine_metrics /metrics"),
 
+    ("GET",         "optional", "status",          "sglang",      "/status"),
     ("GET",         "optional", "list_workers",    "sglang",      "/workers"),
     ("POST",        "admin",    "add_worker",      "sglang",      "/workers"),
     ("GET",         "optional", "get_worker",      "sglang",      "/workers/{id}"),

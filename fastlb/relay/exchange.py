@@ -18,7 +18,8 @@ from ..http.upstream import WorkerConnection
 from ..protocol import samples
 from ..protocol.dialects import DIALECTS, id_in
 from ..protocol.faults import fault_in
-from ..telemetry.counters import Cause, Phase
+from ..telemetry.counters import ENDED_BY, Cause, Phase
+from ..telemetry.timeline import Timeline
 from .aborts import SentAborts
 from .bill import Bill
 from .joiner import Joiner
@@ -136,6 +137,7 @@ class Exchange(Applicant, SampleListener):
         self._note_home(sample, body)
         if self._bill is not None and self.request.info.is_renamed:
             body = self._bill.namespace.restored(body)
+        self._log_id(body)
         self.client.respond(200, headers + self._handler.headers_for(self.request.id), body)
         self._finish()
 
@@ -156,8 +158,8 @@ class Exchange(Applicant, SampleListener):
             self._owner.offer(self)
 
     def send_events(self, sample: Sample, headers: bytes, events: bytes, last: bool) -> None:
-        head = b""
-        if not self._has_output:
+        head, is_first = b"", not self._has_output
+        if is_first:
             if self._stream_headers and sample.comes_in_parts:
                 self.misshapen()
                 return
@@ -168,6 +170,8 @@ class Exchange(Applicant, SampleListener):
         self._has_written = True
         if self._bill is not None and self.request.info.is_renamed:
             events = self._bill.namespace.restored(events)
+        if is_first:
+            self._log_id(events)
         self.client.stream(head, events, last)
         if last:
             self._finish()
@@ -220,6 +224,10 @@ class Exchange(Applicant, SampleListener):
         request.resume_with(None)
         request.body.free()
         return 0
+
+    def _log_id(self, answer: bytes) -> None:
+        if self._handler.is_logged and self._handler.served_by == "pair":
+            self.request.timeline.answered_as(id_in(answer) or "")
 
     def _note_home(self, sample: Sample, answer: bytes) -> None:
         lease = sample.lease
@@ -313,21 +321,21 @@ class Exchange(Applicant, SampleListener):
                 self.client.cut()
             else:
                 self.client.cut_after(dialect.error_event(status, message))
-            self._exit(200, cause, phase)
+            self._exit(200, cause, phase, status)
         else:
             headers = JSON + RETRY_AFTER if status in (429, 503) else JSON
             self.end_with(Reply(status, dialect.error_body(status, message), headers), cause, phase)
 
     def end_with(self, reply: Reply, cause: Cause, phase: Phase) -> None:
         self.client.respond(reply.status, reply.headers + self._handler.headers_for(self.request.id), reply.body)
-        self._exit(reply.status, cause, phase)
+        self._exit(reply.status, cause, phase, reply.status)
 
     def _finish(self) -> None:
         """The client has a whole answer, though that may hold a worker's error or tell of an abort."""
         for sample in self.samples:
             sample.close()
             if sample.failure is not None and self._aborted_in is None:
-                self._exit(200, sample.failure.kind.cause, sample.phase)
+                self._exit(200, sample.failure.kind.cause, sample.phase, sample.failure.status)
                 return
         self._exit(200, "aborted" if self._aborted_in else "completed", self._aborted_in or "done")
 
@@ -338,7 +346,8 @@ class Exchange(Applicant, SampleListener):
             return "queue"
         return next((sample for sample in self.samples if sample.stage != "ended"), self.samples[0]).phase
 
-    def _exit(self, status: int, cause: Cause, phase: Phase) -> None:
+    def _exit(self, status: int, cause: Cause, phase: Phase, error: int = 0) -> None:
+        """`error` is the status of an error, which may have come inside a 200."""
         closing, self.samples = self.samples, []
         self._owner.ended(self)
         self._end_wait()
@@ -349,10 +358,15 @@ class Exchange(Applicant, SampleListener):
             self._joiner = None
         for sample in closing:
             sample.close()
+        timeline = self.request.timeline
+        if error and ENDED_BY[cause] != "client":
+            timeline.route.count_error(error)
         if self._bill is not None:
-            self._bill.settle(closing, cause in _FAILED, self.request.timeline)
+            self._bill.settle(closing, cause in _FAILED, timeline)
+        if cause == "completed":
+            _count_tokens(closing, self._demand.answers == 1, self._bill is None, timeline)
         workers = _served_by(closing) if self._handler.is_logged else ""
-        self._handler.account_for(self.request.id, status, self.started, cause, phase, workers, self.request.timeline)
+        self._handler.account_for(self.request.id, status, self.started, cause, phase, workers, timeline)
 
 
 class RankCheckingExchange(Exchange):
@@ -372,6 +386,21 @@ def _words_of(failure: Failure) -> str:
     """A worker's reply cannot follow the head of a stream, but the message in it can."""
     fault = None if failure.reply is None else fault_in(failure.reply.body, False)
     return failure.message if fault is None else fault.message
+
+
+def _count_tokens(ended: list[Sample], are_single: bool, is_unbilled: bool, timeline: Timeline) -> None:
+    """A leg that gave several answers has no counts that are known to cover them all."""
+    prompt, cached, output = 0, -1, 0
+    for sample in ended if are_single else ():
+        if (lease := sample.lease) is not None:
+            counts = lease.main.counts
+            prompt, output = prompt or counts.prompt, output + counts.output
+            if sample is ended[0]:
+                cached = counts.cached if lease.prefill is None else max(lease.prefill.counts.cached, counts.cached)
+    if len(ended) == 1:
+        timeline.generated(output)
+    if prompt and is_unbilled:
+        timeline.used(prompt, cached, output)
 
 
 def _served_by(ended: list[Sample]) -> str:

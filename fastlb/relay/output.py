@@ -130,9 +130,12 @@ class Output(LabelListener):
             self._counted = counts.ends_of(piped)
         self.look_for_error(piped)
 
-    def look_for_error(self, stream: bytes) -> None:
+    def look_for_error(self, stream: bytes) -> Failure | None:
+        """Returns the answer's first failure, if it is in these events."""
         if self.failure is None and (fault := fault_in(stream, True)) is not None:
             self.failure = self._listener.judge(fault.status, fault.message, None, self._main)
+            return self.failure
+        return None
 
     # What goes out
 
@@ -161,10 +164,7 @@ class Output(LabelListener):
 
     def _is_taken_over(self, events: bytes) -> bool:
         """Whether these events hold a failure that the client will not see, since its stream goes on elsewhere."""
-        if self.failure is not None:
-            return False
-        self.look_for_error(events)
-        failure = self.failure
+        failure = self.look_for_error(events)
         return failure is not None and self._listener.resume_if_possible(failure)
 
     def _without_counts(self, output: bytes, response: Response) -> bytes:

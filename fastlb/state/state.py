@@ -205,6 +205,16 @@ class State:
             raise HttpError(503, f"{made} that have vanished from the store, and may still serve.")
 
     @property
+    def replicas(self) -> set[str]:
+        """The other routers that live, or have vanished and may still serve."""
+        return set() if self._link is None else self._link.others | self._link.vanished.keys()
+
+    @property
+    def is_up(self) -> bool | None:
+        """None means that there is no store."""
+        return None if self._link is None else self._link.up_since is not None
+
+    @property
     def has_replicas(self) -> bool:
         return self._link is not None and bool(self._link.others)
 

@@ -21,6 +21,7 @@ class AccessLog:
 
     def __init__(self) -> None:
         self.enabled = LOGGER.isEnabledFor(logging.INFO)
+        self.shows_polls = LOGGER.isEnabledFor(logging.DEBUG)  # A poll only reads, and is answered with a 200.
         self._lines: list[str] = []
 
     def describe(self, method: str, path: str) -> str:
@@ -56,6 +57,8 @@ class AccessLog:
                 f" queued_ms={_ms(how.queued)} ttft_ms={_ms(how.first_token) if how.first_token else '-'}{by}"
                 f"{how.counters.logged}"
             )
+            if how.answer_id:
+                line = f"{line} answer_id={how.answer_id if how.answer_id.isalnum() else quoted(how.answer_id)}"
             if how.waited_for:
                 line += f" waited_for={how.waited_for}"
             if how.class_name:
@@ -63,7 +66,7 @@ class AccessLog:
             if how.tokens is not None:
                 prompt, cached, output = how.tokens
                 line = (
-                    f"{line} prompt_tokens={_numeral(prompt)} cached_tokens={_numeral(cached)}"
+                    f"{line} prompt_tokens={_numeral(prompt)} cached_tokens={_numeral(cached) if cached >= 0 else '-'}"
                     f" output_tokens={_numeral(output)}"
                 )
         self._lines.append(f"{line} tenant={who}" if who else line)
@@ -73,7 +76,7 @@ class AccessLog:
             stamp = self._stamp()
             LOGGER.info("%s", stamp + f"\n{stamp}".join(self._lines))
             self._lines.clear()
-        self.enabled = LOGGER.isEnabledFor(logging.INFO)
+        self.enabled, self.shows_polls = LOGGER.isEnabledFor(logging.INFO), LOGGER.isEnabledFor(logging.DEBUG)
 
     def _stamp(self) -> str:
         return time.strftime(f"{TIME_FORMAT} ACCESS ")
@@ -108,7 +111,9 @@ class JsonAccessLog(AccessLog):
             fields |= {"waited_for": how.waited_for} if how.waited_for else {}
             fields |= {"model": how.counters.model} if how.counters.model else {}
             fields |= {"class": how.class_name} if how.class_name else {}
-            fields |= zip(("prompt_tokens", "cached_tokens", "output_tokens"), how.tokens or (), strict=False)
+            fields |= {"answer_id": how.answer_id} if how.answer_id else {}
+            tokens = [each if each >= 0 else None for each in how.tokens or ()]
+            fields |= zip(("prompt_tokens", "cached_tokens", "output_tokens"), tokens, strict=False)
         fields |= {"tenant": who} if who else {}
         workers: dict[str, list[str]] = {}
         for worker in by.split():

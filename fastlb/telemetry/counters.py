@@ -7,6 +7,9 @@ from typing import Final, Literal
 from .lines import quoted
 
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 45, 60, 90, 120, 180, 240)
+# Limits on these two times are set closely, so they have finer buckets.
+_TO_FIRST_TOKEN = (*BUCKETS, 0.15, 0.35, 0.75, 1.5, 2, 3.5, 7.5)
+_BETWEEN_TOKENS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5)
 Wait = Literal[
     "queue",  # The request waits for admission.
     "hold",  # The gate is closed, or the workers that the ticket needs are expected back.
@@ -35,6 +38,10 @@ ENDED_BY: dict[Cause, str] = {
     "shutdown": "router",
     "stream_lost": "router",
 }
+
+
+def _bounds_of(buckets: Sequence[float]) -> list[float]:
+    return sorted({float(bound) for bound in buckets} - {float("inf")})
 
 
 class Histogram:
@@ -70,6 +77,9 @@ class RouteCounters:
 
     def count(self) -> None:
         self.requests += 1
+
+    def count_error(self, status: int) -> None:
+        self.errors[status] += 1
 
     def count_generation(self, streamed: bool) -> None:
         if streamed:
@@ -108,7 +118,7 @@ class Counters:
         self.model: Final = model
         self.logged: Final = f" model={quoted(model)}" if model else ""
         self.models: dict[str, Counters] = {}
-        self._bounds = sorted({float(bound) for bound in buckets or BUCKETS} - {float("inf")})
+        self._buckets, self._bounds = buckets, _bounds_of(buckets or BUCKETS)
         self.routes: dict[tuple[str, str], RouteCounters] = {}
         self.tenants: dict[str, TenantCounters] = {}
         self.completed = 0  # These ended with a 200. Every other ending is in `endings`.
@@ -118,7 +128,8 @@ class Counters:
         self.prompt_tokens = 0  # Workers have reported prompts of this many tokens, and had so many of them cached.
         self.cached_tokens = 0
         self.output_tokens = 0
-        self.first_token = Histogram(self._bounds)
+        self.first_token = Histogram(_bounds_of(buckets or _TO_FIRST_TOKEN))
+        self.between_tokens = Histogram(_bounds_of(_BETWEEN_TOKENS))
         self.queue_wait: dict[str, Histogram] = {wait: Histogram(self._bounds) for wait in WAITS}
 
     def count_ending(self, route: RouteCounters, status: int, seconds: float, cause: Cause, phase: Phase) -> None:
@@ -129,8 +140,6 @@ class Counters:
         self.endings[status, cause, phase] += 1
         route.responses[status, cause] += 1
         route.others.observe(seconds)
-        if ENDED_BY[cause] != "client" and phase not in ("request", "control"):
-            route.errors[status] += 1
 
     def count_tokens(self, prompt: int, cached: int, output: int) -> None:
         self.output_tokens += output
@@ -153,4 +162,4 @@ class Counters:
         self.tenants = {name: self.tenants.get(name) or TenantCounters() for name in names}
 
     def of_model(self, model: str) -> "Counters":
-        return self.models.setdefault(model, Counters(self._bounds, model)) if model else self
+        return self.models.setdefault(model, Counters(self._buckets, model)) if model else self

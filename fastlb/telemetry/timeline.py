@@ -37,7 +37,8 @@ class Timeline:
         self._longest = 0.0
         self.first_token = 0.0  # The first token came after this many seconds, or else is not known to have come.
         self.class_name = ""  # The access line names every class but the default.
-        self.tokens: tuple[int, int, int] | None = None  # Its tenant is charged these prompt, cached and output tokens.
+        self.tokens: tuple[int, int, int] | None = None  # It had these prompt, cached and output tokens; -1 is unknown.
+        self.answer_id = ""
         self._id = id
         self.counters: Final = counters
         self.route: Final = route
@@ -55,6 +56,14 @@ class Timeline:
 
     def used(self, prompt: int, cached: int, output: int) -> None:
         self.tokens = prompt, cached, output
+
+    def answered_as(self, id: str) -> None:
+        self.answer_id = self.answer_id or id
+
+    def generated(self, tokens: int) -> None:
+        """One whole answer had this many tokens, and has just ended."""
+        if tokens > 1 and self.first_token:
+            self.counters.between_tokens.observe((_now() - self.started - self.first_token) / (tokens - 1))
 
     def tried(self, tries: int) -> None:
         self.tries = max(self.tries, tries)

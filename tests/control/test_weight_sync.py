@@ -237,7 +237,7 @@ async def test_samples_of_one_request_share_one_version(train, is_direct):
     if is_direct:
         await tell(fleet.engines, "/update_weights_from_disk", model_path="/new", weight_version="2")
         await fleet.generate()  # Its label tells the router of the update.
-        assert "weights changed" in error_message(await answer)
+        assert "the weights that began this answer" in error_message(await answer)
     else:
         await trainer.batch("a")
         assert [sample["meta_info"]["weight_version"] for sample in (await answer).json] == ["default"] * 2

@@ -13,7 +13,7 @@ from tests.programs import program
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/chart"
 EXAMPLE = ROOT / "docs/examples/kubernetes.yaml"
-IMAGE = "registry.example/fastlb:0.2.0"
+IMAGE = "registry.example/fastlb:0.3.0"
 LOOPBACK = ["--host=127.0.0.1", "--port=0", "--prometheus-host=127.0.0.1", "--prometheus-port=0"]
 
 

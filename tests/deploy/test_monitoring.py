@@ -5,11 +5,13 @@ import json
 import re
 from contextlib import asynccontextmanager
 
+import anthropic
+import openai
 import pytest
 import yaml
 
-from tests.standin import Refuse
-from tests.support import GENERATE, STREAMED
+from tests.standin import Cut, Refuse
+from tests.support import CHAT, GENERATE, STREAMED
 from tests.support.redis import RedisServer
 
 from .chart import CHART, render, the
@@ -70,9 +72,8 @@ def store(tmp_path):
 
 async def test_each_trouble_raises_its_alert_and_every_query_has_data(store, deploy, tmp_path):
     (config := tmp_path / "fastlb.toml").touch()
-    router = await deploy(
-        1, 3, enable_igw=True, config=str(config), prometheus_port=0, state=store.url, engine={"token_delay": 0.005}
-    )
+    engine = {"token_delay": 0.005, "extra_load": {"max_total_num_tokens": 1000, "num_used_tokens": 420}}
+    router = await deploy(1, 3, enable_igw=True, config=str(config), prometheus_port=0, state=store.url, engine=engine)
     of_release = tmp_path / "alerts.yaml"
     of_release.write_text(yaml.safe_dump(the("PrometheusRule", render(alerts={"enabled": True}))["spec"]))
     async with Prometheus.run(tmp_path, router.router.metrics_url, [ALERTS, of_release]) as prometheus, load(router):
@@ -102,6 +103,56 @@ async def test_each_trouble_raises_its_alert_and_every_query_has_data(store, dep
         assert 0.5 < max(hit_rates) <= 1  # Every request has the same prompt.
 
 
+async def test_the_numbers_are_those_of_what_the_sdks_did(deploy, brisk, tmp_path):
+    """Each role is given a known load, and each kind of ending happens for the first time after the first scrape."""
+    load = {"max_total_num_tokens": 1000, "num_used_tokens": 420, "total_prefill_busy_us": 0}
+    router = await deploy(prometheus_port=0, engine={"token_delay": 0.022, "extra_load": load, "context_length": 200})
+    roles = {role: {"target": {"name": role}, "max": 4} for role in ("prefill", "decode")}
+    scalers = [
+        each for each in render(autoscaling={"prometheus": "http://p", "roles": roles}) if "keda" in each["apiVersion"]
+    ]
+    async with (
+        Prometheus.run(tmp_path, router.router.metrics_url, []) as prometheus,
+        openai.AsyncOpenAI(base_url=router.url + "/v1", api_key="none") as chats,
+        anthropic.AsyncAnthropic(base_url=router.url, api_key="none") as messages,
+    ):
+
+        async def chat():
+            return [each async for each in await chats.chat.completions.create(**CHAT, max_tokens=8, stream=True)]
+
+        async def now(query):
+            [found] = (await prometheus.get("query", query=filled_in(query)))["result"]
+            return float(found["value"][1])
+
+        def rise(series):
+            return now(f"sum(max_over_time({series}[1h]) - min_over_time({series}[1h]))")
+
+        await eventually(lambda: prometheus.series("fastlb_ready == 1"))
+        assert (await messages.messages.create(**CHAT, max_tokens=1))._request_id
+        await asyncio.gather(*(chat() for _ in range(30)))
+        router.decode.inject(Cut(after=3))
+        with pytest.raises(openai.APIError):
+            await chat()
+        with pytest.raises(anthropic.APIStatusError):
+            async for _ in await messages.messages.create(**CHAT, system="long " * 99, max_tokens=8, stream=True):
+                pass
+        await eventually(
+            lambda: prometheus.series('smg_router_request_errors_total{error_type="validation_error"} > 0')
+        )
+
+        assert await rise('smg_router_request_errors_total{error_type="validation_error"}') == 1
+        assert await rise('smg_router_request_errors_total{error_type!="validation_error"}') == 1
+        assert await rise('fastlb_endings_total{cause="worker_failed"}') == 1
+        assert await rise('fastlb_endings_total{cause="completed", phase!="control"}') == 31
+        assert await rise("smg_router_requests_total") == 33 and await rise("fastlb_output_tokens_total") == 30 * 8 + 1
+        assert await rise("fastlb_time_between_tokens_seconds_count") == 30
+        assert await now("fastlb_time_between_tokens_seconds_sum") > 0
+        assert await now(dict(TARGETS)["Failed"]["expr"].replace("$__rate_interval", "1h")) > 0
+        queries = [trigger["metadata"]["query"] for each in scalers for trigger in each["spec"]["triggers"]]
+        decode_backlog, decode_busy, _, prefill_busy = [await now(each) for each in queries]
+        assert (decode_backlog, decode_busy, prefill_busy) == (0, pytest.approx(0.42), 0)
+
+
 async def check_queries(prometheus):
     queries = [filled_in(target["expr"]) for _, target in TARGETS] + [rule["expr"] for rule in RULES]
     # Each selector is also run alone, since an `or` would hide one that matches nothing.
@@ -115,7 +166,8 @@ async def check_legends_and_variables(prometheus):
             assert set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= labels.keys(), title
     for variable in DASHBOARD["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled_in(variable["query"])).groups()
-        assert await prometheus.get(f"label/{label}/values", **{"match[]": selector}) == [LABELS[variable["name"]]]
+        expected = (LABELS | {"model": "standin/model"})[variable["name"]]
+        assert await prometheus.get(f"label/{label}/values", **{"match[]": selector}) == [expected]
 
 
 def test_a_releases_alerts_watch_only_its_own_routers():

@@ -158,3 +158,31 @@ async def test_workers_that_come_up_together_do_not_cost_a_lineup_each(deploy, c
     monkeypatch.setattr("fastlb.fleet.fleet.line_up", lambda *args: built.append(1) or line_up(*args))
     await deploy(0, 0, engines)
     assert len(built) < 24
+
+
+async def test_with_hold_for_workers_a_request_waits_while_the_only_decode_worker_restarts(deploy):
+    pair = await deploy(hold_for_workers=True, retry_max_retries=2)
+    await pair.decode.kill()
+    await pair.health_becomes(pair.decode, False)
+    reply = pair.generate()
+    assert await stays_pending(reply)
+    await pair.decode.start()
+    assert is_whole(await reply)
+
+
+async def test_that_wait_ends_with_the_reason(deploy):
+    pair = await deploy(hold_for_workers=True, hold_timeout_secs=0.2)
+    await pair.decode.kill()
+    reply = await pair.generate()
+    assert reply.status == 503 and "--hold-timeout-secs. No decode worker can serve" in reply.text
+
+
+async def test_the_log_calls_a_starting_worker_starting_and_then_back(deploy, brisk, caplog):
+    caplog.set_level("INFO", "fastlb.fleet")
+    pair = await deploy()
+    await pair.decode.restart(status="starting")
+    await until(lambda: pair.is_out(pair.decode, "starting"))
+    assert "paused" not in caplog.text
+    pair.decode.status = "up"
+    await pair.health_becomes(pair.decode, True)
+    assert f"{pair.decode.url} is back (it was out because" in caplog.text

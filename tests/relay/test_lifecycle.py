@@ -56,9 +56,10 @@ def test_each_action_gives_up_exactly_what_the_next_state_does_not_hold(stage, e
         "drop_prefill": held - {"prefill"},
         "commit": held,
         "retry": {"ticket"},
+        "resume": {"ticket"},
     }
     assert after.get(step.action, set()) == HOLDS[step.stage]
-    assert stage not in HAS_OUTPUT or step.stage in HAS_OUTPUT | {"ended"}  # Output is never followed by a retry.
+    assert stage not in HAS_OUTPUT or step.action != "retry"  # A retry would repeat what the client has.
 
 
 class Wire:

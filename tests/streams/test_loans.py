@@ -117,7 +117,7 @@ async def test_error_event_that_a_stream_process_forwarded_counts_against_the_wo
     assert lender_of(pair).lent == 1
     send_raw(pair, b"0\r\n\r\n")
     assert (await reply.read()).complete
-    assert [each.value for each in await pair.samples() if each.labels.get("cause") == "worker_failed"] == [1]
+    assert await pair.metric("fastlb_endings_total", cause="worker_failed") == 1
     await pair.decode.restart()
 
 

@@ -50,11 +50,14 @@ class Command(Client):
             self.output += data.decode()
 
     @classmethod
+    def run(cls, *flags, program=(sys.executable, "-m", "fastlb")):
+        return cls.start(*program, "--port", 0, "--prometheus-port", 0, *flags)
+
+    @classmethod
     @asynccontextmanager
-    async def run(cls, *flags, program=(sys.executable, "-m", "fastlb")):
-        flags = map(str, ("--port", 0, "--prometheus-port", 0, *flags))
+    async def start(cls, *words):
         pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
-        async with cls(await asyncio.create_subprocess_exec(*program, *flags, **pipes)) as self:
+        async with cls(await asyncio.create_subprocess_exec(*map(str, words), **pipes)) as self:
             try:
                 yield self
             finally:

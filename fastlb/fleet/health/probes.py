@@ -67,9 +67,9 @@ class Probes:
         if (self._gate.closings != closings and not is_new) or (status == 503 and self._was_ready):
             return
         if status == 503:
+            await self._ask_why(wait=is_new)  # A new process is more likely to be starting.
             if Reason.NOT_READY not in worker.reasons:
                 worker.mark(Reason.PAUSED, "it says that it is not ready, as when it is paused")
-            await self._ask_why(wait=is_new)
         elif status == 404:
             # A probe of an idle engine generates, which would crash it if its memory were released.
             is_busy, self._outputs = worker.load and worker.pool.outputs != self._outputs, worker.pool.outputs

@@ -1,4 +1,4 @@
-"""The launcher's few HTTP calls, with the standard library."""
+"""The few HTTP calls of a command, with the standard library."""
 
 import asyncio
 import http.client
