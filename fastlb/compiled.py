@@ -19,7 +19,7 @@ MODULES = {
     "fleet": "bootstrap lineup meter worker",
     "fleet/health": "breaker evidence outliers",
     "front": "admission entry tenants",
-    "http": "acceptor body chunks client fetch limits outbox request response server template transcript upstream",
+    "http": "acceptor body chunks client fetch limits outbox pipe request response server template transcript upstream",
     "policies": "prompt simple target",
     "policies/cache_aware": "account affinity job least_context pace placer policy prefix_index ranking work",
     "protocol": "arrays counts dialects events faults fields join merge namespace needs request splice steps values",

@@ -45,16 +45,18 @@ def status(router: Remote, options: Options) -> None:
 def drain(router: Remote, options: Options) -> None:
     """Cordon a worker, and wait until no replica has a request there."""
     worker = router.find(options.worker)
-    router.call("POST", f"/workers/{worker['id']}/cordon", {"deadline_secs": options.deadline})
     began = heard = time.monotonic()
-    told = ""
+    told, is_cordoned = "", False
     while True:
         try:
+            if not is_cordoned:
+                secs = options.deadline and max(began + options.deadline - time.monotonic(), 0)
+                is_cordoned = bool(router.call("POST", f"/workers/{worker['id']}/cordon", {"deadline_secs": secs}))
             left, heard = _left_on(worker, router.call("GET", "/status")), time.monotonic()
         except AbsentError as error:
             if time.monotonic() - heard > _ABSENT_SECS:
                 raise
-            left = str(error)
+            left, is_cordoned = str(error), False  # A router with no --state forgets its cordons.
         seconds = time.monotonic() - began
         if not left:
             break
@@ -74,6 +76,8 @@ def _left_on(worker: Document, status: Document) -> str:
     if not found:
         raise CommandError(f"{worker['url']} has been removed.")
     [now] = found
+    if now["state"] != "cordoned":
+        raise CommandError(f"{worker['url']} is no longer cordoned.")
     if now["load"]:
         return f"{now['load']} request{'s' * (now['load'] > 1)} left"
     if not now["cordoned"]:

@@ -42,7 +42,7 @@ class Remote:
         answer: object = None
         with suppress(ValueError):
             answer = json.loads(text)
-        if status == 401:
+        if status == 401 or (status == 403 and method == "GET"):
             raise CommandError(f"{self.url} wants its admin key: give --key, or set FASTLB_ADMIN_API_KEY.")
         if not isinstance(answer, dict) or (status >= 300 and ("message" not in answer or path == "/status")):
             raise CommandError(f"{self.url} gave {status} for {path}. Is that the main port of fastlb 0.3 or later?")

@@ -45,7 +45,7 @@ class Claim:
         self.active = True
         self.has_output = False
         self.counts = self.totals = NO_COUNTS  # The second is for all answers together, and is read only for tenants.
-        self._carried = 0
+        self.carried = 0
         self._chooser = chooser
         self.prompt = prompt
         self._queued = True
@@ -79,7 +79,7 @@ class Claim:
 
     def carry(self, tokens: int) -> None:
         """The worker takes this many tokens of the answer for part of the prompt."""
-        self._carried = tokens
+        self.carried = tokens
 
     def send(self, transfer: Transfer, fresh: bool) -> None:
         if fresh:
@@ -100,22 +100,23 @@ class Claim:
             wanted = wanted.replace(ASK_USAGE, b"")
         return wanted.replace(ASK_CACHED, b"") if info.reports_hits or self.role == "decode" else wanted
 
-    def read_counts(self, answer: bytes, tells_misses: bool) -> None:
-        """This is the worker's good answer, or the end of it. A batch has many counts, and none is read."""
+    def read_counts(self, answer: bytes, tells_misses: bool, total: int = 0) -> None:
+        """This is the worker's good answer, or the end of it. Of a batch, only the `total` output counts."""
         tells_misses = tells_misses or self.worker.info.reports_hits
         counts = counts_in(answer, tells_misses) if self.prompt.items == 1 else NO_COUNTS
-        if self._carried and counts.prompt > self._carried:
-            prompt = counts.prompt - self._carried
-            counts = Counts(prompt, min(counts.cached, prompt), counts.output + self._carried)
+        if self.carried and counts.prompt > self.carried:
+            prompt = counts.prompt - self.carried
+            counts = Counts(prompt, min(counts.cached, prompt), counts.output + self.carried)
         self.counts = counts
+        output = max(counts.output, total)
         tokens, cached = (counts.prompt, counts.cached) if counts.cached >= 0 else (0, 0)
         if self.role == "prefill":
             self.prompt.note_reply(tokens, cached)
         if self.role == "decode":
-            self._books.counters.count_tokens(0, 0, counts.output)
+            self._books.counters.count_tokens(0, 0, output)
         else:
             self.worker.engine.meter.count_prompt(tokens, cached)
-            self._books.counters.count_tokens(tokens, cached, counts.output if self._decode is None else 0)
+            self._books.counters.count_tokens(tokens, cached, output if self._decode is None else 0)
 
     def note_totals(self, totals: Counts) -> None:
         self.totals = totals

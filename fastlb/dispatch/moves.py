@@ -5,7 +5,7 @@ from time import time
 from ..fleet.fleet import Fleet
 from ..fleet.reasons import Reason
 from ..fleet.worker import Worker
-from .failures import EVICTED, MOVED, Failure
+from .failures import EVICTED, EXPIRED, MOVED, Failure
 from .lease import Lease
 from .placement import usable
 from .ticket import Ticket
@@ -51,6 +51,7 @@ class Moves:
             quiet = ticket.quiet_secs(now, secs / 4, is_paused) if lease in self._leases else 0
             if quiet > secs:
                 message = "The worker has sent nothing for --stream-idle-timeout-secs."
-                ticket.on_evicted(Failure(EVICTED, 504, message, None, worker.role))
+                kind = EVICTED if self._fleet.lineup.peers(worker) else EXPIRED  # It would only stall there again.
+                ticket.on_evicted(Failure(kind, 504, message, None, worker.role))
             elif secs / 2 < quiet < secs * 3 / 4:
                 worker.wanted.set()  # A trainer may have paused it since its last poll.

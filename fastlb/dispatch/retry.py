@@ -7,13 +7,14 @@ from time import monotonic
 from ..fleet.fleet import Fleet
 from ..fleet.lineup import Lineup, Targets
 from ..fleet.worker import Worker
-from .failures import DUPLICATE, ERROR, LATE_ABORT, MOVED, REFUSED, STALE, UNREACHED, Failure, Kind, is_timeout
+from .failures import BUSY, DUPLICATE, ERROR, LATE_ABORT, MOVED, REFUSED, STALE, UNREACHED, Failure, Kind, is_timeout
 from .lease import Claim
 
 # The router brought these failures on itself, so they use up no try. Each has the wait that follows it.
 _FREE_WAITS = {STALE: 0.0, LATE_ABORT: 0.0, MOVED: 0.0, DUPLICATE: 0.25}
 # An engine polls a connection that is not streaming every 4 s, and holds the rid until it finds it closed.
 _FREE_SECS = 10
+_BUSY_SECS = 1.0  # A request that has lost its place in an engine asks a full one again this often.
 
 # A retry goes to the workers with the fewest strikes. One that failed this very request is the worst bet, then one
 # whose last leg went wrong for someone else, and then one that was only the partner in a failed transfer.
@@ -29,6 +30,7 @@ class Retries:
         self.moved_from: Worker | None = None  # This worker was silent on the request.
         self._fleet, self._outliers, self._args = fleet, fleet.outliers, fleet.args
         self._tries = 0
+        self._is_displaced = False
         self._last_failure = monotonic()
         self._strikes: Counter[Worker] = Counter()
         self._refuser: Claim | None = None
@@ -81,8 +83,10 @@ class Retries:
         self._strikes[changed] += _CULPRIT_STRIKES
         self._strikes[kept] -= _PARTNER_STRIKES
 
-    def prefer(self, worker: Worker) -> None:
-        self._strikes[worker] -= _PARTNER_STRIKES
+    def note_resume(self, warm: Claim | None) -> None:
+        self._is_displaced = True
+        if warm is not None:
+            self._strikes[warm.worker] -= _PARTNER_STRIKES
 
     def note_move(self, worker: Worker) -> None:
         self.moved_from = worker
@@ -93,6 +97,9 @@ class Retries:
         if not (kind.retried and args.retries_enabled):
             return None
         self.fresh = self.fresh or kind is STALE
+        self._is_displaced = self._is_displaced or kind is MOVED
+        if kind is BUSY and self._is_displaced:
+            return _BUSY_SECS
         if kind is not DUPLICATE:
             self._last_failure = monotonic()
         if kind in _FREE_WAITS:

@@ -208,8 +208,7 @@ class Ticket(Waiter):
         """Its client is in the middle of an answer, so it goes first in its class, and to its warm prefill worker."""
         self.resumes, self._goes_at, self.needs_capacity = lease, monotonic(), False
         self.give_rank(2 * self.share.class_)
-        if lease.prefill is not None:
-            self.history().prefer(lease.prefill.worker)
+        self.history().note_resume(lease.prefill)
 
     def history(self) -> Retries:
         if self.retries is None:

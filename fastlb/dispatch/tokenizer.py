@@ -12,11 +12,16 @@ _SECS = 10.0
 _turns = count()
 
 
+class RefusedError(ValueError):
+    """Asking again would not help."""
+
+
 class WorkerTokenizer:
     """Asks workers that have the weights of a claim: those in service first, and the claim's own worker last."""
 
     def __init__(self, fleet: Fleet, claim: Claim, authorization: bytes) -> None:
         self._fleet, self._claim, self._authorization = fleet, claim, authorization
+        self.patience = fleet.args.hold_timeout_secs if fleet.args.hold_for_workers else 0  # It may be down this long.
 
     async def tokenize(self, **request: object) -> list[int]:
         return list(await self._ask(b"/tokenize", request, "tokens"))
@@ -43,5 +48,7 @@ class WorkerTokenizer:
             else:
                 if reply.status == 200:
                     return reply.fields()[field]
+                if 400 <= reply.status < 500 and reply.status != 429:
+                    raise RefusedError(f"a worker gave {reply.status} for {path.decode()}")
                 why = f"it gave {reply.status}"
         raise ConnectionError(f"no worker answered {path.decode()}: {why}")

@@ -59,7 +59,7 @@ class Conversation(msgspec.Struct):
     async def prompt(self, tokenizer: Tokenizer, info: SchedulerInfo, limit: int) -> list[int]:
         variables = self.variables(info)
         key = (msgspec.json.encode((self, variables)), limit)
-        return (await tokenizer.in_thread(key, lambda: self._encode(tokenizer, variables, limit)))[0]
+        return (await tokenizer.in_thread(key, len(key[0]), lambda: self._encode(tokenizer, variables, limit)))[0]
 
     def _encode(self, tokenizer: Tokenizer, variables: Document, limit: int) -> Prompts:
         if tokenizer.template is None:

@@ -23,18 +23,22 @@ class Detokenizer:
         while self._decode().startswith(_BROKEN):  # Half a character would spoil the bytes after it.
             del self._window[0]
         self._context = len(self._window)  # This many tokens at the window's start serve only as context.
-        self._given = len(self._decode())  # This many characters of the window's text are not new.
+        self._given = len(text := self._decode())  # This many characters of the window's text are not new.
+        self._is_whole = not text.endswith(_BROKEN)  # The context ends with a whole character.
 
     def add(self, token: int) -> str:
         if token in self._skipped:
             return ""
+        is_alone = self._tokenizer.needs_no_context and self._is_whole and self._context == len(self._window)
+        if is_alone and _BROKEN not in (text := self._tokenizer.token_text(token)):
+            return text
         self._window.append(token)
         text = self._decode()
         new = text[self._given :].rstrip(_BROKEN)
         self._given += len(new)
         if new and not text.endswith(_BROKEN):
             del self._window[: self._context]
-            self._context, self._given = len(self._window), len(self._decode())
+            self._context, self._given, self._is_whole = len(self._window), len(self._decode()), True
         return new
 
     def rest(self) -> str:

@@ -1,17 +1,16 @@
 """One gRPC connection to a scheduler, and the router's HTTP connections that stand for it.
 
-The HTTP connections are socket pairs. They end with the gRPC connection, which is how the router learns of a death
-or a restart.
+The HTTP connections end with the gRPC connection, which is how the router learns of a death or a restart.
 """
 
 import asyncio
-import socket
 import sys
 from collections.abc import Callable
 
 from ..http.address import Address
 from ..http.errors import HttpError
 from ..http.server import Server
+from . import wire
 from .endpoints import Endpoints
 from .handler import BridgeHandler
 from .scheduler import Scheduler
@@ -53,7 +52,7 @@ class Link:
         try:
             await self._opened.wait()
             if not self.ending:
-                await self._pair_with(protocol)
+                wire.connect(protocol(), self._server.new_connection())
             if self.ending:
                 self._close_idle()
                 raise ConnectionError(self._why_not)
@@ -64,13 +63,6 @@ class Link:
     async def close(self) -> None:
         self._unused.set()
         await self.task
-
-    async def _pair_with(self, protocol: Callable[[], asyncio.Protocol]) -> None:
-        loop = asyncio.get_running_loop()
-        ours, theirs = socket.socketpair()
-        with ours, theirs:  # A transport closes the socket that it is given, so each gets a copy.
-            await loop.connect_accepted_socket(self._server.new_connection, ours.dup())
-            await loop.connect_accepted_socket(protocol, theirs.dup())
 
     def _check_use(self) -> None:
         if not (self._connecting or self._server.connections):

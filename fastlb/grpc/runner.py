@@ -61,7 +61,8 @@ class Runner:
 
         self._running.update({sample: (request.rid, sample.id) for sample in samples})
         try:
-            await all_of(each.run(routings[each.index], on_step if request.stream else None) for each in samples)
+            runs = (each.run(routings[each.index], on_step if request.stream else None) for each in samples)
+            await (all_of(runs) if len(samples) > 1 else next(runs))
         finally:
             for sample in samples:
                 del self._running[sample]

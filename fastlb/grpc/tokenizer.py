@@ -30,6 +30,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
 }
 
+_SHORT = 2048  # A prompt of fewer characters is encoded at once, which takes less than a turn to a thread.
+
 Prompts = list[list[int]]
 
 
@@ -55,6 +57,8 @@ class Tokenizer:
         # Since version 1.0, the library's tokenizers have a compile step.
         self._inner = inner = loaded.compile() if hasattr(loaded, "compile") else loaded
         self._byte_level = b'"ByteLevel"' in orjson.dumps(description.get("decoder"))
+        # Then a token that is whole characters has the same text wherever it stands.
+        self.needs_no_context = (description.get("decoder") or {}).get("type") == "ByteLevel"
         vocabulary, model = inner.get_vocab(), _json_in(folder / "config.json")
         model |= model.get("text_config") or {}
         self._longest_token = max(map(len, vocabulary))
@@ -81,10 +85,14 @@ class Tokenizer:
 
     async def encode_all(self, texts: Sequence[str], limit: int, add_special: bool = True) -> Prompts:
         key = (*texts, limit, add_special)
-        return await self.in_thread(key, lambda: [self.encode(text, limit, add_special) for text in texts])
+        return await self.in_thread(
+            key, sum(map(len, texts)), lambda: [self.encode(text, limit, add_special) for text in texts]
+        )
 
-    async def in_thread(self, key: Hashable, work: Callable[[], Prompts]) -> Prompts:
+    async def in_thread(self, key: Hashable, size: int, work: Callable[[], Prompts]) -> Prompts:
         """The legs and samples of a request arrive together, and share the work that has one `key`."""
+        if size < _SHORT:
+            return work()
         running = self._running.get(key)
         if running is None:
             running = self._running[key] = asyncio.get_running_loop().run_in_executor(None, work)

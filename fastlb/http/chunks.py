@@ -10,6 +10,7 @@ _MAX_LINE: Final = 8192
 _NO_LIMIT: Final = 2**60
 _SIZE_LINE: Final = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[^\r\n]*)?\r\n")
 _HEX: Final = bytes(b"0123456789abcdef".find(bytes([byte]).lower()) % 256 for byte in range(256))  # 255 is no digit.
+_FINISH: Final = b'"finish_reason":'
 _CR: Final = 13
 _LF: Final = 10
 _SIZE, _DATA_END, _TRAILER = range(3)
@@ -41,6 +42,20 @@ def may_be_piped(data: bytes) -> bool:
     if not are_whole_events(data):
         return False
     return data.startswith(b'data: {"text"', data.find(b"\n") + 1) or data.find(b'"choices":[]') < 0
+
+
+def are_tokens(data: bytes) -> bool:
+    """Whether whole chunks of one answer's events end with a token, and so have no error and no ending."""
+    at = data.rfind(_FINISH)
+    return at >= 0 and data.startswith(b"null", at + len(_FINISH)) and data.find(b"\n", at) == len(data) - 4
+
+
+def payload_of(data: bytes) -> bytes:
+    """The events in a read of which `are_whole_events` is true. Nearly always that is one chunk."""
+    start = data.find(b"\n") + 1
+    if data.find(b"\r", start) == len(data) - 2:
+        return data[start : len(data) - 2]
+    return ChunkDecoder().feed(data, 0)[0]
 
 
 def _is_line_end(data: bytes, at: int) -> bool:

@@ -79,6 +79,7 @@ class ClientConnection(asyncio.Protocol):
     def __init__(self, limits: Limits, outbox: Outbox, handler_for: HandlerFor, owner: Owner) -> None:
         self.full = False  # While this is set, the client reads more slowly than the router writes.
         self.head = NO_HEAD
+        self.knows_length = False  # The head of the present stream has a Content-Length.
         self._is_lent = False
         self._last_event = b""  # The event that `cut_after` was given waits here while the socket is lent.
         self._limits = limits
@@ -269,16 +270,19 @@ class ClientConnection(asyncio.Protocol):
             self._outbox.write_pieces(self.transport, (head, body))
         self._finish()
 
-    def stream_head(self, headers: bytes) -> bytes:
-        """Return the head that the first call of `stream` must be given."""
-        if self.head.http10:
+    def stream_head(self, headers: bytes, length: int = 0) -> bytes:
+        """Return the head that the first call of `stream` must be given. A `length` of 0 is unknown."""
+        self.knows_length = length > 0
+        if length:
+            headers += b"content-length: %d\r\n" % length
+        elif self.head.http10:
             self._keep_alive = False
         else:
             headers += b"transfer-encoding: chunked\r\n"
         return b"%b%b%b\r\n" % (_STATUS_LINES[200], headers, self._connection_header())
 
     def stream(self, head: bytes, payload: bytes, last: bool) -> None:
-        if self.head.http10:
+        if self.head.http10 or self.knows_length:
             self.write(head + payload)
         elif len(payload) < COPY_LIMIT:
             self.write(head + (chunk(payload) + LAST_CHUNK if last else chunk(payload)))
@@ -361,7 +365,7 @@ class ClientConnection(asyncio.Protocol):
     # Lending
 
     def lend(self) -> None:
-        """Another process writes the stream until `take_back`. Meanwhile only `cut_after` may be given output."""
+        """Someone else writes the stream until `take_back`. Meanwhile only `cut_after` may be given output."""
         self._is_lent = True
 
     def take_back(self, unsent: bytes) -> None:

@@ -95,6 +95,10 @@ class Response:
             self.keep_alive = False
         return payload
 
+    def skip(self, size: int) -> None:
+        """This many bytes of a body of known length have gone another way."""
+        self._left -= size
+
     def feed_eof(self) -> None:
         if self.status < 200 or self._left != _UNTIL_CLOSE or self._chunks is not None:
             raise FramingError("the connection closed before the answer was whole")

@@ -3,8 +3,9 @@
 import re
 from typing import Final
 
+from .chunks import are_tokens
+
 _TEXT: Final = re.compile(rb'"(?:content|reasoning_content|text)":"((?:[^"\\]|\\.)*+)"')
-_FINISH: Final = b'"finish_reason":'
 _TOOL_CALL: Final = b'"tool_calls":['
 
 
@@ -33,8 +34,7 @@ class Transcript:
         """Keep a read of whole chunks if it holds only tokens. Any other must be looked at before the client has it."""
         if not self.is_kept or (self._head and self._extend(read, read.find(b"\n") + 1, len(read), self._framed_tail)):
             return True
-        at = read.rfind(_FINISH)
-        if at < 0 or not read.startswith(b"null", at + len(_FINISH)) or read.find(b"\n", at) != len(read) - 4:
+        if not are_tokens(read):
             return False
         if self.is_cumulative:
             self._last = read

@@ -8,9 +8,9 @@ from io import BytesIO
 from time import monotonic
 from typing import Final, cast
 
-from .chunks import may_be_piped
 from .errors import ConnectError, FramingError, StaleError
 from .outbox import Pieces, running_outbox
+from .pipe import Pipe
 from .response import Response
 from .transcript import Transcript
 
@@ -82,9 +82,7 @@ class Transfer:
 class WorkerConnection(asyncio.Protocol):
     """One connection to a worker, which carries one transfer at a time.
 
-    While it has a pipe, every read that holds nothing but whole events goes to that pipe as it is, chunk framing and
-    all, and the transfer hears nothing. The first read of another kind ends the pipe, as does one that its transcript,
-    if it has one, does not take.
+    The transfer hears nothing of the reads that its pipe takes, if it has one. The first other read ends the pipe.
     """
 
     transport: asyncio.Transport
@@ -94,14 +92,13 @@ class WorkerConnection(asyncio.Protocol):
         self.since = 0.0  # The connection last became idle, was reused or was abandoned at this time.
         self._pool = pool
         self._outbox = running_outbox()
-        self._pipe: Callable[[bytes], None] | None = None
-        self.transcript: Transcript | None = None
+        self._pipe: Pipe | None = None
         # The pipe's last two reads are kept, because a stream's error event is followed by one more.
         self._last_piped = self._earlier_piped = b""
         self._response: Response | None = None
         self._body: BytesIO | None = None  # It grows read by read, since one join at the end would hold the loop.
         self._paused = False
-        self._recall: Callable[[], None] | None = None  # This is set while another process reads the socket.
+        self._recall: Callable[[], None] | None = None  # This is set while someone else reads the socket.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -116,8 +113,12 @@ class WorkerConnection(asyncio.Protocol):
         else:
             self._outbox.write_pieces(self.transport, message)
 
-    def pipe_to(self, write: Callable[[bytes], None] | None, transcript: Transcript | None) -> None:
-        self._pipe, self.transcript = write, transcript
+    def pipe_to(self, pipe: Pipe | None) -> None:
+        self._pipe = pipe
+
+    @property
+    def transcript(self) -> Transcript | None:
+        return None if self._pipe is None else self._pipe.transcript
 
     def end_pipe(self) -> bool:
         """Let the transfer hear the next read. Returns whether any read could bypass it until now, or still can."""
@@ -131,16 +132,20 @@ class WorkerConnection(asyncio.Protocol):
         return self._pool
 
     @property
+    def is_lent(self) -> bool:
+        return self._recall is not None
+
+    @property
     def is_paused(self) -> bool:
         """Whether nobody reads it."""
         return self._paused and self._recall is None
 
     @property
     def can_be_lent(self) -> bool:
-        return self._pipe is not None and not self._paused
+        return self._pipe is not None and self._pipe.only_forwards and not self._paused
 
     def lend(self, recall: Callable[[], None]) -> None:
-        """Read nothing until `take_back`, since another process runs the pipe. `abandon` calls `recall`."""
+        """Read nothing until `take_back`, since someone else does. `abandon` calls `recall`."""
         self.pause(True)
         self._recall = recall
 
@@ -153,10 +158,9 @@ class WorkerConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         pipe = self._pipe
         if pipe is not None:
-            if may_be_piped(data) and (self.transcript is None or self.transcript.takes(data)):
+            if pipe.takes(data):
                 self._pool.hear()
                 self._earlier_piped, self._last_piped = self._last_piped, data
-                pipe(data)
                 return
             self._pipe = None
         response, transfer = self._response, self.transfer
@@ -186,7 +190,7 @@ class WorkerConnection(asyncio.Protocol):
 
     def _complete(self, response: Response, payload: bytes) -> None:
         transfer, pool = self.transfer, self._pool
-        self.transfer = self._response = self.transcript = None
+        self.transfer = self._response = None
         if response.keep_alive and pool.reusing and not self.transport.get_write_buffer_size():
             if self._paused:
                 self.pause(False)

@@ -39,6 +39,18 @@ def cut_array(document: Data, name: str) -> tuple[bytes, Raw] | None:
     return b"".join((document[:start], GAP, document[end:])), Raw(memoryview(document)[start:end])
 
 
+def cut_string(document: bytes, name: str) -> tuple[bytes, Raw] | None:
+    """The same for a string with no escapes, if it covers the middle of the document."""
+    middle = len(document) // 2
+    start = document.rfind(b'"', 0, middle) if middle > _LONG else -1
+    if start < 0 or not document.endswith((b'"%b":' % name.encode(), b'"%b": ' % name.encode()), 0, start):
+        return None
+    end = document.find(b'"', middle) + 1
+    if not end or document.find(b"\\", start, end) >= 0:
+        return None
+    return b"".join((document[:start], GAP, document[end:])), Raw(memoryview(document)[start:end])
+
+
 def _start_of(document: Data, key: bytes) -> int:
     """A search for a word is no faster than a parser, so it covers only the start of the document."""
     at = document.find(key, 0, min(max(_LONG, len(document) // 8), _MOST_SEARCHED))

@@ -5,11 +5,14 @@ from typing import Final
 
 from msgspec import Raw
 
+from .faults import find_key
 from .splice import is_set
 
 ASK_CACHED: Final = b',"return_cached_tokens_details":true'
 ASK_USAGE: Final = b',"stream_options":{"include_usage":true}'
 _PROMPT_KEY: Final = b'"prompt_tokens":'
+_OUTPUT_KEY: Final = b'"completion_tokens":'
+_LISTS: Final = (b"[", b'{"predictions"')
 _CACHED_KEY: Final = b'"cached_tokens":'
 _DETAILS_KEY: Final = b'"cached_tokens_details":{'
 _TIER_KEYS: Final = (b'"device":', b'"host":', b'"storage":')
@@ -42,18 +45,36 @@ def wants_no_usage(stream_options: Raw) -> bool:
 
 
 def ends_of(answer: bytes) -> bytes:
-    return answer if len(answer) <= 2 * _ENDS else answer[:_ENDS] + answer[-_ENDS:]
+    """The parts that can have counts. /generate has that of its prompt between its tokens and their logprobs."""
+    if len(answer) <= 2 * _ENDS:
+        return answer
+    start, end = answer[:_ENDS], answer[-_ENDS:]
+    if start.find(b'{"text":', 0, 24) < 0 or end.find(_PROMPT_KEY) >= 0:
+        return start + end
+    at = find_key(answer, _PROMPT_KEY, 0)
+    return start + end if at < _ENDS - 32 else answer[at : at + _ENDS] + end
+
+
+def output_in(answer: bytes) -> int:
+    """The tokens of all answers in a whole batch, which /generate counts one by one."""
+    if not answer.startswith(_LISTS):
+        return max(_number_after(ends_of(answer), _OUTPUT_KEY), 0)
+    total, at = 0, find_key(answer, _OUTPUT_KEY, 0)
+    while at >= 0:
+        total += _number_at(answer, at + len(_OUTPUT_KEY))
+        at = find_key(answer, _OUTPUT_KEY, at + len(_OUTPUT_KEY))
+    return total
 
 
 def counts_in(answer: bytes, tells_misses: bool) -> Counts:
     """Text has its quotes escaped, so it holds no key. Without `tells_misses`, a reply may leave its hits out."""
     answer = ends_of(answer)
     prompt, cached = _number_after(answer, _PROMPT_KEY), _number_after(answer, _CACHED_KEY)
-    output = _number_after(answer, b'"completion_tokens":')
+    output = _number_after(answer, _OUTPUT_KEY)
     if prompt <= 0:  # /v1/responses and /v1/messages have other names, and the second counts hits apart.
         read = _number_after(answer, b'"cache_read_input_tokens":')
         prompt, cached = _number_after(answer, b'"input_tokens":') + max(read, 0), max(cached, read)
-        output = _number_after(answer, b'"output_tokens":')
+        output = max(output, _number_after(answer, b'"output_tokens":'))
     elif cached < 0 and (at := answer.rfind(_DETAILS_KEY)) >= 0:
         details = answer[at : answer.find(b"}", at)]
         cached = sum([max(_number_after(details, key), 0) for key in _TIER_KEYS])
@@ -66,7 +87,7 @@ def counts_in(answer: bytes, tells_misses: bool) -> Counts:
 
 def totals_in(answer: bytes, last: Counts, is_whole: bool, prompts: int, answers: int) -> Counts:
     """The counts of all answers to a request. `last` are those of the last one, or else of all, as `usage` has them."""
-    if is_whole and answer.startswith((b"[", b'{"predictions"')):
+    if is_whole and answer.startswith(_LISTS):
         prompt, cached, output = [sum(map(int, pattern.findall(answer))) for pattern in _EACH]
         samples = max(answers // prompts, 1)  # Each sample repeats its prompt's counts.
         return Counts(prompt // samples, cached // samples, output)
@@ -78,10 +99,11 @@ def totals_in(answer: bytes, last: Counts, is_whole: bool, prompts: int, answers
 def _number_after(text: bytes, key: bytes) -> int:
     """The number after the last such key, or -1 if there is none."""
     at = text.rfind(key)
-    if at < 0:
-        return -1
-    number, at = 0, at + len(key)
-    end = min(len(text), at + 12)
+    return -1 if at < 0 else _number_at(text, at + len(key))
+
+
+def _number_at(text: bytes, at: int) -> int:
+    number, end = 0, min(len(text), at + 12)
     while at < end and (48 <= (byte := text[at]) <= 57 or byte == 32):
         if byte != 32:
             number = 10 * number + byte - 48

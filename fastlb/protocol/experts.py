@@ -20,6 +20,11 @@ def joined_rows(prefill: Raw, later: Raw, repeats: bool) -> Steps:
     groups, extra = divmod(len(kept) // 4 * 3 + len(rows) if repeats else 0, 3)
     yield b'"'
     yield from sliced(kept)
+    if len(rows) == 3 and not extra:  # Decode's rows then start a group, as they do in its own text.
+        yield prompt_text[-4:]
+        yield from sliced(later_text[groups * 4 :])
+        yield b'"'
+        return
     for text in sliced(later_text[groups * 4 :]):
         rows += b64decode(text, validate=True)[extra:]
         whole, extra = len(rows) // 3 * 3, 0

@@ -16,6 +16,7 @@ _ERROR: Final = b'rror"'
 _LABEL: Final = b'weight_version":"'
 _END: Final = 1024  # An unstreamed answer has an error this near its start, and OpenAI's label this near its end.
 WINDOW: Final = 2**16  # An error event, a reason to finish and a label are each shorter than this.
+_LONG: Final = 2 * WINDOW  # A longer answer is searched by its underscores.
 _REASON_KEY: Final = b'"finish_reason"'
 _ABORT_REASON: Final = re.compile(rb'"finish_reason":\s*("abort"|\{(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\})')
 _ANTHROPIC_TYPES: Final = {
@@ -38,7 +39,7 @@ class Fault(NamedTuple):
 
 def fault_in(body: bytes, streamed: bool) -> Fault | None:
     """The failure that a worker's 200 holds, if any."""
-    if len(body) > LARGE:  # In a stream, an error event comes first or last.
+    if len(body) > (LARGE if streamed else _LONG):  # In a stream, an error event comes first or last.
         if streamed:
             return fault_in(body[:WINDOW], True) or abort_in(body) or fault_in(body[-WINDOW:], True)
         return abort_in(body)
@@ -56,13 +57,19 @@ def fault_in(body: bytes, streamed: bool) -> Fault | None:
 
 def abort_in(part: bytes) -> Fault | None:
     """The failure in any part of an answer that is too large to parse, and so too large to be only an error."""
-    at = _find_key(part, _REASON_KEY, 0)
+    at = find_key(part, _REASON_KEY, 0)
     while at >= 0:
         reason = _ABORT_REASON.match(part, at, at + WINDOW)
         if reason and b'"abort"' in reason[1] and (fault := fault_in(b"{%b}" % reason[0], False)):
             return fault
-        at = _find_key(part, _REASON_KEY, at + 1)
+        at = find_key(part, _REASON_KEY, at + 1)
     return None
+
+
+def has_reason(part: bytes) -> bool:
+    """Whether this part of an answer has a whole reason to finish."""
+    at = find_key(part, _REASON_KEY, 0)
+    return 0 <= at < len(part) - WINDOW
 
 
 def label_in(answer: bytes) -> bytes | None:
@@ -72,9 +79,9 @@ def label_in(answer: bytes) -> bytes | None:
         if key:
             label, quote, _ = rest.partition(b'"')
             return label if quote else None
-    if _LABEL not in answer:
+    if len(answer) <= _LONG and _LABEL not in answer:
         return None
-    at = answer.find(_LABEL_KEY) if len(answer) <= LARGE else _find_key(answer, _LABEL_KEY, 0)
+    at = answer.find(_LABEL_KEY) if len(answer) <= _LONG else find_key(answer, _LABEL_KEY, 0)
     if at < 0:
         return None
     at += len(_LABEL_KEY)
@@ -82,7 +89,7 @@ def label_in(answer: bytes) -> bytes | None:
     return answer[at:end] if end >= 0 else None
 
 
-def _find_key(answer: bytes, key: bytes, at: int) -> int:
+def find_key(answer: bytes, key: bytes, at: int) -> int:
     """Find a key that has an underscore. Numbers and base64 have none, and a search for one byte crosses them fast."""
     while (underscore := answer.find(b"_", at)) >= 0:
         found = answer.find(key, max(underscore - len(key), at), underscore + WINDOW + len(key))

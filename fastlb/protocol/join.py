@@ -34,6 +34,13 @@ class Join(ABC):
     def _event(self, sample: int, before: bytes, document: Members) -> object:
         """The document that the client gets for this one, if any."""
 
+    def patches(self, sample: int) -> list[tuple[bytes, bytes]] | None:
+        """The replacements that do the whole join in an event that does not end the answer, if any can."""
+        return None if self._info.batch else [self._index_patch(sample)]
+
+    @abstractmethod
+    def _index_patch(self, sample: int) -> tuple[bytes, bytes]: ...
+
     def events(self, sample: int, stream: bytes, ends: bool) -> Steps:
         """With `ends`, or after an error event, the output holds the end of the client's stream."""
         for before, data in events.split(stream):
@@ -77,6 +84,9 @@ class GenerateJoin(Join):
     def _event(self, sample: int, before: bytes, document: Members) -> object:
         return self._indexed(document, sample)
 
+    def _index_patch(self, sample: int) -> tuple[bytes, bytes]:
+        return b"}\n\n", b',"index":%d}\n\n' % sample
+
 
 class OpenAIJoin(Join):
     def __init__(self, info: RequestInfo) -> None:
@@ -99,6 +109,9 @@ class OpenAIJoin(Join):
         kind = "sglext" if is_set(document.get("sglext")) else "usage"
         self._closing.setdefault((before, kind), {})[sample] = document
         return None
+
+    def _index_patch(self, sample: int) -> tuple[bytes, bytes]:
+        return b'"choices":[{"index":0,', b'"choices":[{"index":%d,' % sample
 
     def _closing_events(self) -> Steps:
         for (before, _), by_sample in sorted(self._closing.items(), key=lambda entry: entry[0][::-1]):

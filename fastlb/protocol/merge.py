@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from . import events
-from .arrays import GAP, cut_array
+from .arrays import GAP, cut_array, cut_string
 from .experts import joined_rows
 from .request import RequestInfo
 from .splice import NULL, Members, encode, is_set, items, members, objects
@@ -44,6 +44,10 @@ class Merge(ABC):
     @abstractmethod
     def _event(self, before: bytes, data: Piece) -> Steps: ...
 
+    def patches(self) -> list[tuple[bytes, bytes]] | None:
+        """The replacements that do the whole merge in an event that does not end the answer, if any can."""
+        return None
+
     def events(self, stream: bytes) -> Steps:
         for before, data in events.split(stream):
             yield from self._event(before, data)
@@ -60,7 +64,6 @@ class GenerateMerge(Merge):
         super().__init__(repeats)
         self._wrapper, self._batch = wrapper, info.batch
         self._prefill: dict[int, Members] = {}
-        self._has_logprobs = False
 
     def read_prefill(self, answer: bytes, streamed: bool) -> Steps:
         texts: Sequence[Piece | Raw] = [answer]
@@ -71,9 +74,16 @@ class GenerateMerge(Merge):
         for at, text in enumerate(texts):
             index, meta = yield from _past_rows(_opened_prefill, text, "input_token_logprobs")
             self._prefill[index if streamed else at] = meta
-            self._has_logprobs = self._has_logprobs or "input_token_logprobs" in meta
             self._added = max(self._added, len(text))
             yield PAUSE
+
+    def patches(self) -> list[tuple[bytes, bytes]] | None:
+        if self._batch or 0 not in self._prefill or "output_token_ids_logprobs" in self._prefill[0]:
+            return None
+        keys = {
+            b'"%b":' % name.encode(): value for name, value in self._prefill[0].items() if name.startswith("input_")
+        }
+        return sorted([(key + b"[]", key + bytes(value)) for key, value in keys.items()], key=lambda each: len(each[1]))
 
     def _items(self, answer: bytes) -> Work[list[Raw]]:
         if answer == b"[]":
@@ -105,8 +115,7 @@ class GenerateMerge(Merge):
             yield from encoded_event(before, merged, len(data) + self._added)
 
     def _merged(self, text: Piece | Raw, index: int | None) -> Work[object]:
-        opening = _past_rows(_opened, text, "output_token_logprobs") if self._has_logprobs else _opened(text)
-        item, meta = yield from opening
+        item, meta = yield from _past_rows(_opened, text, "output_token_logprobs")
         if "meta_info" not in item:  # The item is an error.
             return Raw(text)
         prefill = self._prefill[int(bytes(item.get("index", _ZERO))) if index is None else index]
@@ -136,9 +145,11 @@ def _is_aborted_without_output(meta: Members) -> bool:
 def _past_rows(
     opened: Callable[[Piece | Raw], Work[tuple[T, Members]]], text: Piece | Raw, name: str
 ) -> Work[tuple[T, Members]]:
-    """Open an item, and cross the logprobs of this name in its meta_info without looking at each."""
+    """Open an item, and cross its routed experts, or else the logprobs of this name, without looking at each."""
     searchable = yield from as_bytes(text)
-    if cut := cut_array(searchable, name):
+    if cut := cut_string(searchable, "routed_experts"):
+        name = "routed_experts"
+    if cut := cut or cut_array(searchable, name):
         try:
             item, meta = yield from opened(cut[0])
         except msgspec.DecodeError:

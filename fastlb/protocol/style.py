@@ -12,6 +12,7 @@ class Style(NamedTuple):
     reasoning_parser: str = ""
     sampling_defaults: bytes = b"{}"  # /generate takes what a request leaves out from this JSON object.
     continues_chats: bool = False  # It appends a continued message to the prompt just as it is.
+    returns_ids: bool = False  # Each chat ends with its input or output ids.
 
     @classmethod
     def of(cls, info: dict[str, Any], version: tuple[int, ...]) -> "Style":
@@ -21,4 +22,5 @@ class Style(NamedTuple):
             str(info.get("reasoning_parser") or "").lower(),
             defaults.encode() if isinstance(defaults, str) else orjson.dumps(defaults),
             (not version or version >= (0, 5, 23)) and info.get("frontend") != "rust",
+            bool(info.get("return_input_ids") or info.get("return_output_ids")),
         )

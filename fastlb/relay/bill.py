@@ -68,7 +68,7 @@ class Bill:
             elif self._is_background and lease.prefill is None:
                 output += self._likely
             elif is_streamed or (self._generates and not demand.info.stream and _was_decoding(lease)):
-                output += (int(self._speed.tokens_in(now - since)) + 1) * demand.answers
+                output += (int(self._speed.tokens_in(now - since)) + 1) * demand.answers + lease.main.carried
             if not prompt:
                 first = totals if lease.prefill is None or not lease.prefill.counts.prompt else lease.prefill.counts
                 prompt, cached = first.prompt or demand.estimate(), max(first.cached, totals.cached, 0)

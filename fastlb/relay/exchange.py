@@ -1,7 +1,6 @@
 """One client's request, from its arrival to its one exit."""
 
 import asyncio
-from collections.abc import Callable
 from time import monotonic
 from typing import Final, Protocol
 
@@ -72,7 +71,7 @@ class Exchange(Applicant, SampleListener):
         self._has_written = False  # The router has written to the stream since `keep_alive` last looked.
         self._quiet_since = self.started
         self._comes_in_parts = False  # What streams is one large answer, and not events.
-        self._pipe: Callable[[bytes], None] | None = None
+        self._may_pipe = False
         self._was_offered = False
         self._aborted_in: Phase | None = None
         self._abort_timer: asyncio.TimerHandle | None = None
@@ -152,7 +151,7 @@ class Exchange(Applicant, SampleListener):
                 self._joiner.add_events(sample, headers, events, last)
         if self._comes_in_parts:  # Each answer gets one part in a turn of the loop, which would otherwise read 32.
             asyncio.get_running_loop().call_soon(self.client_pressure_changed)
-        sample.follow_client(self._pipe, self._is_held_up() or self._comes_in_parts)
+        self._follow_client(sample, self._comes_in_parts)
         if not self._was_offered and self.piped() is not None:
             self._was_offered = True
             self._owner.offer(self)
@@ -164,7 +163,7 @@ class Exchange(Applicant, SampleListener):
                 self.misshapen()
                 return
             self._begin_output(sample, events)
-            head = self._head_if_due(headers)
+            head = self._head_if_due(headers, sample.length)
         if self._silent and not last:
             self._free_body_if_unneeded()
         self._has_written = True
@@ -180,8 +179,7 @@ class Exchange(Applicant, SampleListener):
         self._has_output, self._comes_in_parts = True, sample.comes_in_parts
         if not self._comes_in_parts:
             self.request.timeline.began_stream()
-        if self._joiner is None and not self.client.head.http10 and not self.request.info.is_renamed:
-            self._pipe = self.client.write
+        self._may_pipe = not (self.client.head.http10 or self.request.info.is_renamed)
         if self.share.tenant and self.request.dialect.shows_rid:
             self.note_id(id_in(events) or "")
         self._note_home(sample, events)
@@ -192,11 +190,11 @@ class Exchange(Applicant, SampleListener):
             self.engine_id = id
             self._owner.identified(self)
 
-    def _head_if_due(self, headers: bytes) -> bytes:
+    def _head_if_due(self, headers: bytes, length: int) -> bytes:
         if self._stream_headers:
             return b""
         self._stream_headers = headers + self._handler.headers_for(self.request.id)
-        return self.client.stream_head(self._stream_headers)
+        return self.client.stream_head(self._stream_headers, length)
 
     def _free_body_if_unneeded(self) -> None:
         """Samples start in order, so the search for one that may still be retried goes on where it stopped."""
@@ -237,10 +235,12 @@ class Exchange(Applicant, SampleListener):
     def client_pressure_changed(self) -> None:
         for sample in self.samples:
             if sample.has_output:
-                sample.follow_client(self._pipe, self._is_held_up())
+                self._follow_client(sample, False)
 
-    def _is_held_up(self) -> bool:
-        return self.client.full or (self._joiner is not None and self._joiner.is_busy)
+    def _follow_client(self, sample: Sample, pauses: bool) -> None:
+        joiner = self._joiner
+        paused = pauses or self.client.full or (joiner is not None and joiner.is_busy)
+        sample.follow_client(self.client if self._may_pipe else None, None if joiner is None else joiner.join, paused)
 
     # Keeping a silent stream alive
 
@@ -253,11 +253,11 @@ class Exchange(Applicant, SampleListener):
             self._has_written, self._quiet_since = False, now
         if now - self._quiet_since < secs / 2 or not self._takes_comments():
             return
-        if self._pipe is not None and self.samples[0].end_pipe():
+        if self._may_pipe and sum([sample.end_pipe() for sample in self.samples]):
             self._was_offered = False
         elif now - self._quiet_since >= secs and not self.client.full:
             self._quiet_since = now
-            self.client.stream(self._head_if_due(EVENT_STREAM), _COMMENT, False)
+            self.client.stream(self._head_if_due(EVENT_STREAM, 0), _COMMENT, False)
 
     def _takes_comments(self) -> bool:
         if self._stream_headers:
@@ -269,7 +269,7 @@ class Exchange(Applicant, SampleListener):
     # For the stream processes
 
     def piped(self) -> tuple[WorkerConnection, ClientConnection] | None:
-        connection = self.samples[0].piped() if self._pipe is not None and self.samples else None
+        connection = self.samples[0].piped() if self._may_pipe and self.samples else None
         return None if connection is None else (connection, self.client)
 
     def stream_lost(self) -> None:

@@ -27,7 +27,7 @@ class Joiner:
     """
 
     def __init__(self, listener: Listener, join: Join, samples: int) -> None:
-        self._listener, self._join = listener, join
+        self._listener, self.join = listener, join
         self._answers = [b""] * samples
         self._unfinished = samples
         self._waiting: deque[tuple[Sample, bytes, bytes, bool]] = deque()
@@ -43,7 +43,7 @@ class Joiner:
         if not self._unfinished:
             answers, self._answers = self._answers, []
             deliver = partial(self._answer_joined, sample, headers)
-            self._pump = Pump(self._join.whole(answers), False, deliver, self._listener.misshapen)
+            self._pump = Pump(self.join.whole(answers), False, deliver, self._listener.misshapen)
             self._pump.start(sum([len(answer) for answer in answers]))
 
     def _answer_joined(self, sample: Sample, headers: bytes, body: bytes, ended: bool) -> None:
@@ -54,7 +54,7 @@ class Joiner:
             self._waiting.append((sample, headers, events, last))
             return
         self._unfinished -= last
-        steps = self._join.events(sample.index, events, not self._unfinished)
+        steps = self.join.events(sample.index, events, not self._unfinished)
         if len(events) > PORTION:
             self._pump = Pump(steps, True, partial(self._events_joined, sample, headers), self._listener.misshapen)
             self._pump.start_soon()
@@ -64,10 +64,10 @@ class Joiner:
         except MISSHAPEN:
             self._listener.misshapen()
         else:
-            self._listener.send_events(sample, headers, joined, self._join.failed or not self._unfinished)
+            self._listener.send_events(sample, headers, joined, self.join.failed or not self._unfinished)
 
     def _events_joined(self, sample: Sample, headers: bytes, events: bytes, ended: bool) -> None:
-        self._listener.send_events(sample, headers, events, ended and (self._join.failed or not self._unfinished))
+        self._listener.send_events(sample, headers, events, ended and (self.join.failed or not self._unfinished))
         if ended:
             self._pump = None
             while self._waiting and self._pump is None:

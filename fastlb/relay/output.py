@@ -1,6 +1,5 @@
 """What an attempt has read of the answer, and when the client may have it."""
 
-from collections.abc import Callable
 from typing import Final, Protocol
 
 from ..dispatch import failures
@@ -8,12 +7,15 @@ from ..dispatch.failures import Failure
 from ..dispatch.labels import LabelCheck, Labels
 from ..dispatch.labels import Listener as LabelListener
 from ..dispatch.lease import Claim, Lease
+from ..http.bypass import bypass
+from ..http.client import ClientConnection
 from ..http.fetch import Reply
+from ..http.pipe import Patches, Pipe
 from ..http.response import Response
 from ..http.transcript import Transcript
 from ..http.upstream import Transfer, WorkerConnection
 from ..protocol import counts
-from ..protocol.faults import WINDOW, fault_in
+from ..protocol.faults import WINDOW, fault_in, has_reason
 from ..protocol.merge import Merge
 from .buffers import Buffer, appended, content_of, cut_at_event, size_of
 from .lifecycle import Event
@@ -47,12 +49,13 @@ class Output(LabelListener):
     if it is the start of an event                         the event is whole, so an error event can always follow
     if it is the end of a part of one large answer         the next part has been searched together with it
 
-    While none of these applies and nothing needs a merge, tokens take the connection's pipe and bypass this class.
+    While none of these applies, tokens take a `Pipe`, and the middle of a large answer may take a `Bypass`.
     """
 
     def __init__(self, listener: Listener, request: Request, lease: Lease, labels: LabelCheck) -> None:
         self.committed = False  # The client has some of it.
         self.comes_in_parts = False  # It is one large answer, and not events.
+        self.length = 0  # That answer has this many bytes, if the worker has said so and the router takes none out.
         self.failure: Failure | None = None  # It had this error in it, which the client got as it was.
         self.awaits_merge = lease.prefill is not None and request.info.merges
         self._listener, self._request, self._main = listener, request, lease.main
@@ -63,6 +66,8 @@ class Output(LabelListener):
         self._merge: Merge | None = None
         self._merging: Pump | None = None
         self._merges_last = False
+        self._pipe: Pipe | None = None
+        self._has_reason = False  # Its parts so far have had the only reason to finish, so the others need no search.
         self._quiet_since = 0.0  # This is 0 if the worker has been heard since `quiet_secs` last looked, or may have.
         self.count_edits = lease.main.count_edits(request.info.count_edits)  # The client must not see what these add.
         self._counted = b""  # The counts of a stream are among these latest events.
@@ -81,7 +86,7 @@ class Output(LabelListener):
             self._leg.forget_message()
 
     def close(self) -> None:
-        self._leg = None
+        self._leg = self._pipe = None
         self._close_labels()
         if self._merging is not None:
             self._merging.cancel()
@@ -104,6 +109,8 @@ class Output(LabelListener):
 
     def take_answer(self, response: Response, body: bytes) -> None:
         self._response, self._pending = response, body
+        if response.left and not (self.committed or self.count_edits):
+            self.length = len(body) + response.left
 
     def take_events(self, response: Response, payload: bytes) -> bool:
         """Returns False if the payload has not made any event whole."""
@@ -144,7 +151,7 @@ class Output(LabelListener):
         assert response is not None
         if self.awaits_merge or self._merging or not (labels is None or self._labels_allow(labels, response.done)):
             if (connection := self._connection) is not None:
-                connection.pipe_to(None, None)
+                connection.pipe_to(None)
                 if size_of(self._pending) > _MAX_PENDING:
                     connection.pause(True)
             return
@@ -153,7 +160,9 @@ class Output(LabelListener):
             return
         output = self._without_counts(output, response)
         if self.comes_in_parts and not response.done:
-            output, self._pending = output[:-WINDOW], output[-WINDOW:]
+            self._has_reason = self._has_reason or (self._request.answers == 1 and has_reason(output))
+            if not self._has_reason or self.labels is not None:
+                output, self._pending = output[:-WINDOW], output[-WINDOW:]
         if merge is None:
             self._deliver(response, output, response.done)
         else:
@@ -184,7 +193,9 @@ class Output(LabelListener):
 
     def _read_counts(self, answer: bytes, is_whole: bool) -> None:
         main, request = self._main, self._request
-        main.read_counts(answer, self._tells_misses)
+        main.read_counts(
+            answer, self._tells_misses, counts.output_in(answer) if request.answers > 1 and is_whole else 0
+        )
         if request.is_billed:
             main.note_totals(counts.totals_in(answer, main.counts, is_whole, request.info.size, request.answers))
 
@@ -257,17 +268,34 @@ class Output(LabelListener):
     def _connection(self) -> WorkerConnection | None:
         return None if self._leg is None else self._leg.connection
 
-    def follow_client(self, pipe: Callable[[bytes], None] | None, transcript: Transcript | None, paused: bool) -> None:
-        """Read no faster than the client does. If the stream needs only forwarding, its tokens now go to `pipe`."""
+    def follow_client(self, paused: bool) -> bool:
+        """Read no faster than the client does. Returns whether the next read may go to it unseen."""
         if self._merging is not None:
             self._merging.pause(paused)
             paused = paused or size_of(self._pending) > _MAX_PENDING
-        if (connection := self._connection) is not None and self._response is not None:
-            connection.pause(paused)
-            in_doubt = self.labels is not None and self.labels.are_in_doubt
-            forwards = self._merge is None and not (self._pending or self._unfinished or in_doubt)
-            if forwards and self._response.between_chunks:
-                connection.pipe_to(pipe, transcript)
+        if (connection := self._connection) is None or self._response is None:
+            return False
+        connection.pause(paused)
+        in_doubt = self.labels is not None and self.labels.are_in_doubt
+        if self._pending or self._unfinished or self._merging is not None or self.awaits_merge or in_doubt:
+            return False
+        if self.comes_in_parts:
+            return not (paused or connection.is_lent) and self._has_reason and self.labels is None
+        return self._response.between_chunks
+
+    def send_unseen_to(self, client: ClientConnection, transcript: Transcript | None, patches: Patches | None) -> None:
+        """`patches` are those of a join. A transcript needs merged events, which a pipe never has."""
+        connection, response = self._connection, self._response
+        assert connection is not None and response is not None
+        if self.comes_in_parts:
+            bypass(connection, response, client)
+            return
+        if self._pipe is None and self._merge is None:
+            self._pipe = Pipe(client, transcript, patches)
+        elif self._pipe is None and self._merge is not None and transcript is None:
+            own = self._merge.patches()
+            self._pipe = None if own is None else Pipe(client, None, (patches or []) + own)
+        connection.pipe_to(self._pipe)
 
     def end_pipe(self) -> bool:
         """Returns whether tokens could reach the client unseen until now, or still can."""

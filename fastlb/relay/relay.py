@@ -70,7 +70,7 @@ class Relay(Owner):
         else:
             joined = demand.split or info.is_renamed or self._checks_ranks
             request = Request(id, handler, dialect, body, demand, joined, dispatcher.counters)
-            if self._resumption is not None and _may_be_resumed(dialect, demand):
+            if self._resumption is not None and _may_be_resumed(dialect, demand, handler):
                 request.resume_with(self._resumption)
             self._start(dispatcher, handler, client, request, demand, bill)
 
@@ -222,10 +222,11 @@ class Relay(Owner):
             exchange.end_with_error(503, STOPPING, "shutdown")
 
 
-def _may_be_resumed(dialect: Dialect, demand: Demand) -> bool:
-    """Each leg must give one answer. The rest of the request is judged only if its stream breaks."""
+def _may_be_resumed(dialect: Dialect, demand: Demand, handler: RouteHandler) -> bool:
+    """Each leg must give one answer, with no ids that a header has asked for. The body is judged if it breaks."""
     info = demand.info
-    return info.stream and dialect in SEAMS and demand.answers == 1 and demand.is_free and not info.batch
+    is_single = info.stream and demand.answers == 1 and not info.batch
+    return is_single and dialect in SEAMS and demand.is_free and b"\nx-sglext-" not in handler.upstream_head
 
 
 def _abort_whole(exchange: Exchange, tell: SendAbort) -> None:

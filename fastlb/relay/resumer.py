@@ -4,12 +4,15 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import suppress
+from time import monotonic
 from typing import Protocol
 
 from ..dispatch import failures
 from ..dispatch.failures import Failure
+from ..dispatch.tokenizer import RefusedError
 from ..http.fetch import EVENT_STREAM
 from ..http.transcript import Transcript
+from ..protocol.dialects import id_in
 from ..protocol.merge import MISSHAPEN
 from ..protocol.splice import members
 from ..protocol.style import Style
@@ -22,13 +25,14 @@ from .request import Request
 log = logging.getLogger("fastlb.relay")
 
 _CANNOT = (UnresumableError, OSError, AttributeError, *MISSHAPEN)
+_RETRY_SECS = 1.0  # A tokenizer that has not answered is asked again after this time.
 
 
 class Listener(Protocol):
     """The sample whose stream it is."""
 
     def send_events(self, headers: bytes, events: bytes, last: bool) -> None: ...
-    def go_on(self, failure: Failure, id: str) -> None: ...
+    def go_on(self, failure: Failure) -> None: ...
     def give_up(self, failure: Failure) -> None: ...
     def on_evicted(self, failure: Failure) -> None: ...
 
@@ -49,6 +53,11 @@ class Resumer:
         self._held, self._holds_last = b"", False
         self._is_waiting = False  # The client has nothing that came after the seam.
         self._may_move = True
+        self.id = ""  # The client knows the answer by this name. It is read when the stream first breaks.
+
+    @property
+    def is_preparing(self) -> bool:
+        return self._broken is not None and self.seam is None
 
     def may_resume(self, failure: Failure) -> bool:
         """Judge what needs no worker's help."""
@@ -76,13 +85,22 @@ class Resumer:
 
     def resume(self, failure: Failure, tokenizer: Tokenizer) -> None:
         self.seam, self._broken, self._held, self._holds_last = None, (failure, tokenizer), b"", False
+        self.id = self.id or id_in(self.transcript.events()) or ""
         self._start(self._resume(failure, tokenizer))
+
+    async def _patiently_prepared(self, tokenizer: Tokenizer) -> Seam:
+        until = monotonic() + tokenizer.patience
+        while monotonic() < until:
+            with suppress(OSError):
+                return await self._prepared(tokenizer)
+            await asyncio.sleep(_RETRY_SECS)
+        return await self._prepared(tokenizer)
 
     async def _resume(self, failure: Failure, tokenizer: Tokenizer) -> None:
         while self.transcript.is_lent:  # Closing the leg has recalled it.
             await asyncio.sleep(0.005)
         try:
-            self.seam = seam = await self._prepared(tokenizer)
+            self.seam = seam = await self._patiently_prepared(tokenizer)
         except _CANNOT as error:
             self._refuse(error)
             self._listener.give_up(failure)
@@ -91,7 +109,7 @@ class Resumer:
         if seam.is_over:
             self._listener.send_events(EVENT_STREAM, b"" if self.transcript.has_ended else seam.ending(), True)
         else:
-            self._listener.go_on(failure, seam.id)
+            self._listener.go_on(failure)
 
     def move(self, failure: Failure, tokenizer: Tokenizer) -> bool:
         """Evict a stream that still works, but only once a rehearsal has shown that it can go on."""
@@ -103,7 +121,8 @@ class Resumer:
     async def _rehearse(self, failure: Failure, tokenizer: Tokenizer) -> None:
         try:
             await self._prepared(tokenizer)
-        except OSError:  # The next sweep tries again.
+        except OSError:  # A later sweep tries again.
+            await asyncio.sleep(_RETRY_SECS)
             self._task = None
         except _CANNOT as error:
             self._task, self._may_move = None, False
@@ -160,7 +179,11 @@ class Resumer:
         self._log(error)
 
     def _log(self, error: Exception) -> None:
-        why = str(error) if isinstance(error, UnresumableError | OSError) else "it is not in SGLang's shape"
+        why = (
+            str(error)
+            if isinstance(error, UnresumableError | RefusedError | OSError)
+            else "it is not in SGLang's shape"
+        )
         log.info(Report("A stream cannot be resumed", {"id": text_of(self._request.id), "detail": why}))
 
     def _start(self, work: Coroutine[None, None, None]) -> None:

@@ -1,7 +1,6 @@
 """One sample of a request: its attempts, one after another, until one of them answers."""
 
 import logging
-from collections.abc import Callable
 from time import monotonic
 from typing import Final, Protocol
 
@@ -11,8 +10,10 @@ from ..dispatch.failures import Failure
 from ..dispatch.lease import Claim, Lease
 from ..dispatch.queue import Wait
 from ..dispatch.ticket import Demand, Ticket
+from ..http.client import ClientConnection
 from ..http.fetch import Reply
 from ..http.upstream import WorkerConnection
+from ..protocol.join import Join
 from ..protocol.samples import new_rid
 from ..protocol.splice import encode
 from ..roles import Role
@@ -113,8 +114,11 @@ class Sample(Ticket, AttemptListener):
             if self._request.resumption is not None and not self.has_output:
                 style = attempt.lease.main.style
                 self._resumer = Resumer(self, self._request, self._edits, style, self._request.resumption)
+            elif self._resumer is not None and self._resumer.seam is not None:
+                self._resumer.seam.forget_request()
+            # A stream that breaks workers may do so after some tokens, so only its end shows who was at fault.
+            self.accept(attempt.lease, served=attempt.output.failure is None and not self.has_output)
             self.has_output = True
-            self.accept(attempt.lease, served=attempt.output.failure is None)
         elif action == "finish":
             self.accept(attempt.lease, served=attempt.output.failure is None)
             self._release(attempt, attempt.output.failure, answered=True)
@@ -132,6 +136,7 @@ class Sample(Ticket, AttemptListener):
             self.blame(attempt.lease, failure, may_retry=True)
             self.resume_after(attempt.lease)
             self._resumer.resume(failure, self._dispatcher.tokenizer_for(self.demand, attempt.lease))
+            self._listener.note_id(self._resumer.id)
         if self._item_aborts and action in ("send", "finish_prefill"):
             self._send_item_aborts(self._item_aborts)
 
@@ -186,16 +191,18 @@ class Sample(Ticket, AttemptListener):
         if resumer is None or resumer.seam is None:
             return self._edits
         # An engine aborts whatever has the rid of a stream 2 s after that has ended, so each attempt needs its own.
-        self.rids = (new_rid(resumer.seam.id),)
+        self.rids = (new_rid(resumer.id),)
         for claim in lease.claims:
             claim.carry(resumer.seam.carried)
         edits: bytes = resumer.seam.edits
         return b'%b%b,"rid":%b' % (self._edits, edits, encode(self.rids[0]))
 
-    def go_on(self, failure: Failure, id: str) -> None:
-        self._listener.note_id(id)
-        self._request.timeline.resumed()
-        self._dispatcher.retry(self, None, failure)
+    def go_on(self, failure: Failure) -> None:
+        if self._is_aborting:
+            self.on_event("aborted", failures.ABORT)
+        else:
+            self._request.timeline.resumed()
+            self._dispatcher.retry(self, None, failure)
 
     def give_up(self, failure: Failure) -> None:
         self._listener.on_failure(self, failure)
@@ -322,12 +329,18 @@ class Sample(Ticket, AttemptListener):
         if self.stage == "waiting":  # An earlier sample may have ended the request.
             self._dispatcher.enter(self)
 
-    def follow_client(self, pipe: Callable[[bytes], None] | None, paused: bool) -> None:
+    @property
+    def length(self) -> int:
+        return 0 if self._attempt is None else self._attempt.output.length
+
+    def follow_client(self, client: ClientConnection | None, join: Join | None, paused: bool) -> None:
+        """`client` is given if the exchange need not see what it is sent."""
         attempt, resumer = self._attempt, self._resumer
-        if attempt is not None and resumer is None:
-            attempt.output.follow_client(pipe, None, paused)
-        elif attempt is not None and resumer is not None:
-            attempt.output.follow_client(pipe if resumer.seam is None else None, resumer.transcript, paused)
+        if attempt is None or not attempt.output.follow_client(paused) or client is None:
+            return
+        patches = None if join is None else join.patches(self.index)
+        if (join is None or patches is not None) and (resumer is None or resumer.seam is None):
+            attempt.output.send_unseen_to(client, None if resumer is None else resumer.transcript, patches)
 
     def finish_if_whole(self) -> bool:
         return self._attempt is not None and self._attempt.output.finish_if_whole()
@@ -341,7 +354,8 @@ class Sample(Ticket, AttemptListener):
     def abort(self, at_once: bool) -> None:
         """Make no more attempts. A running one is left to its workers, who have its output, unless `at_once`."""
         self._is_aborting = True
-        if self.stage == "waiting" or (at_once and self.stage != "ended"):
+        is_preparing = self._resumer is not None and self._resumer.is_preparing  # Then it can end as an engine's would.
+        if (self.stage == "waiting" and not is_preparing) or (at_once and self.stage != "ended"):
             self.on_event("aborted", failures.ABORT)
 
     def abort_item(self, rid: str, send: SendAbort) -> None:

@@ -23,7 +23,7 @@ class GenerateSeam(Seam):
         super().__init__(request, members(style.sampling_defaults) | given, style)
         check(request, "image_data", "video_data", "audio_data")
         check(self._options)
-        self._given = given
+        self._given = {name: value.copy() for name, value in given.items()}  # A view would keep the whole body.
         self._last: Members = {}  # This is the client's last event, and then its meta_info.
         self._meta: Members = {}
 
@@ -40,7 +40,7 @@ class GenerateSeam(Seam):
             await self._look_for_tear(tokenizer)
         options = self._given | self._limits("max_new_tokens", _DEFAULT_LIMIT, "min_new_tokens")
         ids = prompt + self._ids
-        self._edit(decode(meta["id"]), text=None, input_ids=ids, sampling_params=options, logprob_start_len=-1)
+        self._edit(text=None, input_ids=ids, sampling_params=options, logprob_start_len=-1)
 
     def _output_in(self, documents: list[Document]) -> tuple[list[int], str]:
         outputs = [each for each in documents if "meta_info" in each][0 if self._style.is_incremental else -1 :]

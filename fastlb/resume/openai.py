@@ -15,7 +15,8 @@ _PARSERS = (
     *("deepseek-r1", "deepseek-v3", "dots", "gigachat35", "glm45", "interns1", "kimi_k2", "mimo", "minimax"),
     *("nanbeige", "nemotron_3", "poolside_v1", "qwen3", "qwen3-thinking", "step3", "step3p5"),
 )
-_OF_THE_TEMPLATE = ("messages", "tools", "continue_final_message", "chat_template_kwargs", "reasoning_effort")
+_OF_THE_TEMPLATE: tuple[str, ...] = ("messages", "tools", "continue_final_message", "tool_choice", "task")
+_OF_THE_TEMPLATE += ("chat_template_kwargs", "reasoning_effort", "reasoning", "thinking")
 
 
 class _OpenAISeam(Seam):
@@ -44,7 +45,7 @@ class _OpenAISeam(Seam):
         choices = _choices_in(chunks)
         self._envelope = {name: chunks[0][name] for name in ("id", "object", "created", "model") if name in chunks[0]}
         self._has_finished = bool(choices[-1].get("finish_reason"))
-        self._edit(chunks[0]["id"], **await self._continue(choices, tokenizer))
+        self._edit(**await self._continue(choices, tokenizer))
         wants_usage = (decode(self._request.get("stream_options", NULL)) or {}).get("include_usage")
         if self.is_over and wants_usage and not any(each.get("usage") and not each["choices"] for each in chunks):
             total = await self._prompt_tokens(tokenizer) + self.carried
@@ -91,6 +92,10 @@ class CompletionSeam(_OpenAISeam):
         check(request)
         self._prompt: list[int] = []
 
+    def forget_request(self) -> None:
+        super().forget_request()
+        self._prompt = []
+
     async def _continue(self, choices: list[Document], tokenizer: Tokenizer) -> Document:
         given = self._request["prompt"]
         self._prompt = choices[0].get("prompt_token_ids") or await self._prompt_ids(given, tokenizer)
@@ -105,6 +110,9 @@ class CompletionSeam(_OpenAISeam):
         elif self._text:
             self._ids = await tokenizer.tokenize(prompt=self._text, add_special_tokens=False)
         self.carried = len(self._ids)
+        rows = sum(len(each["logprobs"]["tokens"]) for each in choices if each.get("logprobs"))
+        if rows and rows - self.carried not in (0, len(self._prompt)):
+            raise UnresumableError("its logprobs are for other tokens than its text has")
         return {"prompt": self._prompt + self._ids, "echo": False, **self._limits("max_tokens", 16, "min_tokens")}
 
     async def _prompt_tokens(self, tokenizer: Tokenizer) -> int:
@@ -127,6 +135,8 @@ class ChatSeam(_OpenAISeam):
         self._reasons = bool(style.reasoning_parser) and decode(request.get("separate_reasoning", b"true"))
         self._has_answered = False  # The client has content, so no reasoning may follow.
         self._own_start = ""  # The client itself has begun the answer with this.
+        if style.returns_ids:
+            raise UnresumableError("its worker ends each chat with its token ids")
         if not style.continues_chats:
             raise UnresumableError("its worker is not known to continue chats")
         if self._reasons and style.reasoning_parser not in _PARSERS:
@@ -138,6 +148,10 @@ class ChatSeam(_OpenAISeam):
                 raise UnresumableError("its last message is the assistant's")
             self._own_start = decode(last["content"])
             self._messages.pop()
+
+    def forget_request(self) -> None:
+        super().forget_request()
+        self._messages = []
 
     async def _continue(self, choices: list[Document], tokenizer: Tokenizer) -> Document:
         reasoning, text = await self._as_written([each["delta"] for each in choices], tokenizer)

@@ -19,6 +19,8 @@ Document = dict[str, Any]
 class Tokenizer(Protocol):
     """A worker's own. Both calls raise OSError."""
 
+    patience: float
+
     async def tokenize(self, **request: object) -> list[int]: ...
     async def detokenize(self, ids: list[int], skips_special: bool) -> str: ...
 
@@ -32,12 +34,13 @@ class Seam(ABC):
 
     def __init__(self, request: Members, options: Members, style: Style) -> None:
         """`options` has the sampling parameters."""
-        self.id = ""  # The client knows the answer by this name.
         self.edits = b""
         self.carried = 0  # This many tokens of the answer are part of the next attempt's prompt.
         self.is_over = False  # Nothing is left to generate, so the client gets `ending`.
         self.is_torn = False  # The client's tokens end inside a character, so `mend` must wait for `repair`.
         self._request, self._options, self._style = request, options, style
+        self._skips_special = is_true(options.get("skip_special_tokens", Raw(b"true")))
+        self._stops = str(decode(options.get("stop", NULL)))
         self._ids: list[int] = []  # The client has these tokens, where the route shows them, and this text.
         self._text = ""
         self._gap = ""  # It lacks this much text of those tokens, and the next attempt will not send it.
@@ -58,6 +61,12 @@ class Seam(ABC):
     def _output_in(self, documents: list[Document]) -> tuple[list[int], str]:
         """The ids and the text of all these events."""
 
+    def forget_request(self) -> None:
+        """The next attempt has output, so it will not be sent again. The budget has no room for these copies."""
+        self.edits, self._request, self._options = b"", {}, {}
+        if not self.is_torn:
+            self._ids, self._text = [], ""
+
     def _limits(self, most: str, default: int | None, least: str) -> Document:
         """Lower the limits on the answer's length, which have these names, by what was carried."""
         limit = integer(self._options[most]) if most in self._options else default
@@ -66,8 +75,8 @@ class Seam(ABC):
         lowered = {least: max(at_least - self.carried, 0)} if at_least else {}
         return lowered | {most: None if limit is None else limit - self.carried}
 
-    def _edit(self, id: str, **fields: object) -> None:
-        self.id, self.edits = id, b"," + encode(fields)[1:-1]
+    def _edit(self, **fields: object) -> None:
+        self.edits = b"," + encode(fields)[1:-1]
 
     async def _prompt_ids(self, prompt: Raw, tokenizer: Tokenizer) -> list[int]:
         ids: list[int] = await tokenizer.tokenize(prompt=prompt) if first_byte(prompt) == b'"' else decode(prompt)
@@ -77,9 +86,8 @@ class Seam(ABC):
     # tokens as a prompt, it leaves out as many characters as they decode to, with the stand-ins for broken ones.
 
     async def _decoded(self, ids: list[int], tokenizer: Tokenizer) -> str:
-        skips = self._options.get("skip_special_tokens")
         # Some tokenizers drop the first space of what they decode.
-        return (await tokenizer.detokenize(ids, skips is None or is_true(skips))).lstrip()
+        return (await tokenizer.detokenize(ids, self._skips_special)).lstrip()
 
     async def _look_for_tear(self, tokenizer: Tokenizer) -> None:
         decoded, text = await self._decoded(self._ids, tokenizer), self._text.lstrip()
@@ -95,8 +103,7 @@ class Seam(ABC):
         """`stream` has the next attempt's first events, up to some text or to its end."""
         decoded = await self._decoded(self._ids + self._output_in(documents_in(stream))[0], tokenizer)
         self._gap, self.is_torn = decoded[len(self._text.lstrip()) :][: len(self._gap)], False
-        stops = str(decode(self._options.get("stop", NULL)))
-        if any(each in stops for each in self._gap if not each.isascii()):
+        if any(each in self._stops for each in self._gap if not each.isascii()):
             raise UnresumableError("a stop string may begin in the character at which it broke")
 
 

@@ -1,10 +1,10 @@
 """One stream while a stream process has it."""
 
-import asyncio
 import os
 from collections.abc import Callable
 from typing import Protocol
 
+from ..http.bypass import is_bare
 from ..http.client import ClientConnection
 from ..http.upstream import WorkerConnection
 from .wire import Return
@@ -26,15 +26,7 @@ def ends_of(stream: Stream) -> tuple[WorkerConnection, ClientConnection] | None:
     if ends is None:
         return None
     ends[1].flush()
-    if not (_can_pass(ends[1].transport) and _can_pass(ends[0].transport)):
-        return None
-    # The source of a gRPC worker's events is in this process, behind a Unix socket.
-    return ends if isinstance(ends[0].transport.get_extra_info("peername"), tuple) else None
-
-
-def _can_pass(transport: asyncio.Transport) -> bool:
-    """The state of TLS is in this process."""
-    return not (transport.is_closing() or transport.get_write_buffer_size() or transport.get_extra_info("sslcontext"))
+    return ends if is_bare(ends[1].transport) and is_bare(ends[0].transport) else None
 
 
 class Loan:

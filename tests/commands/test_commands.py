@@ -135,3 +135,14 @@ async def test_each_mistake_gets_one_sentence(deploy):
     for words, command in mistakes.items():
         output = await run(*command, code=1)
         assert words in output and output.count("\n") == 1, output
+
+
+async def test_a_drain_fails_if_its_cordon_is_lifted(pair):
+    hold = pair.decode.inject(Hold(after=3))
+    reply = await pair.stream("/generate", STREAMED)
+    async with started("drain", pair.url, pair.decode.url) as command:
+        await until(lambda: "1 request left" in command.output)
+        await pair.cordon(pair.decode, "uncordon")
+        assert await command.exit_code() == 1 and "no longer cordoned" in command.output
+    hold.release()
+    await reply.read()

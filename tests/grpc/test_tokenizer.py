@@ -88,6 +88,9 @@ async def test_a_model_without_a_template_says_what_to_do(start, tmp_path):
     assert reply.status == 400 and "--chat-template" in reply.text
 
 
+SLOW = "slow " * 500  # A short prompt is encoded at once.
+
+
 async def test_tokenizing_holds_up_no_one_and_serves_both_legs(start, monkeypatch):
     front = await start("prefill", "decode")
     encode, calls, arrivals, go_on = Tokenizer.encode, [], [], threading.Event()
@@ -95,17 +98,17 @@ async def test_tokenizing_holds_up_no_one_and_serves_both_legs(start, monkeypatc
 
     def slow_encode(self, text, *rest):
         calls.append(text)
-        assert text != "slow" or go_on.wait(10)
+        assert text != SLOW or go_on.wait(10)
         return encode(self, text, *rest)
 
     monkeypatch.setattr(Tokenizer, "encode", slow_encode)
     monkeypatch.setattr(Tokenizer, "encode_all", lambda *args: arrivals.append(args) or encode_all(*args))
-    slow = front.post("/generate", {"text": "slow"})
+    slow = front.post("/generate", {"text": SLOW})
     await until(lambda: len(arrivals) == 2)
     assert (await front.json("/generate", {"text": "quick"}))["text"] == ANSWER
     go_on.set()
     assert (await slow).json["text"] == ANSWER
-    assert calls.count("slow") == 1
+    assert calls.count(SLOW) == 1
 
 
 async def test_a_download_holds_up_nothing_and_is_tried_again(start, model_folder, monkeypatch, caplog):

@@ -86,3 +86,14 @@ def test_only_what_the_router_asked_for_is_taken_out(answer, as_asked):
 def test_counts_of_each_shape(answer, tells_misses, expected):
     found = counts.counts_in(answer, tells_misses)
     assert (found.prompt, found.cached, found.output) == expected
+
+
+@pytest.mark.parametrize("counts", [(1, 1), (0, 0, 1)], ids=["pair", "plain"])
+@pytest.mark.parametrize(
+    ("fields", "answers"),
+    [({"return_logprob": True}, 1), ({"return_logprob": True, "stream": True}, 1), ({"text": ["a", "b"]}, 2), ({}, 3)],
+)
+async def test_every_output_token_is_counted(deploy, counts, fields, answers):
+    fleet, samples = await deploy(*counts, prometheus_port=0), 1 if fields else answers
+    await fleet.generate(sampling_params={"max_new_tokens": 300, "n": samples}, **fields)
+    assert await fleet.metric("fastlb_output_tokens_total") == 300 * answers

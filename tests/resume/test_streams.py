@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.standin import Cut, FailInside, Hold, Refuse
+from tests.standin import Cut, FailInside, Hold, Refuse, Stall
 from tests.streams.support import lent
 from tests.support import BODIES, Client, Deployment, bearer, stays_pending, tell, until
 
@@ -308,3 +308,62 @@ async def test_a_prompt_leaves_a_cordoned_prefill_worker(fleet):
 async def test_a_bad_deadline_is_refused(pair, deadline):
     reply = await pair.post(f"/workers/127.0.0.1:{pair.decode.port}/cordon", {"deadline_secs": deadline})
     assert reply.status == 400 and "deadline_secs" in reply.text and not (await pair.worker(pair.decode))["cordoned"]
+
+
+async def test_an_abort_reaches_a_stream_whose_seam_is_being_prepared(fleet):
+    deployment = await fleet()
+    reply, engine, _ = await held_stream(deployment, *ASKS["text"])
+    stall = Stall()
+    for each in deployment.engines:
+        each.inject(stall, "/tokenize")
+    await engine.kill()
+    await stall.hit.wait()
+    await deployment.post("/abort_request", {"rid": reply.events[0]["meta_info"]["id"]})
+    stall.release()
+    assert answer_in(await reply.read())[0]["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+async def test_a_stream_that_stalls_on_the_only_worker_ends(fleet):
+    deployment = await fleet((1, 1), stream_idle_timeout_secs=0.4)
+    assert ends_in_an_error(await (await held_stream(deployment, *ASKS["chat"]))[0].read())
+
+
+async def test_a_moved_stream_waits_for_a_full_worker(fleet, unbroken, monkeypatch):
+    monkeypatch.setattr("fastlb.dispatch.retry._BUSY_SECS", 0.01)
+    deployment = await fleet((0, 0, 2))
+    reply, engine, _ = await held_stream(deployment, *ASKS["chat"])
+    next(each for each in deployment.plains if each is not engine).inject(Refuse(503), times=12)
+    await deployment.cordon(engine, "cordon?deadline_secs=0")
+    assert answer_in(await reply.read()) == await unbroken(*ASKS["chat"])
+
+
+async def test_with_hold_for_workers_a_stream_outlives_a_restart_of_the_only_worker(fleet, unbroken):
+    deployment = await fleet((0, 0, 1), hold_for_workers=True)
+    reply, engine, _ = await held_stream(deployment, *ASKS["chat"])
+    await engine.kill()
+    await deployment.health_becomes(engine, False)
+    await engine.start()
+    assert answer_in(await reply.read()) == await unbroken(*ASKS["chat"])
+
+
+async def test_a_chat_whose_ids_are_asked_for_by_a_header_is_not_resumed(fleet):
+    deployment = await fleet()
+    reply, engine, _ = await held_stream(deployment, *ASKS["chat"], headers={"X-SGLext-Return-Output-Ids": "1"})
+    await engine.kill()
+    assert ends_in_an_error(await reply.read())
+
+
+async def test_the_template_is_tried_with_the_requests_own_switch_for_reasoning(fleet):
+    deployment, (path, body) = await fleet(engine={"extra_info": {"reasoning_parser": "qwen3"}}), ASKS["chat"]
+    await broken(deployment, path, body | {"thinking": {"type": "disabled"}}, Cut(after=8))
+    [tried] = [
+        call.json for each in deployment.engines for call in each.calls_to("/tokenize") if "messages" in call.json
+    ]
+    assert tried["thinking"] == {"type": "disabled"}
+
+
+async def test_logprobs_without_ids_are_never_doubled(fleet, unbroken):
+    deployment, (path, body) = await fleet(), ASKS["completion"]
+    replies = [await broken(deployment, path, body | {"logprobs": 0}, Cut(after)) for after in range(1, TOKENS - 2)]
+    whole, expected = [each for each in replies if each.complete], await unbroken(path, body | {"logprobs": 0})
+    assert len(replies) / 2 < len(whole) < len(replies) and all(answer_in(each) == expected for each in whole)
