@@ -138,7 +138,7 @@ spec:
               app: fastlb
       containers:
         - name: fastlb
-          image: "registry.example/fastlb:0.2.0"
+          image: "registry.example/fastlb:0.3.0"
           imagePullPolicy: IfNotPresent
           command: [fastlb]
           args:
