@@ -69,6 +69,8 @@ class DirectAborts:
     An abort opens a hearing. If every worker that had work aborts all of it, two requests at least, that proves an
     `abort_all`, and those that wait are aborted too. If only some worker is emptied, they are all sent, so that the
     next abort finds them. Each replica has a hearing of its own requests, and the proof needs them all.
+
+    Sending them in the first case too would make a trainer that aborts only once wait for them to generate in full.
     """
 
     def __init__(

@@ -69,7 +69,7 @@ class Scheduler(Watcher, Generic[W]):
         self._wake()
 
     def give_way(self, gives_way: bool) -> None:
-        """While this is set, nothing waits."""
+        """While this is set, nothing waits. Opening only the dry worker would send it every waiter, warm or not."""
         if gives_way != self._gives_way:
             self._gives_way = gives_way
             self.offer(self._everyone)

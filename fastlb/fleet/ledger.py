@@ -364,7 +364,10 @@ class Ledger:
     # From one router to another
 
     def save(self) -> SavedLedger:
-        """The ledger as it would be if the open syncs were abandoned, as they are if this router dies."""
+        """The ledger as it would be if the open syncs were abandoned, as they are if this router dies.
+
+        Labels alone cannot tell a new router what a restarted worker has missed, once all that took an update are gone.
+        """
 
         def saved(each: _Entry) -> SavedProcess:
             fence, staged = (_PARTIAL, None) if self.is_changing(each.process) else (each.fence, each.staged)

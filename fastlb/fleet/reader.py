@@ -30,7 +30,10 @@ class UnfitError(ValueError):
 
 
 class MovedError(Exception):
-    """The worker serves another model, and a new object for it has joined that model's fleet."""
+    """The worker serves another model, and a new object for it has joined that model's fleet.
+
+    Nothing that the old object knew, such as its place in a ledger, holds there.
+    """
 
 
 class Reader:

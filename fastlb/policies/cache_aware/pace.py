@@ -43,7 +43,8 @@ class Pace:
 
     Sending work moves the clock ahead, and each reply pulls it back within what the replies prove. A request that a
     later one has overtaken is taken to be waiting for its decode worker, and not to be using the GPU. Every `send` is
-    followed by one `answer` or one `drop`. `opens` is always finite, so stalled requests never close a worker for good.
+    followed by one `answer` or one `drop`. `opens` is always finite, so stalled requests never close a worker for good:
+    they may be waiting for a dead decode worker, and closed workers would then stop the whole fleet.
     """
 
     def __init__(self) -> None:
