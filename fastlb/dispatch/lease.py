@@ -10,7 +10,7 @@ from ..fleet.lineup import Candidate
 from ..fleet.worker import Worker
 from ..http.upstream import Transfer
 from ..policies import Prompt
-from ..protocol.counts import ASK_CACHED, ASK_USAGE, NO_COUNTS, Counts, counts_in
+from ..protocol.counts import NO_COUNTS, Counts, counts_in
 from ..protocol.style import Style
 from ..roles import Role
 from ..telemetry.counters import Counters
@@ -91,18 +91,12 @@ class Claim:
         self.has_output = True
         self.worker.pool.hear()
 
-    def count_edits(self, wanted: bytes) -> bytes:
-        """Those of a request's edits for counts that this worker needs, and that can be undone in its answer."""
-        info = self.worker.info
-        if not wanted or not info.version or self.worker.address.scheme == "grpc":
-            return b""
-        if info.streams_usage:
-            wanted = wanted.replace(ASK_USAGE, b"")
-        return wanted.replace(ASK_CACHED, b"") if info.reports_hits or self.role == "decode" else wanted
+    def asks_among(self, wanted: int) -> int:
+        return wanted & self.worker.asks
 
     def read_counts(self, answer: bytes, tells_misses: bool, total: int = 0) -> None:
         """This is the worker's good answer, or the end of it. Of a batch, only the `total` output counts."""
-        tells_misses = tells_misses or self.worker.info.reports_hits
+        tells_misses = tells_misses or self.worker.reports_hits
         counts = counts_in(answer, tells_misses) if self.prompt.items == 1 else NO_COUNTS
         if self.carried and counts.prompt > self.carried:
             prompt = counts.prompt - self.carried

@@ -44,6 +44,7 @@ class Standing:
                 self.reasons[Reason.FENCED if fence.relayed else Reason.BEHIND] = fence.why
             elif version := ledger.owed_version(worker.process):
                 self.reasons[Reason.MISLABELLED] = f"it has not yet taken the label of its weights, {version}"
+        self.is_fenced = Reason.FENCED in self.reasons or Reason.BEHIND in self.reasons
         # Its answers should carry this label. Several tokenizer processes do not agree on one.
         version = self.label.version if worker.info.tokenizers == 1 else None
         self.carried = None if version is None else spelled_label(version)
@@ -67,10 +68,6 @@ class Standing:
         """A new reading is too short to count as a change."""
         self.lasting_state = self.state if earlier is None or self.state != "rechecking" else earlier.lasting_state
         self.since = earlier.since if earlier is not None and earlier.lasting_state == self.lasting_state else now
-
-    @property
-    def is_fenced(self) -> bool:
-        return Reason.FENCED in self.reasons or Reason.BEHIND in self.reasons
 
     @property
     def grade(self) -> int:

@@ -6,6 +6,8 @@ from enum import Enum, auto
 class Reason(Enum):
     """/workers shows the first reason that a worker has, in this order."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and requests look reasons up.
+
     CORDONED = auto()  # An admin has taken it out of service.
     DOWN = auto()  # It does not answer.
     UNFIT = auto()  # It answers, but it does not belong in this fleet.

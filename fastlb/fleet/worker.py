@@ -17,6 +17,7 @@ from ..http.errors import StaleError
 from ..http.fetch import JSON, Reply, bearer, fetch
 from ..http.upstream import Message, Pool
 from ..policies import Target
+from ..protocol.counts import ASK_CACHED, ASK_USAGE
 from ..protocol.routes import Access
 from ..roles import Role
 from .bootstrap import Bootstrap
@@ -147,6 +148,8 @@ class Worker:
         self.served_name: str | None = None  # An update from disk renames the model.
         self.card: dict[str, object] = {}  # Its /v1/models lists its model so.
         self.adapters: frozenset[str] = frozenset()
+        self.asks = 0  # It must be asked for these counts, and what that adds can be taken out of its answers.
+        self.reports_hits = False
         self.breaker = Breaker(args, self.mark)
 
         self.endpoints: list[Endpoint] = []
@@ -283,6 +286,11 @@ class Worker:
         return next((each for each in self.endpoints if each.rank == rank), self.endpoints[0])
 
     def _derive(self) -> None:
+        info, self.reports_hits = self.info, self.info.reports_hits
+        asks = (0 if info.streams_usage else ASK_USAGE) | (
+            0 if info.reports_hits or self.role == "decode" else ASK_CACHED
+        )
+        self.asks = asks if info.version and self.address.scheme != "grpc" else 0
         ranks: list[int | None] = [None]
         by_rank = self._args.dp_aware
         if by_rank is None:

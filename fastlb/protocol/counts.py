@@ -8,12 +8,17 @@ from msgspec import Raw
 from .faults import find_key
 from .splice import is_set
 
-ASK_CACHED: Final = b',"return_cached_tokens_details":true'
-ASK_USAGE: Final = b',"stream_options":{"include_usage":true}'
+# The router asks for some of these, as bits, with the edits at that place in ASKING.
+ASK_CACHED: Final = 1
+ASK_USAGE: Final = 2
+_FOR_CACHED: Final = b',"return_cached_tokens_details":true'
+_FOR_USAGE: Final = b',"stream_options":{"include_usage":true}'
+ASKING: Final = [b"", _FOR_CACHED, _FOR_USAGE, _FOR_CACHED + _FOR_USAGE]
 _PROMPT_KEY: Final = b'"prompt_tokens":'
 _OUTPUT_KEY: Final = b'"completion_tokens":'
 _LISTS: Final = (b"[", b'{"predictions"')
 _CACHED_KEY: Final = b'"cached_tokens":'
+_HITS: Final = b"hed_tokens"  # Compiled, `in` is fast if the first letter is rare.
 _DETAILS_KEY: Final = b'"cached_tokens_details":{'
 _TIER_KEYS: Final = (b'"device":', b'"host":', b'"storage":')
 _ENDS: Final = 2048  # In a large answer, the counts stand within this many bytes of its start or its end.
@@ -69,16 +74,17 @@ def output_in(answer: bytes) -> int:
 def counts_in(answer: bytes, tells_misses: bool) -> Counts:
     """Text has its quotes escaped, so it holds no key. Without `tells_misses`, a reply may leave its hits out."""
     answer = ends_of(answer)
-    prompt, cached = _number_after(answer, _PROMPT_KEY), _number_after(answer, _CACHED_KEY)
-    output = _number_after(answer, _OUTPUT_KEY)
+    prompt, output = _number_after(answer, _PROMPT_KEY), _number_after(answer, _OUTPUT_KEY)
+    has_hits = _HITS in answer
+    cached = _number_after(answer, _CACHED_KEY) if has_hits else -1
     if prompt <= 0:  # /v1/responses and /v1/messages have other names, and the second counts hits apart.
         read = _number_after(answer, b'"cache_read_input_tokens":')
         prompt, cached = _number_after(answer, b'"input_tokens":') + max(read, 0), max(cached, read)
         output = max(output, _number_after(answer, b'"output_tokens":'))
-    elif cached < 0 and (at := answer.rfind(_DETAILS_KEY)) >= 0:
+    elif cached < 0 and has_hits and (at := answer.rfind(_DETAILS_KEY)) >= 0:
         details = answer[at : answer.find(b"}", at)]
         cached = sum([max(_number_after(details, key), 0) for key in _TIER_KEYS])
-    elif cached < 0 and b'"output_ids"' in answer and b'usage"' not in answer:
+    elif cached < 0 and tells_misses and b'usage"' not in answer and b'"output_ids"' in answer:
         tells_misses = False  # In /generate the count can be hidden between two long arrays.
     if prompt <= 0:
         return Counts(0, -1, max(output, 0))
@@ -119,15 +125,15 @@ def answer_as_asked(answer: bytes) -> bytes:
     return answer[: at - 1] + answer[found.end() :] if found[1] == b"}" else answer[: at + 10] + answer[found.end() :]
 
 
-def stream_as_asked(stream: bytes, edits: bytes) -> bytes:
-    """Whole events, without what these edits have added."""
+def stream_as_asked(stream: bytes, asks: int) -> bytes:
+    """Whole events, without what the router has asked for."""
     kept: list[bytes] = []
     for event in stream.split(b"\n\n"):
-        if NO_CHOICES in event and ASK_CACHED in edits and _EXTENSION in event:
+        if NO_CHOICES in event and asks & ASK_CACHED and _EXTENSION in event:
             event = answer_as_asked(event)
             if b'"sglext"' not in event:
                 continue
-        elif NO_CHOICES in event and ASK_USAGE in edits and _PROMPT_KEY in event:
+        elif NO_CHOICES in event and asks & ASK_USAGE and _PROMPT_KEY in event:
             continue
         kept.append(event)
     return b"\n\n".join(kept)

@@ -46,7 +46,9 @@ _HALF_A_PAIR: Final = re.compile(
     rb"\\u[dD](?<!\\\\u.)(?:[89abAB]\w\w(?=[^\\]|\\[^u]|\\u[^dD])|(?<!\\u[dD][89abAB]..\\u.)[c-fC-F]\w\w)"
 )
 _TOKEN_IDS: Final = re.compile(rb"[\[\s]+\d")
+_SPACE: Final = 32
 _QUOTE: Final = 34
+_BACKSLASH: Final = 92
 _MAX_ID: Final = 256
 _MODEL_IN_A_FORM: Final = re.compile(rb'(?i); *name="?model"?\r\n(?:[^\r\n]+\r\n){0,8}\r\n([^\r\n]*)\r\n--')
 _LONG_ARRAYS: Final = ("input_ids", "input", "input_embeds", "messages", "text")
@@ -402,12 +404,14 @@ DIALECTS: Final[dict[DialectName, Dialect]] = {
 
 def id_in(answer: bytes) -> str | None:
     """The first id in an answer. In /generate it comes after the text and its tokens."""
-    key = 1 if answer.startswith(b'{"id":') else answer.find(b'"id":', 0, WINDOW)
-    start = key + 5 + (key >= 0 and answer[key + 5 : key + 6] == b" ")
-    if key < 0 or start >= len(answer) or answer[start] != _QUOTE or (end := answer.find(b'"', start + 1)) < 0:
+    at = 6 if answer.startswith(b'{"id":') else answer.find(b'"id":', 0, WINDOW) + 5
+    if at < 5 or at + 2 >= len(answer):
         return None
-    name = answer[start + 1 : end]
-    return name.decode("utf-8", "replace") if len(name) <= _MAX_ID and b"\\" not in name else None
+    start = end = at + (2 if answer[at] == _SPACE else 1)
+    most = min(start + _MAX_ID, len(answer) - 1)
+    while end < most and answer[end] != _QUOTE and answer[end] != _BACKSLASH:
+        end += 1
+    return answer[start:end].decode("utf-8", "replace") if answer[start - 1] == answer[end] == _QUOTE else None
 
 
 class Models(Protocol):
@@ -488,14 +492,14 @@ def _info(
 ) -> RequestInfo:
     """Add what every dialect reads alike. A `batch_size` of 0 stands for a single prompt."""
     scope, stream = scope_of(fields), is_true(fields.stream)
-    count_edits = b""
+    asks = 0
     tells_misses = bool(fields.return_cached_tokens_details) and is_true(fields.return_cached_tokens_details)
     if asks_counts:
         # The experts would share an object with the hits, and a batch would have those of only one prompt.
         if not (tells_misses or wants_routed_experts(fields) or batch_size > 1):
-            count_edits, tells_misses = counts.ASK_CACHED, True
+            asks, tells_misses = counts.ASK_CACHED, True
         if stream and counts.wants_no_usage(fields.stream_options):
-            count_edits += counts.ASK_USAGE
+            asks |= counts.ASK_USAGE
     return RequestInfo(
         stream=stream,
         token_ids=token_ids,
@@ -512,7 +516,7 @@ def _info(
         attachments=attachments,
         recomputes=recomputes,
         priority=integer(fields.priority) if fields.priority else None,
-        count_edits=count_edits,
+        asks=asks,
         tells_misses=tells_misses or counts_always,
         rank_edits=rank_edits_of(fields),
     )

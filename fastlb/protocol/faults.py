@@ -14,6 +14,7 @@ _LABEL_KEY: Final = b'"weight_version":"'
 _ABORT: Final = b'bort"'
 _ERROR: Final = b'rror"'
 _LABEL: Final = b'weight_version":"'
+_QUOTE: Final = 34
 _END: Final = 1024  # An unstreamed answer has an error this near its start, and OpenAI's label this near its end.
 WINDOW: Final = 2**16  # An error event, a reason to finish and a label are each shorter than this.
 _LONG: Final = 2 * WINDOW  # A longer answer is searched by its underscores.
@@ -74,19 +75,15 @@ def has_reason(part: bytes) -> bool:
 
 def label_in(answer: bytes) -> bytes | None:
     """The first `weight_version` in an answer, as JSON spells it. Generated text has its quotes escaped."""
-    if answer.startswith(b'{"id"'):  # Such an answer has only one.
-        _, key, rest = answer[-_END:].rpartition(_LABEL_KEY)
-        if key:
-            label, quote, _ = rest.partition(b'"')
-            return label if quote else None
-    if len(answer) <= _LONG and _LABEL not in answer:
-        return None
-    at = answer.find(_LABEL_KEY) if len(answer) <= _LONG else find_key(answer, _LABEL_KEY, 0)
+    at = answer.rfind(_LABEL_KEY, -_END) if answer.startswith(b'{"id"') else -1  # Such an answer has only one.
+    if at < 0 and (len(answer) > _LONG or _LABEL in answer):
+        at = find_key(answer, _LABEL_KEY, 0)
     if at < 0:
         return None
-    at += len(_LABEL_KEY)
-    end = answer.find(b'"', at)
-    return answer[at:end] if end >= 0 else None
+    end = at = at + len(_LABEL_KEY)
+    while end < len(answer) and answer[end] != _QUOTE:
+        end += 1
+    return answer[at:end] if end < len(answer) else None
 
 
 def find_key(answer: bytes, key: bytes, at: int) -> int:

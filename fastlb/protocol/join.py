@@ -12,7 +12,7 @@ from msgspec import Raw
 from . import events
 from .request import RequestInfo
 from .splice import Members, decode, is_set, items, members, objects
-from .steps import PAUSE, Piece, Steps, Work, each, encoded, encoded_event
+from .steps import LARGE, PAUSE, Piece, Steps, Work, each, encoded, encoded_event
 
 _EMPTY = (Raw(b"null"), Raw(b"[]"), Raw(b"{}"))
 
@@ -70,6 +70,11 @@ class GenerateJoin(Join):
     def __init__(self, info: RequestInfo, wrapper: str) -> None:
         super().__init__(info)
         self._wrapper = wrapper
+
+    def whole(self, answers: list[bytes]) -> Steps:
+        if self._info.batch or sum([len(answer) for answer in answers]) >= LARGE:
+            return super().whole(answers)
+        return iter((b"[%b]" % b",".join(answers),))
 
     def _whole(self, answers: list[bytes]) -> Work[object]:
         if key := self._wrapper:

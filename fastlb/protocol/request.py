@@ -68,7 +68,7 @@ class RequestInfo:
         attachments: int = 0,
         recomputes: bool = False,
         priority: int | None = None,
-        count_edits: bytes = b"",
+        asks: int = 0,
         tells_misses: bool = False,
         rank_edits: bytes = b"",
     ) -> None:
@@ -89,9 +89,7 @@ class RequestInfo:
         self.attachments: Final = attachments  # This many images, videos and sounds come beside the text.
         self.recomputes: Final = recomputes  # The logprobs of the whole prompt are wanted, so no cache is used.
         self.priority: Final = priority
-        self.count_edits: Final = (
-            count_edits  # With these, an answer counts its tokens though the client has not asked.
-        )
+        self.asks: Final = asks  # With these, an answer counts its tokens though the client has not asked.
         self.tells_misses: Final = tells_misses  # With them, an answer that names no cached tokens had none.
         self.rank_edits: Final = rank_edits  # These name the data-parallel rank that the client asked for.
 

@@ -80,13 +80,13 @@ class Attempt:
                 self,
                 prefill,
                 request.message(
-                    prefill, edits + lease.prefill_edits + prefill.count_edits(request.info.count_edits), tries
+                    prefill, edits + lease.prefill_edits + counts.ASKING[prefill.asks_among(request.info.asks)], tries
                 ),
                 False,
             )
             prefill.send(self._prefill, fresh)
         self._main = Leg(
-            self, main, request.message(main, edits + lease.main_edits + self.output.count_edits, tries), True
+            self, main, request.message(main, edits + lease.main_edits + counts.ASKING[self.output.asks], tries), True
         )
         self.output.read_from(self._main)
         main.send(self._main, fresh)
@@ -124,13 +124,13 @@ class Attempt:
             if streamed and not self._speaks_of_items(body):
                 reply = Reply(
                     200,
-                    counts.stream_as_asked(body, claim.count_edits(self._request.info.count_edits)),
+                    counts.stream_as_asked(body, claim.asks_among(self._request.info.asks)),
                     response.headers,
                 )
             self._fail(self._listener.judge(fault.status, fault.message, reply, claim))
             return
         info = self._request.info
-        claim.read_counts(body, info.tells_misses and claim.count_edits(info.count_edits) == info.count_edits)
+        claim.read_counts(body, info.tells_misses and claim.asks_among(info.asks) == info.asks)
         if self.output.labels is not None:
             self.output.labels.hear_prefill(body)
         if self.output.awaits_merge:
@@ -203,7 +203,7 @@ class Attempt:
         if fault is None or self._is_own_abort(fault, True):
             return True
         last_event, is_partial = self._request.dialect.last_event, self._speaks_of_items(first)
-        first = counts.stream_as_asked(first, self.output.count_edits)
+        first = counts.stream_as_asked(first, self.output.asks)
         reply = None if is_partial else Reply(200, first.removesuffix(last_event) + last_event, response.headers)
         failure = self._listener.judge(fault.status, fault.message, reply, self.lease.main)
         if failure.kind is not failures.REFUSED:

@@ -107,9 +107,12 @@ class Exchange(Applicant, SampleListener):
             self.samples.append(Sample(self, dispatcher, self._sent_aborts, request, demand, 0, b"", rids))
         else:
             self._joiner = Joiner(self, request.dialect.join(info), info.samples)
-            for index in range(info.samples):
+            first, second = [request.dialect.sample_edits(request.body.fields, index) for index in range(2)]
+            for index in range(info.samples):  # Only a seed makes the edits differ.
                 rid_edits, rids = samples.own_rids(info)
-                edits = request.dialect.sample_edits(request.body.fields, index) + rid_edits
+                edits = (
+                    first if first == second else request.dialect.sample_edits(request.body.fields, index)
+                ) + rid_edits
                 self.samples.append(Sample(self, dispatcher, self._sent_aborts, request, demand, index, edits, rids))
         self._silent = len(self.samples)
 

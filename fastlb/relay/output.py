@@ -69,7 +69,7 @@ class Output(LabelListener):
         self._pipe: Pipe | None = None
         self._has_reason = False  # Its parts so far have had the only reason to finish, so the others need no search.
         self._quiet_since = 0.0  # This is 0 if the worker has been heard since `quiet_secs` last looked, or may have.
-        self.count_edits = lease.main.count_edits(request.info.count_edits)  # The client must not see what these add.
+        self.asks = lease.main.asks_among(request.info.asks)  # The client must not see what these add.
         self._counted = b""  # The counts of a stream are among these latest events.
         self._start = b""  # Anthropic's streams count their prompt in this first event.
         self.labels: Labels | None = None  # This is set for as long as the legs' labels have yet to be compared.
@@ -109,7 +109,7 @@ class Output(LabelListener):
 
     def take_answer(self, response: Response, body: bytes) -> None:
         self._response, self._pending = response, body
-        if response.left and not (self.committed or self.count_edits):
+        if response.left and not (self.committed or self.asks):
             self.length = len(body) + response.left
 
     def take_events(self, response: Response, payload: bytes) -> bool:
@@ -181,7 +181,7 @@ class Output(LabelListener):
         if not response.delimiter:
             if response.done:
                 self._read_counts(output, not self.comes_in_parts)
-            return counts.answer_as_asked(output) if counts.ASK_CACHED in self.count_edits else output
+            return counts.answer_as_asked(output) if self.asks & counts.ASK_CACHED else output
         has_counts = output.find(counts.NO_CHOICES) >= 0
         if not self._counted and output.startswith(b"event: message_start"):
             self._start = output[:_KEPT]
@@ -189,7 +189,7 @@ class Output(LabelListener):
             self._read_counts(self._start + self._counted + counts.ends_of(output), False)
         else:
             self._counted = self._counted[-_KEPT:] + counts.ends_of(output)
-        return counts.stream_as_asked(output, self.count_edits) if has_counts and self.count_edits else output
+        return counts.stream_as_asked(output, self.asks) if has_counts and self.asks else output
 
     def _read_counts(self, answer: bytes, is_whole: bool) -> None:
         main, request = self._main, self._request
@@ -202,9 +202,7 @@ class Output(LabelListener):
     @property
     def _tells_misses(self) -> bool:
         info = self._request.info
-        return info.tells_misses and (
-            counts.ASK_CACHED in self.count_edits or counts.ASK_CACHED not in info.count_edits
-        )
+        return info.tells_misses and (info.asks & ~self.asks & counts.ASK_CACHED == 0)
 
     def finish_if_whole(self) -> bool:
         """The client has left. OpenAI's SDK does so at the last event, which may come before the last chunk."""
