@@ -4,9 +4,11 @@ import asyncio
 import base64
 import json
 import subprocess
+import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from perf.report import figure, table, verdict
@@ -87,6 +89,37 @@ class Cases:
                 for path, source in (("/engine_metrics", "/metrics"), ("/server_info",) * 2, ("/v1/loads",) * 2):
                     await _expect(router, path, None, workers * len(answers[source]) // 2)
                     yield await _row(router, f"{path} with {workers} workers")
+
+    async def operations(self) -> AsyncIterator[Row]:
+        pairs, held = self._count(512), self._count(4000)
+        rank = {"num_used_tokens": 1, "max_total_num_tokens": 9, "num_running_reqs": 0, "total_prefill_busy_us": 0}
+        async with rig({"/v1/loads?include=core,disagg,queues": _json({"loads": [rank]})}, pairs) as router:
+            await asyncio.sleep(6 * self._share)  # A worker's figures need two readings.
+            for path, reader in (("/status", "fastlb status"), ("/metrics", "The status page")):
+                began, size = time.monotonic(), (await router.call(path)).size
+                note = f"{size / 1000:,.0f} KB in {time.monotonic() - began:.2f} s"
+                yield await _row(router, f"{reader} with {2 * pairs:,} workers", note=note)
+        async with rig({}) as router, asyncio.timeout(120):
+            await router.call("/pause_generation", b"{}")
+            waiting = [asyncio.create_task(router.call("/generate", b'{"text":"%d"}' % each)) for each in range(held)]
+            while json.loads((await router.call("/get_load")).start)["load"] < held:
+                await asyncio.sleep(0.05)
+            await router.call("/continue_generation", b"{}")
+            await asyncio.gather(*waiting)
+            yield await _row(router, f"Holding {held:,} requests, and sending them")
+
+    async def tenants(self) -> AsyncIterator[Row]:
+        count = self._count(5000)
+        tables = [f'[tenants.t{each}]\nkeys = ["key-{each}"]\ntokens_per_minute = 99999\n' for each in range(count)]
+        with tempfile.TemporaryDirectory() as folder:
+            (config := Path(folder) / "fastlb.toml").write_text("".join(tables[:-1]))
+            async with rig({}, flags=["--config", str(config)]) as router, asyncio.timeout(60):
+                config.write_text("".join(tables))
+                while not await _is_served(router, b"x-api-key: key-%d\r\n" % (count - 1)):
+                    await asyncio.sleep(0.05)
+                yield await _row(router, f"Reloading a config file of {count:,} tenants")
+                await router.call("/metrics")
+                yield await _row(router, f"The status page with {count:,} tenants")
 
     async def merges(self) -> AsyncIterator[Row]:
         size, prompts = self._size, self._count(16_384)
@@ -181,7 +214,7 @@ class Cases:
 
 
 GROUPS: list[Callable[[Cases], AsyncIterator[Row]]] = [
-    *(Cases.unread_log, Cases.merged_stream, Cases.unread_answers, Cases.scrapes),
+    *(Cases.unread_log, Cases.merged_stream, Cases.unread_answers, Cases.scrapes, Cases.operations, Cases.tenants),
     *(Cases.merges, Cases.joins, Cases.bodies, Cases.calls),
 ]
 
@@ -199,6 +232,13 @@ async def _expect(router: Rig, path: str, request: object, least: float, pause: 
     answer = await router.call(path, None if request is None else _json(request), pause=pause)
     if answer.size < least or (answer.start.startswith(b"data:") and not answer.end.endswith(_DONE)):
         raise BadAnswers(f"{path} gave {answer.size:,} bytes of at least {least:,.0f}, ending in {answer.end!r}")
+
+
+async def _is_served(router: Rig, head: bytes) -> bool:
+    try:
+        return bool(await router.call("/generate", b'{"text":"a"}', head=head))
+    except BadAnswers:
+        return False
 
 
 def _json(document: object) -> bytes:

@@ -79,12 +79,14 @@ class Workers:
 class Rig:
     """The client's side of a watched router."""
 
-    def __init__(self, process: Process, port: int, workers: Workers) -> None:
-        self.process, self.workers, self._port = process, workers, port
+    def __init__(self, process: Process, port: int, metrics_port: int, workers: Workers) -> None:
+        self.process, self.workers, self._port, self._metrics_port = process, workers, port, metrics_port
 
     async def call(self, path: str, body: bytes | None = None, *, pause: float = 0, head: bytes = b"") -> Message:
         """Send a request, wait for `pause` seconds, and read its answer, which must be a whole 200."""
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        reader, writer = await asyncio.open_connection(
+            "127.0.0.1", self._metrics_port if path == "/metrics" else self._port
+        )
         framing = b"" if b"chunked" in head else b"content-length: %d\r\n" % len(body or b"")
         writer.write(b"%b %b HTTP/1.1\r\n%b%b\r\n" % (b"POST" if body else b"GET", path.encode(), head, framing))
         answer = Message()
@@ -127,7 +129,8 @@ async def rig(
             command += [f"--{role}", f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
         process = stack.enter_context(pinned(ROUTER_CORE, command, **pipes))
-        started = Rig(process, int(await _line_from(process)), workers)
+        port, metrics_port = map(int, (await _line_from(process)).split())
+        started = Rig(process, port, metrics_port, workers)
         async with asyncio.timeout(60):
             while not await _has_healthy(started, 2 * pairs):
                 await asyncio.sleep(0.05)

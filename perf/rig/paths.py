@@ -11,7 +11,6 @@ from typing import Any
 from perf.rig.scenarios import CHAT, SCENARIOS, SDK_HEADERS, WORDS, Scenario, chat, encode, ids
 
 _RANDOM = random.Random(2)
-_USAGE = {"prompt_tokens": 250, "completion_tokens": 1, "total_tokens": 251}
 
 
 def _text(size: int) -> str:
@@ -32,8 +31,10 @@ def _plain(about: str, path: str, fields: dict[str, Any], answer: dict[str, Any]
 
 
 def _generated(**meta: object) -> dict[str, object]:
-    reason = {"type": "length", "length": 1}
-    return {"text": " word", "output_ids": [7], "meta_info": {"id": "0", "finish_reason": reason, **_USAGE, **meta}}
+    """The fields are in SGLang's order."""
+    first = {"id": "0", "finish_reason": {"type": "length", "length": 1}, "prompt_tokens": 250}
+    last = {"completion_tokens": 1, "cached_tokens": 0}
+    return {"text": " word", "output_ids": [7], "meta_info": first | {"weight_version": "default"} | meta | last}
 
 
 def _large_answer(megabytes: int) -> Scenario:

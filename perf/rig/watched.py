@@ -36,7 +36,7 @@ async def serve(args: RouterArgs) -> None:
     loop, stopped, watch = asyncio.get_running_loop(), asyncio.Event(), Watch()
     loop.add_signal_handler(signal.SIGTERM, stopped.set)
     async with Router(args) as router:
-        print(router.url.rpartition(":")[2], flush=True)
+        print(*(str(url).rpartition(":")[2] for url in (router.url, router.metrics_url)), flush=True)
         watch.tick()
         loop.add_reader(0, watch.report)
         await stopped.wait()

@@ -205,3 +205,18 @@ async def test_decode_is_slowed_and_resumed_while_a_merge_waits_for_prefill(pair
     assert await flood.stalls_at() < 60_000_000
     late.release()
     assert (await (await connection.head()).read(events=1)).events[0]["meta_info"]["input_token_logprobs"]
+
+
+@pytest.mark.parametrize("samples", [1, 12])
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/generate", {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}),
+        ("/generate", {"return_routed_experts": True}),
+        ("/v1/chat/completions", {"n": 3, "seed": 1, "max_tokens": 12}),
+    ],
+)
+async def test_tokens_that_are_patched_in_the_pipe_equal_a_plain_servers(deploy, reference, path, fields, samples):
+    pair = await deploy(engine={"token_delay": 0.004})  # Each token then comes in a read of its own.
+    body = BODIES[path] | fields | sampling(n=samples, sampling_seed=1, max_new_tokens=12) | {"stream": True}
+    assert essence(await pair.post(path, body)) == essence(await reference.post(path, body))

@@ -3,16 +3,20 @@
 import asyncio
 import base64
 import json
+import os
+import stat
+from glob import glob
 
 import pytest
 
 from tests.standin.faults import Fault, Hold
 from tests.standin.wire import dumps
-from tests.support import GENERATE, STREAMED, essence, sampling, until
+from tests.support import GENERATE, STREAMED, essence, is_whole, request_bytes, sampling, until
 
 MB = 2**20
 BOUND = 32 * MB  # The kernel's buffers on both sides of the router hold less than this.
 LOGPROBS = {"return_logprob": True, "logprob_start_len": 0}
+LAST = {"completion_tokens": 77}
 FAILED = {"type": "abort", "status_code": 500, "message": "out of {memory}"}
 
 
@@ -185,3 +189,52 @@ async def test_long_events_are_joined_in_order(pair, reference, fields):
     assert essence(reply) == essence(await reference.post("/generate", body))
     firsts = {event["index"]: len(event.get("padding", "")) for event in reversed(reply.events[:-1])}
     assert sorted(firsts.values()) == [0, 3 * MB, 3 * MB]
+
+
+def with_rows(size):
+    """As SGLang's does, this has its reason and its label first, and its counts last."""
+
+    def edit(answer):
+        first = {name: value for name, value in answer["meta_info"].items() if name not in LAST}
+        return answer | {"meta_info": first | {"rows": "0123456789" * (size // 10)} | LAST}
+
+    return edit
+
+
+@pytest.fixture
+def spliced(monkeypatch):
+    """The sizes of what has passed inside the kernel."""
+    sizes, splice = [], os.splice
+    monkeypatch.setattr(os, "splice", lambda *words, **flags: sizes.append(splice(*words, **flags)) or sizes[-1])
+    return sizes
+
+
+@pytest.mark.parametrize("pause", [0, 0.7], ids=["quick client", "slow client"])
+async def test_the_middle_of_a_large_answer_passes_inside_the_kernel(deploy, spliced, pause):
+    pair = await deploy(prometheus_port=0)
+    connection = await pair.connect()
+    for _ in range(2):
+        large = pair.decode.inject(Rewrite(with_rows(BOUND)))
+        connection.send(request_bytes("POST", "/generate", GENERATE))
+        reply = await connection.head()
+        await asyncio.sleep(pause)
+        assert await drain(reply) == large.body and reply.headers["content-length"] == str(len(large.body))
+    assert sum(spliced) > BOUND and await pair.metric("fastlb_output_tokens_total") == 2 * LAST["completion_tokens"]
+    connection.send(request_bytes("POST", "/generate", STREAMED))
+    assert is_whole(await connection.reply())
+
+
+@pytest.mark.parametrize("side", ["worker", "client"])
+async def test_no_descriptor_is_left_if_either_side_leaves_meanwhile(pair, spliced, side):
+    def pipes():
+        return sum(stat.S_ISFIFO(os.stat(each).st_mode) for each in glob("/proc/self/fd/*") if os.path.exists(each))
+
+    before, large = pipes(), pair.decode.inject(Rewrite(with_rows(BOUND), cut=side == "worker"))
+    reply = await (await pair.send("/generate", GENERATE)).head()
+    if side == "worker":
+        assert (await reply.read()).complete is False and large.body.startswith(reply.body)
+    else:
+        await until(lambda: spliced)
+        reply.close()
+    await pair.settled()
+    assert spliced and pipes() == before
