@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ..http.address import Address
 from ..http.errors import HttpError
+from ..http.outbox import Outbox
 from ..http.server import Server
 from . import wire
 from .endpoints import Endpoints
@@ -33,7 +34,11 @@ class Link:
         self._handler = BridgeHandler(Endpoints(self._scheduler, tokenizer), lambda: self._server.draining)
         # The router has applied its limits, and its end of each connection keeps the deadlines.
         self._server = Server(
-            lambda head, client: self._handler, timeout=0, max_body=sys.maxsize, on_disconnect=self._check_use
+            lambda head, client: self._handler,
+            timeout=0,
+            max_body=sys.maxsize,
+            on_disconnect=self._check_use,
+            outbox=Outbox(holds=False),
         )
         self._connecting = 0
         self._opened = asyncio.Event()  # This is set when opening has ended, even in failure.

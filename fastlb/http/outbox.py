@@ -8,6 +8,7 @@ COPY_LIMIT: Final = 16 * 1024  # Below this size, joining is cheaper than a gath
 _MOST: Final = 64  # A larger batch saves no more, and would only keep its first writes waiting.
 _FEW: Final = 2  # A lone request makes this many writes at once.
 _SKIPPED: Final = 64  # After a batch of so few, this many writes wait for no other.
+_ALL: Final = 2**60
 
 Pieces = tuple[bytes | bytearray | memoryview, ...]
 
@@ -20,11 +21,12 @@ class Outbox:
     before you close a transport or hand its socket over. A write to a transport that is closing is dropped.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, holds: bool = True) -> None:
+        """A transport whose `write` runs its reader at once needs one that never `holds`, since that may write too."""
         self._transports: list[asyncio.Transport] = []
         self._messages: list[bytes] = []
         self._batched = 0  # This many writes have waited in this turn.
-        self._to_skip = 0
+        self._to_skip = 0 if holds else _ALL
 
     def write(self, transport: asyncio.Transport, message: bytes) -> None:
         if self._to_skip:

@@ -10,7 +10,7 @@ from typing import Final
 
 from .client import ClientConnection, HandlerFor, Owner
 from .limits import Limits
-from .outbox import running_outbox
+from .outbox import Outbox, running_outbox
 from .port import Port
 
 log: Final = logging.getLogger("fastlb.http")
@@ -31,11 +31,12 @@ class Server(Owner):
         max_body: int,
         max_buffered: int = sys.maxsize,
         on_disconnect: Callable[[], None] | None = None,
+        outbox: Outbox | None = None,
     ) -> None:
         self.connections: set[ClientConnection] = set()
         self._handler_for = handler_for
         self._limits = Limits(timeout, max_body, max_buffered)
-        self._outbox = running_outbox()
+        self._outbox = outbox or running_outbox()
         self._on_disconnect = on_disconnect
         self._unsent = 0  # The answers held this many unread bytes at the last sweep.
         self._port: Port | None = None

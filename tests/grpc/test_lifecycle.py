@@ -201,3 +201,14 @@ async def test_flush(front):
 async def test_a_refused_pause_holds_nothing(plain):
     assert "do not serve" in (await plain.post("/pause_generation", {})).text
     await plain.json("/generate", BODY)
+
+
+async def test_streams_that_share_turns_of_the_loop_keep_every_event_in_its_place(plain):
+    async def client(prompts):
+        for _ in range(40):
+            events = await asyncio.wait_for(plain.events("/generate", {"text": ["a"] * prompts}), 20)
+            for index in range(prompts):
+                texts = [event["text"] for event in events if event["index"] == index]
+                assert texts == sorted(texts) and texts[-1] == ANSWER
+
+    await asyncio.gather(client(1), client(2))
