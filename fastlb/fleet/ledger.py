@@ -10,7 +10,7 @@ from ..formats.records import SavedLedger, SavedProcess, Serial
 DEFAULT = "default"  # An engine has this label until someone gives it another.
 _OURS = "fastlb-"  # The router's own labels start with this.
 PARTIAL = _OURS + "partial"  # The router puts this label on a worker whose weights must not serve.
-_UNSURE = _OURS + "unsure"  # The ledger notes this as the label of a worker whose reply it did not get.
+_UNSURE = _OURS + "unsure"  # The ledger notes this where it cannot know a worker's version or checkpoint.
 _MAX_DEPARTED = 4096
 _MADE_UP = "made-up-"
 
@@ -325,7 +325,15 @@ class Ledger:
 
     def _can_lead(self, entry: _Entry, tensors: set[str], label: Label) -> bool:
         """A fenced process still lacks every tensor that it missed and that this sync does not send again."""
-        return entry.fence is None or label.path is not None or tensors >= self.trained
+        if entry.fence is None or label.path is not None:
+            return True
+        return tensors >= self.trained and not self._lacks_checkpoint(entry)
+
+    def _lacks_checkpoint(self, entry: _Entry) -> bool:
+        """Whether it has missed the fleet's last load from disk. Nothing shows that a sync replaces all of that."""
+        latest = self._latest or entry
+        has_moved = latest.label.path != latest.process.launch.path
+        return entry.label.path == _UNSURE or (has_moved and entry.label.path != latest.label.path)
 
     def _kept_version(self, whole: list[_Entry]) -> str | None:
         """As on one server, an update with no version keeps the trainer's last one, where that can mislead nobody.
@@ -353,6 +361,8 @@ class Ledger:
                 entry.relayed = True
             else:
                 entry.fence = entry.fence._replace(relayed=True) if entry.fence else _MISSED
+                if sync.label.path is not None:  # The path may be the one that it has, with new files.
+                    entry.label = entry.label._replace(path=_UNSURE)
 
     def _admit_staged(self) -> None:
         for entry in self._members():

@@ -1,11 +1,13 @@
 """A worker whose weights may differ from the fleet's serves nothing."""
 
+from functools import partial
+
 import pytest
 
 from tests.standin import FailInside, Hold, Refuse, Reset
 from tests.support import GENERATE, error_message, is_whole, request_bytes, sampling, until
 
-from .trainer import BASE, BEGIN, DESTROY, DISK, END, UPDATE, failed, succeeded
+from .trainer import BASE, BEGIN, DESTROY, DISK, END, UPDATE, Trainer, failed, succeeded
 
 CHECKED = {"health_check_interval_secs": 0.01}
 
@@ -179,6 +181,28 @@ async def test_worker_that_missed_some_tensors_stays_fenced_until_they_are_sent_
     await trainer.batch("a", flush_cache=False)
     await trainer.batch("b")
     assert (await fleet.worker(fleet.decode))["is_healthy"]
+
+
+@pytest.mark.parametrize("how", ["missed a new path", "missed the same path", "restarted"])
+async def test_broadcasts_do_not_make_up_for_a_checkpoint(deploy, how):
+    fleet = await deploy(2, 2)
+    trainer, behind = Trainer(fleet), [fleet.prefill, fleet.decode]
+    await trainer.from_disk("/new" if how == "missed the same path" else "/old")
+    for engine in behind if how != "restarted" else ():
+        engine.inject(FailInside(400), DISK)
+    await trainer.from_disk("/new")
+    for engine in behind if how == "restarted" else ():
+        await engine.kill()
+        await fleet.health_becomes(engine, False)
+        await engine.start()
+        await until(partial(trainer.is_fenced, engine))
+    await trainer.init()
+    for count in (1, 2):
+        await trainer.batch("a")
+        assert await trainer.serving("/new" + "+a" * count) == [each for each in fleet.engines if each not in behind]
+        assert all([await trainer.is_fenced(each) for each in behind])
+    await trainer.from_disk("/newer")
+    assert await trainer.serving("/newer") == fleet.engines
 
 
 async def test_restart_is_noticed_without_a_start_time_and_with_a_fixed_seed(train, cluster):
