@@ -172,8 +172,12 @@ class NoTransfer(Fault):
         self.decode = decode
 
     async def on_request(self, call):
+        def has_room(engine):
+            return any(each.json["bootstrap_room"] == call.json["bootstrap_room"] for each in engine.generations[::-1])
+
         await asyncio.sleep(0.01)
-        if any(each.json["bootstrap_room"] == call.json["bootstrap_room"] for each in self.decode.generations):
+        await until(lambda: any(has_room(each) for each in self.decode.cluster.engines if each.role == "decode"))
+        if has_room(self.decode):
             call.fault = FailInside(500, "Prefill transfer failed for request: Decode instance could be dead")
 
 

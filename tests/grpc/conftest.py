@@ -66,6 +66,8 @@ async def start(model_folder, caplog):
 
         yield start
         await until(lambda: not any(each.running for front in fronts for each in front.schedulers))
+    # grpcio has one poller for the process, which may still hold an event for an earlier test's loop.
+    uncaught = [context for context in uncaught if "PollerCompletionQueue" not in context["message"]]
     assert not uncaught, [context.get("exception") or context for context in uncaught]
     ours = [record for record in caplog.get_records("call") if record.name.startswith("fastlb")]
     assert not [record for record in ours if record.levelno >= logging.ERROR]
