@@ -88,7 +88,8 @@ class Rig:
             "127.0.0.1", self._metrics_port if path == "/metrics" else self._port
         )
         framing = b"" if b"chunked" in head else b"content-length: %d\r\n" % len(body or b"")
-        writer.write(b"%b %b HTTP/1.1\r\n%b%b\r\n" % (b"POST" if body else b"GET", path.encode(), head, framing))
+        method = b"POST" if body else b"GET"
+        writer.write(b"%b %b HTTP/1.1\r\nhost: localhost\r\n%b%b\r\n" % (method, path.encode(), head, framing))
         answer = Message()
         parser = httptools.HttpResponseParser(answer)
         try:
