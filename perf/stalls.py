@@ -95,6 +95,7 @@ class Cases:
         rank = {"num_used_tokens": 1, "max_total_num_tokens": 9, "num_running_reqs": 0, "total_prefill_busy_us": 0}
         async with rig({"/v1/loads?include=core,disagg,queues": _json({"loads": [rank]})}, pairs) as router:
             await asyncio.sleep(6 * self._share)  # A worker's figures need two readings.
+            yield await _row(router, f"Starting with {2 * pairs:,} workers")
             for path, reader in (("/status", "fastlb status"), ("/metrics", "The status page")):
                 began, size = time.monotonic(), (await router.call(path)).size
                 note = f"{size / 1000:,.0f} KB in {time.monotonic() - began:.2f} s"

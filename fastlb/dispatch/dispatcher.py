@@ -71,6 +71,7 @@ class Dispatcher:
         self._fleet, self._args = fleet, fleet.args
         self._disaggregated = fleet.is_disaggregated
         self._is_waking = self._fleet_has_changed = self._sample_has_ended = False
+        self._unheld: list[Ticket] = []  # These held tickets are yet to be tried after a change, from the last one on.
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
         fleet.watch(self)
@@ -184,7 +185,7 @@ class Dispatcher:
 
     def _wake(self) -> None:
         """Callers may be in the middle of a change, so the queue is served only when they have returned."""
-        if not self._is_waking and (self.queue.places or self._fleet_has_changed):
+        if not self._is_waking and (self.queue.places or self._fleet_has_changed or self._unheld):
             self._is_waking = True
             asyncio.get_running_loop().call_soon(self._serve)
 
@@ -195,15 +196,25 @@ class Dispatcher:
             self.rescue.evict_from_fenced(self._fleet.unpaused)
         if (has_changed or sample_has_ended) and self.queue.places and (not gate.reasons or gate.is_only_draining):
             self.matcher.offer(self._fleet.lineup)
-            for held in self.queue.in_line("hold"):
-                if held in self.queue.places:  # The end of one sample ends its siblings.
-                    self.submit(held)
+            self._unheld = self.queue.in_line("hold")[::-1]
+        if self._unheld:
+            self._submit_unheld()
         for _ in range(_AT_ONCE):
             if (ticket := self.matcher.due()) is None:
                 self._wake_at(self.scheduler.wake_at)
                 return
             self.submit(ticket)
         self._wake()
+
+    def _submit_unheld(self) -> None:
+        """A drain looks only once for the samples that must go before it, so behind a closed gate all are tried now."""
+        for _ in range(len(self._unheld) if self._fleet.gate.reasons else min(len(self._unheld), 4 * _AT_ONCE)):
+            ticket = self._unheld.pop()
+            place = self.queue.places.get(ticket)
+            if place is not None and place.wait == "hold":  # It may have ended, or been submitted, in the meantime.
+                self.submit(ticket)
+        if self._unheld:
+            self._wake()
 
     def _wake_at(self, at: float) -> None:
         if at < self._timer_at:

@@ -39,6 +39,19 @@ async def test_call_that_every_worker_refused_holds_nothing(train, stop):
     assert await trainer.serving(BASE)
 
 
+async def test_more_held_requests_than_one_turn_of_the_loop_sends_are_all_answered(deploy):
+    fleet = await deploy(0, 0, 1)
+    await fleet.post("/pause_generation", {})
+    held = asyncio.gather(*(fleet.generate(text=str(number)) for number in range(300)))
+
+    async def all_are_held():
+        return (await fleet.get("/get_load")).json["load"] == 300
+
+    await until(all_are_held)
+    await fleet.post("/continue_generation", {})
+    assert all(is_whole(reply, str(number)) for number, reply in enumerate(await held))
+
+
 async def test_held_request_times_out_with_a_503(train):
     fleet, trainer = await train(hold_timeout_secs=0.1)
     await trainer.must(PAUSE)
