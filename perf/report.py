@@ -11,8 +11,9 @@ from perf.rig.paths import EVERY_SCENARIO
 FOLDER = Path(__file__).with_name("results")
 # The cheaper Rust peer should take at least this many times fastlb's CPU. On any other path, it should take no less.
 TARGETS = {
-    **{"chat_small": 4, "chat_sdk": 3.5, "latency": 2.5, "new_connection": 2.2},
-    **{"chat_256k": 5, "ids_32k": 15, "logprob": 8, "tokens": 1.4},
+    **{"chat_small": 6, "chat_sdk": 5.5, "latency": 2.7, "new_connection": 2.2},
+    **{"chat_256k": 5, "ids_32k": 15, "logprob": 8, "tokens": 1.4, "tls_tokens": 1.4},
+    **{"rl": 4, "answer_1mb": 2, "answer_50mb": 3},
 }
 BUSY = 0.9  # A core counts as saturated when it is at least this busy.
 

@@ -94,7 +94,8 @@ def start_router(name: str, workers: Workers, flags: Sequence[str] = ()) -> Iter
             else:
                 command += ["--ca-cert-paths", f"{folder / tunnel.AUTHORITY}"]
                 scheme, (_, ports) = "https", stack.enter_context(_listening([*program, "unwrap", folder, *ports]))
-        if workers.fleet == "tenants":  # The request that is checked in full has the last key.
+        if workers.fleet == "tenants" and name in ("fastlb", "smg"):  # The others have none, and ignore the keys.
+            # The request that is checked in full has the last key.
             command += [f"--tenant-api-key=t{each}:key-{each}" for each in [*(f"{n:03}" for n in range(1000)), "###"]]
         command += worker_flags([f"{scheme}://127.0.0.1:{each}" for each in ports], workers.fleet)
         if name == FLOOR:
