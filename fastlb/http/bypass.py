@@ -12,7 +12,9 @@ from .upstream import WorkerConnection
 TAIL = 8192  # The router reads this much of an answer's end, which has its counts.
 _LEAST = 2**19  # For fewer bytes, the descriptors cost more than the copies.
 _PIPE_SIZE = 2**20
-_PATIENCE_SECS = 0.5  # A client that takes nothing for this long goes back to its transport, which has the deadlines.
+# If nothing moves for this long, the sockets go back to their transports. Those have the deadlines, and they notice a
+# reset that came together with data, after which uvloop never calls a reader again.
+_PATIENCE_SECS = 0.5
 
 
 def is_bare(transport: asyncio.Transport) -> bool:
@@ -24,6 +26,8 @@ def is_bare(transport: asyncio.Transport) -> bool:
 def bypass(worker: WorkerConnection, response: Response, client: ClientConnection) -> None:
     """Start a `Bypass` if that is possible and pays. Otherwise the connections go on as they are."""
     client.flush()
+    if worker.has_collected:  # These bytes must reach the client first.
+        return
     if response.left > _LEAST and client.knows_length and is_bare(worker.transport) and is_bare(client.transport):
         with suppress(OSError), ExitStack() as descriptors:  # Descriptors, or the memory for pipes, may be used up.
             Bypass(worker, response, client, descriptors)
@@ -45,7 +49,8 @@ class Bypass:
         self._opened, self._loop = opened.pop_all(), asyncio.get_running_loop()
         self._worker, self._response, self._client = worker, response, client
         self._piped = 0
-        self._stall: asyncio.TimerHandle | None = None  # This is set while the client's socket is full.
+        self._is_full = False  # The client's socket has no room for what is in the pipe.
+        self._stall = self._loop.call_later(_PATIENCE_SECS, self._end)
         worker.lend(self._end)
         client.lend()
         self._loop.add_reader(self._source, self._read)
@@ -65,10 +70,9 @@ class Bypass:
             self._end()
             return
         self._piped -= moved
-        was_full = self._stall is not None
-        if self._stall is not None:
-            self._stall.cancel()
-        self._stall = self._loop.call_later(_PATIENCE_SECS, self._end) if self._piped else None
+        was_full, self._is_full = self._is_full, self._piped > 0
+        self._stall.cancel()
+        self._stall = self._loop.call_later(_PATIENCE_SECS, self._end)
         if self._piped and not was_full:
             self._loop.remove_reader(self._source)
             self._loop.add_writer(self._sink, self._write)
@@ -86,8 +90,7 @@ class Bypass:
             return 0 if isinstance(error, BlockingIOError) else -1
 
     def _end(self) -> None:
-        if self._stall is not None:
-            self._stall.cancel()
+        self._stall.cancel()
         self._loop.remove_reader(self._source)
         self._loop.remove_writer(self._sink)
         with self._opened:

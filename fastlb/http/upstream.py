@@ -132,6 +132,11 @@ class WorkerConnection(asyncio.Protocol):
         return self._pool
 
     @property
+    def has_collected(self) -> bool:
+        """Whether it has read bytes that the transfer has yet to get."""
+        return self._body is not None
+
+    @property
     def is_lent(self) -> bool:
         return self._recall is not None
 

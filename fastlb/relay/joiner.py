@@ -70,7 +70,7 @@ class Joiner:
         self._listener.send_events(sample, headers, events, ended and (self.join.failed or not self._unfinished))
         if ended:
             self._pump = None
-            while self._waiting and self._pump is None:
+            while self._waiting and not self.is_busy:  # Compiled, `_pump` could only be None here.
                 self.add_events(*self._waiting.popleft())
             self._listener.client_pressure_changed()
 

@@ -9,7 +9,7 @@ from glob import glob
 
 import pytest
 
-from tests.standin.faults import Fault, Hold
+from tests.standin.faults import Fault, Hold, LateReply
 from tests.standin.wire import dumps
 from tests.support import GENERATE, STREAMED, essence, is_whole, request_bytes, sampling, until
 
@@ -238,3 +238,70 @@ async def test_no_descriptor_is_left_if_either_side_leaves_meanwhile(pair, splic
         reply.close()
     await pair.settled()
     assert spliced and pipes() == before
+
+
+class Scripted(Fault):
+    """Start an answer of 4 MB in which no stretch repeats, and let `script` write its body."""
+
+    def __init__(self, script):
+        super().__init__()
+        self.script = script
+
+    async def on_request(self, call):
+        self.call, call.reply = call, self.reply
+
+    async def reply(self, answer, *_, **__):
+        answer["meta_info"]["rows"] = list(range(600_000))
+        self.body = dumps(answer)
+        self.call._start(200, [("content-type", "application/json"), ("content-length", str(len(self.body)))])
+        await self.script(self.call, self.body)
+
+
+async def test_bytes_keep_their_order_if_prefill_answers_between_two_parts(pair):
+    prefill = pair.prefill.inject(LateReply())
+
+    async def script(call, body):
+        for piece in (body[:210_000], body[210_000:260_000]):  # The second is less than a part.
+            await call.write(piece)
+            await asyncio.sleep(0.1)
+        prefill.release()
+        await asyncio.sleep(0.1)
+        await call.write(body[260_000:])
+        call.end()
+
+    large = pair.decode.inject(Scripted(script))
+    reply = await (await pair.send("/generate", GENERATE)).head()
+    is_equal = await drain(reply) == large.body  # pytest would take minutes to show a difference.
+    assert is_equal
+
+
+async def test_a_reset_that_comes_together_with_data_cuts_the_answer(pair):
+    async def script(call, body):
+        await call.write(body[:400_000])
+        await asyncio.sleep(0.2)
+        own = os.dup(call.connection.transport.get_extra_info("socket").fileno())
+        call.connection.reset()
+        asyncio.get_running_loop().call_later(0.05, lambda: (os.write(own, body[400_000:401_000]), os.close(own)))
+        await asyncio.Future()
+
+    pair.decode.inject(Scripted(script))
+    reply = await asyncio.wait_for(pair.generate(), 10)
+    assert (reply.status, reply.complete) == (200, False)
+
+
+class LongEventsTogether(Fault):
+    def __init__(self, samples):
+        super().__init__()
+        self.barrier = asyncio.Barrier(samples)
+
+    async def on_write(self, call, data):
+        call.fault = Fault()
+        await self.barrier.wait()
+        await call.write(data.partition(b"\n\n")[0].replace(b"{", b'{"padding":"%b",' % (b"x" * 70_000), 1) + b"\n\n")
+        await asyncio.sleep(0.1)
+
+
+async def test_long_events_of_several_samples_wait_for_each_other(pair, reference):
+    body = STREAMED | sampling(n=8, sampling_seed=1)
+    pair.decode.inject(LongEventsTogether(8), times=8)
+    assert essence(await pair.post("/generate", body)) == essence(await reference.post("/generate", body))
