@@ -59,9 +59,9 @@ class FleetMetrics:
         """`queued` of its requests wait for admission."""
         self._read_fleet_labels()
         fleet, counters = self._fleet, self._counters
-        endings = (counters.endings + Counter({(200, "completed", "done"): counters.completed})).items()
+        endings = [(key[1:], count) for key, count in counters.endings.items()]
         usual = [((cause, phase), 0) for cause, phases in _USUAL_ENDINGS.items() for phase in phases.split()]
-        rows = [*usual, *((key[1:], n) for key, n in endings)]
+        rows = [(("completed", "done"), counters.completed), *usual, *endings]
         yield counter("fastlb_endings", "How requests ended", "cause phase", rows)
         yield from self._generation()
         yield from self._waits(queued)
