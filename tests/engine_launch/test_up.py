@@ -81,8 +81,8 @@ async def test_access_lines_wait_for_the_end_of_the_demo(machine):
     async with launch("--plain", 1, "--demo", "--port", port, "--", "--token-delay", 0.1) as launcher:
         await launcher.says("what is a load balancer?")
         async with Client(f"http://127.0.0.1:{port}") as http:
-            await http.get("/v1/models")
-        await launcher.says("ACCESS GET /v1/models")
+            await http.get("/nowhere")
+        await launcher.says("ACCESS GET /nowhere")
         assert "ACCESS" not in launcher.output.partition("Try:")[0]
 
 

@@ -15,10 +15,10 @@ def rows(runs):
 
 @pytest.mark.parametrize(
     ("smg", "expected"),
-    [(took(100), ["2.00", "4 MISSED"]), (took(400), ["4.00", "4 met"]), ("status 500", ["4.00", "4 met"])],
+    [(took(100), ["2.00", "6 MISSED"]), (took(900), ["8.00", "6 met"]), ("status 500", ["8.00", "6 met"])],
 )
 def test_the_ratio_is_against_the_cheaper_rust_peer_whose_answers_were_whole(smg, expected):
-    cpu, _ = rows({"fastlb": took(50), "sglang-router": took(200), "smg": smg, "mini-lb": took(60), "relay": took(9)})
+    cpu, _ = rows({"fastlb": took(50), "sglang-router": took(400), "smg": smg, "mini-lb": took(60), "relay": took(9)})
     assert cpu[-2:] == expected
 
 
