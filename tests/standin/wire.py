@@ -117,6 +117,7 @@ class Connection(asyncio.Protocol):
     def _read(self):
         while (event := self.http.next_event()) not in (h11.NEED_DATA, h11.PAUSED):
             if isinstance(event, h11.Request):
+                self._stop_idle_timer()  # The request may have arrived before the last one's handler returned.
                 self.request, self.pieces = event, []
             elif isinstance(event, h11.Data):
                 self.pieces.append(event.data)
