@@ -22,6 +22,12 @@ _RETRY_SECS = 0.25
 _CHUNK = 2000  # One pass of the loop handles this many homes.
 
 
+def cancel_until_done(task: asyncio.Task[None]) -> None:
+    """The Redis client loses a cancellation that comes just as a write ends, since Python 3.11's `wait_for` does."""
+    if task.cancel():
+        task.get_loop().call_later(_RETRY_SECS, cancel_until_done, task)
+
+
 class Owner(Protocol):
     def replicas_counted(self) -> None:
         """The link has counted the replicas, or has lost the store."""
@@ -156,7 +162,7 @@ class Link:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
-                task.cancel()
+                cancel_until_done(task)
             await asyncio.wait(tasks)
 
     async def _lose(self, error: Exception) -> None:

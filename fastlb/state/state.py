@@ -23,7 +23,7 @@ from ..formats.records import Switching, Updating
 from ..http.errors import HttpError
 from ..policies.manual import Manual
 from .file_store import FileStore
-from .link import BATCH_SECS, Link
+from .link import BATCH_SECS, Link, cancel_until_done
 from .routing_keys import RoutingKeys
 from .store import RefusedError, Store, StoreError
 
@@ -88,7 +88,7 @@ class State:
 
     async def close(self) -> None:
         if self._task is not None:
-            self._task.cancel()
+            cancel_until_done(self._task)
             await asyncio.wait([self._task])
         if self._link is not None:
             await self._link.close()

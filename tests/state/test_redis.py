@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import trustme
 from redis.asyncio import Redis
 
 import fastlb
+from fastlb.state.redis_store import RedisStore
+from fastlb.state.state import State
 from tests.dispatch.support import SMALL_STEPS, decoding, held, is_aborted, is_finished, prompt, queueing
 from tests.standin import Hold
 from tests.support import bearer, error_message, is_whole, stays_pending, until
@@ -22,6 +25,37 @@ from .support import becomes, field_becomes, meet, store_becomes, under_load, ur
 @pytest.fixture
 def store(redis):
     return {"state": redis.url}
+
+
+def lose_a_cancellation(monkeypatch, owner, method):
+    """The next call of the method waits for a cancellation, and then goes on, as the Redis client may."""
+    real, waits = getattr(owner, method), asyncio.Event()
+
+    async def once(*arguments):
+        setattr(owner, method, real)
+        waits.set()
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        return await real(*arguments)
+
+    monkeypatch.setattr(owner, method, once)
+    return waits
+
+
+async def test_router_stops_although_the_client_loses_a_cancellation(run, redis, monkeypatch):
+    async with asyncio.timeout(10), run(1, 1):
+        waits = lose_a_cancellation(monkeypatch, RedisStore, "connect")
+        redis.kill()
+        await waits.wait()
+
+
+async def test_router_reconnects_although_the_client_loses_a_cancellation(run, redis, monkeypatch):
+    waits = lose_a_cancellation(monkeypatch, State, "broadcast")
+    async with run(1, 1) as router, Redis.from_url(redis.url) as admin:
+        await waits.wait()
+        await admin.client_kill_filter(_type="pubsub")
+        await store_becomes(router, 0)
+        await store_becomes(router, 1)
 
 
 async def test_store_that_is_killed_and_comes_back_empty_fails_no_request(run, redis, cluster, caplog):
@@ -209,6 +243,7 @@ async def test_replica_that_has_lost_the_store_is_waited_for(run, redis, monkeyp
                 redis.kill()
                 await store_becomes(first, 0)
                 redis.start()
+                await store_becomes(first, 1)
             await meet(first)
             reply = await first.post("/update_weights_from_disk", UPDATE)
             assert reply.status == 409 and "--replica-timeout-secs" in reply.text and "force" in reply.text

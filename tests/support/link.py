@@ -38,7 +38,10 @@ class Link:
 
     async def _join(self, reader, writer):
         self.connections += 1
-        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._server_port)
+        try:
+            server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._server_port)
+        except ConnectionError:  # A test has killed the server.
+            return writer.transport.abort()
         self._writers |= {writer, server_writer}
         if not self.up:
             self.cut()
