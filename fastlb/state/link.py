@@ -261,15 +261,18 @@ class Link:
         async with self._saving:
             self.check_up()
             entries = {key: self._records.entry(key) for key in self.unsaved}
-            keys = list(islice(self._unsaved_homes, most_homes))
-            homes = [codec.encode(self._unsaved_homes.pop(key)) for key in keys]
+            homes = list(islice(self._unsaved_homes.values(), most_homes))
             rows = [
                 codec.row_of(key, entry, self.format, self._model)
                 for key, entry in entries.items()
                 if entry is not None
             ]
             if rows or homes:
-                await self.store.save(Batch(rows, homes), self.format)
+                await self.store.save(Batch(rows, [codec.encode(home) for home in homes]), self.format)
+            # A save that a shutdown cancels leaves all of it for `close`.
+            for home in homes:
+                if self._unsaved_homes.get(home.key) is home:
+                    del self._unsaved_homes[home.key]
             self.unsaved -= {key for key, entry in entries.items() if self._records.entry(key) is entry}
 
     # From the store to this router

@@ -58,6 +58,24 @@ async def test_router_reconnects_although_the_client_loses_a_cancellation(run, r
         await store_becomes(router, 1)
 
 
+async def test_home_that_is_being_saved_at_a_shutdown_is_not_lost(run, redis, monkeypatch):
+    real, is_saving = RedisStore.save, asyncio.Event()
+
+    async def never_done(*_):
+        monkeypatch.setattr(RedisStore, "save", real)
+        is_saving.set()
+        await asyncio.Future()
+
+    async with run(plain=3, policy="manual") as first:
+        await first.served_by(headers={"x-smg-routing-key": "earlier"})
+        await until(lambda: not first.router._state._link._unsaved_homes)
+        monkeypatch.setattr(RedisStore, "save", never_done)
+        await first.served_by(headers={"x-smg-routing-key": "last"})
+        await is_saving.wait()
+    async with run(like=first, policy="manual") as second:
+        assert len(second.router._registry.homes.by_key) == 2
+
+
 async def test_store_that_is_killed_and_comes_back_empty_fails_no_request(run, redis, cluster, caplog):
     caplog.set_level("INFO", "fastlb.state")
     added, refused = await cluster.start("decode"), await cluster.start("decode")
