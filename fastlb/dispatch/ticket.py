@@ -210,6 +210,14 @@ class Ticket(Waiter):
         self.give_rank(2 * self.share.class_)
         self.history().note_resume(lease.prefill)
 
+    def has_lost_its_weights(self, lease: Lease) -> bool:
+        """Whether a resumed stream's new workers were updated since it was sent, as when it waited out their pause."""
+        if self.resumes is None:
+            return False
+        fleet = self.demand.fleet
+        is_same = all(fleet.standing(claim.worker).weights == claim.standing.weights for claim in lease.claims)
+        return not is_same or lease.updates != fleet.ledger.updates
+
     def history(self) -> Retries:
         if self.retries is None:
             self.retries = Retries(self.demand.fleet)

@@ -37,6 +37,7 @@ class Listener(Protocol):
     def judge(self, status: int, message: str, reply: Reply | None, claim: Claim) -> Failure: ...
     def expects_late_abort(self) -> bool: ...
     def resume_if_possible(self, failure: Failure) -> bool: ...
+    def has_lost_its_weights(self, lease: Lease) -> bool: ...
 
 
 class Output(LabelListener):
@@ -58,7 +59,7 @@ class Output(LabelListener):
         self.length = 0  # That answer has this many bytes, if the worker has said so and the router takes none out.
         self.failure: Failure | None = None  # It had this error in it, which the client got as it was.
         self.awaits_merge = lease.prefill is not None and request.info.merges
-        self._listener, self._request, self._main = listener, request, lease.main
+        self._listener, self._request, self._lease, self._main = listener, request, lease, lease.main
         self._leg: Transfer | None = None  # This is set until `close`.
         self._response: Response | None = None
         self._pending: Buffer = b""  # Of a stream, this has only whole events, and `_unfinished` the start of the next.
@@ -154,6 +155,9 @@ class Output(LabelListener):
                 connection.pipe_to(None)
                 if size_of(self._pending) > _MAX_PENDING:
                     connection.pause(True)
+            return
+        if not self.committed and self._listener.has_lost_its_weights(self._lease):
+            self._listener.on_event("failed", _MIXED)
             return
         output, self._pending = content_of(self._pending), b""
         if self.committed and not self.comes_in_parts and self._is_taken_over(output):

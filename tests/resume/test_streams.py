@@ -174,6 +174,24 @@ async def test_a_stream_goes_on_only_on_a_like_worker(cluster, fleet, other):
     assert ends_in_an_error(await reply.read()) and not unlike.generations
 
 
+@pytest.mark.parametrize("ask", ["text", "chat"])
+async def test_a_stream_does_not_go_on_at_a_worker_that_is_updated_while_it_waits_there(fleet, brisk, ask):
+    deployment = await fleet((0, 0, 2))
+    reply, engine, _ = await held_stream(deployment, *ASKS[ask])
+    [other] = [each for each in deployment.plains if each is not engine]
+    waiting = other.inject(Hold())
+    await engine.kill()
+    await waiting.hit.wait()
+    await tell([other], "/update_weight_version", new_version="v2", abort_all_requests=False)
+
+    async def is_known():
+        return "v2" in str(await deployment.worker(other))
+
+    await until(is_known)
+    waiting.release()
+    assert ends_in_an_error(await reply.read()) and len(other.generations) == 1
+
+
 async def test_a_stream_ends_with_an_error_if_no_worker_tokenizes(fleet, caplog):
     caplog.set_level("INFO", "fastlb.relay")
     deployment = await fleet()
