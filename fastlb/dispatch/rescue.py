@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from time import monotonic
 
 from xxhash import xxh3_64_intdigest
 
@@ -10,7 +11,7 @@ from ..fleet.gate import PAUSE
 from ..fleet.health import outliers
 from ..fleet.health.breaker import OPEN
 from ..fleet.lineup import Lineup
-from ..fleet.reasons import Reason
+from ..fleet.reasons import WAIT, Reason
 from ..fleet.worker import Worker
 from ..policies import Prompt
 from ..policies.cache_aware.work import TEXT_BYTES_PER_TOKEN
@@ -73,6 +74,19 @@ class Rescue:
                 for ticket in map(self._leases.get, leases):
                     if ticket is not None and ticket.demand.is_free:
                         ticket.on_evicted(failure)
+
+    def abandoned(self, lease: Lease) -> None:
+        """A client has left before prefill answered. If each worker only waited for the other, their handshake hung.
+
+        An engine says so itself only after a timeout, which impatient clients never wait for.
+        """
+        fleet, prompt, now, beat = self._fleet, lease.main.prompt, monotonic(), outliers.SILENT_SECS / 10
+        if lease.prefill is None or fleet.args.disable_health_check or fleet.gate.reasons:
+            return
+        is_overdue = now - lease.since > 2 * beat + _prefill_secs(len(prompt.content))
+        only_waited = all(_only_waits(claim.worker, lease.since + beat) for claim in lease.claims)
+        if is_overdue and only_waited and not _may_be_loading(prompt):
+            fleet.outliers.missed_transfer(lease.prefill.worker, lease.main.worker, lease.since, now)
 
     def evict_from_fenced(self, workers: list[Worker]) -> None:
         """End what runs on those of `workers` that are fenced, since it would go on with the wrong weights."""
@@ -158,6 +172,14 @@ class Rescue:
 
 def _silence_of(worker: Worker) -> Failure:
     return Failure(EVICTED, 504, "The worker has produced nothing, and was taken out.", None, worker.role)
+
+
+def _only_waits(worker: Worker, since: float) -> bool:
+    """Whether it has said since this time that requests wait there for its partners, and none for the worker itself."""
+    report = worker.report
+    if report is None or report.at < since or not WAIT.isdisjoint(worker.reasons):
+        return False
+    return report.waiting_for_partner > 0 and not report.waiting
 
 
 def _prefill_secs(size: int) -> float:

@@ -100,6 +100,8 @@ class Sample(Ticket, AttemptListener):
             self._give_up(failure)
             self._listener.on_failure(self, failure)
         elif action == "close":
+            if attempt is not None and self.phase == "prefill" and self.index == 0:  # Its siblings prove no more.
+                self._dispatcher.rescue.abandoned(attempt.lease)
             self._give_up(None)
         elif attempt is None:
             raise AssertionError(f"{action} needs an attempt")

@@ -169,6 +169,21 @@ async def test_worker_that_never_generates_is_found_although_its_clients_give_up
     assert len(await fleet.healthy()) == len(fleet.engines) - 1
 
 
+@pytest.mark.parametrize("is_full", [False, True])
+async def test_handshakes_that_hang_are_found_although_clients_give_up_unless_decode_is_full(deploy, is_full):
+    fleet = await deploy(3, 2, policy="round_robin")
+    fleet.decode.inject(Hold(), times=None)
+    fleet.decode.extra_load = {"num_waiting_reqs": 1 + is_full, "disaggregation": {"decode_transfer_queue_reqs": 1}}
+    for at in range(60):
+        asyncio.get_running_loop().call_later(0.3, fleet.generate(text=f"prompt {at}", stream=True).cancel)
+        await asyncio.sleep(0.03)
+    if is_full:
+        assert await fleet.healthy() == fleet.engines
+    else:
+        await until(lambda: fleet.is_out(fleet.decode, "handshakes"))
+        assert await fleet.healthy() == [engine for engine in fleet.engines if engine is not fleet.decode]
+
+
 async def test_worker_that_is_silent_on_one_request_is_given_more_although_the_policy_avoids_it(deploy):
     fleet = await deploy(0, 0, 3)
     hold = fleet.plain.inject(Hold(), times=None)
