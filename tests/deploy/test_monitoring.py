@@ -12,6 +12,7 @@ import yaml
 
 from tests.standin import Cut, Refuse
 from tests.support import CHAT, GENERATE, STREAMED
+from tests.support.process import free_port
 from tests.support.redis import RedisServer
 
 from .chart import CHART, render, the
@@ -48,6 +49,13 @@ async def load(router):
         task.cancel()
 
 
+def rule_files(folder):
+    """The alerts as they are shipped, and as the chart renders them."""
+    of_release = folder / "alerts.yaml"
+    of_release.write_text(yaml.safe_dump(the("PrometheusRule", render(alerts={"enabled": True}))["spec"]))
+    return [ALERTS, of_release]
+
+
 async def alerts_become(prometheus, *names):
     """Both rule files must raise exactly these alerts. Returns their summaries."""
     alerts = []
@@ -74,9 +82,7 @@ async def test_each_trouble_raises_its_alert_and_every_query_has_data(store, dep
     (config := tmp_path / "fastlb.toml").touch()
     engine = {"token_delay": 0.005, "extra_load": {"max_total_num_tokens": 1000, "num_used_tokens": 420}}
     router = await deploy(1, 3, enable_igw=True, config=str(config), prometheus_port=0, state=store.url, engine=engine)
-    of_release = tmp_path / "alerts.yaml"
-    of_release.write_text(yaml.safe_dump(the("PrometheusRule", render(alerts={"enabled": True}))["spec"]))
-    async with Prometheus.run(tmp_path, router.router.metrics_url, [ALERTS, of_release]) as prometheus, load(router):
+    async with Prometheus.run(tmp_path, router.router.metrics_url, rule_files(tmp_path)) as prometheus, load(router):
         # Neither a retry that succeeds nor a cordon is trouble.
         router.decode.inject(Refuse(500))
         await router.cordon(router.decodes[2])
@@ -101,6 +107,12 @@ async def test_each_trouble_raises_its_alert_and_every_query_has_data(store, dep
         await check_legends_and_variables(prometheus)
         [(_, hit_rates)] = await prometheus.series(filled_in(dict(TARGETS)["Cache hit rate"]["expr"]))
         assert 0.5 < max(hit_rates) <= 1  # Every request has the same prompt.
+
+
+async def test_a_router_that_is_gone_raises_its_alert(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    async with Prometheus.run(tmp_path, f"http://{address}", rule_files(tmp_path)) as prometheus:
+        assert f"{address} does not answer." in await alerts_become(prometheus, "FastlbRouterAway", "FastlbCannotServe")
 
 
 async def test_the_numbers_are_those_of_what_the_sdks_did(deploy, brisk, tmp_path):
@@ -154,7 +166,8 @@ async def test_the_numbers_are_those_of_what_the_sdks_did(deploy, brisk, tmp_pat
 
 
 async def check_queries(prometheus):
-    queries = [filled_in(target["expr"]) for _, target in TARGETS] + [rule["expr"] for rule in RULES]
+    queries = [filled_in(target["expr"]) for _, target in TARGETS]
+    queries += [rule["expr"] for rule in RULES if rule["alert"] != "FastlbRouterAway"]  # This router is still there.
     # Each selector is also run alone, since an `or` would hide one that matches nothing.
     selectors = {selector for query in queries for selector in re.findall(SELECTOR, query)}
     assert [query for query in [*queries, *selectors] if not await prometheus.series(query)] == []

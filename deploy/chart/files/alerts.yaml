@@ -20,6 +20,14 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests fail."
           description: The access log gives each request's cause, and the log names the worker of each failed try.
 
+      - alert: FastlbRouterAway
+        expr: up{job="fastlb"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+          description: This router is down or cannot be reached, so the other replicas may be taking all requests.
+
       - alert: FastlbWorkerOut
         expr: max by (namespace, job, worker) (fastlb_worker_out{job="fastlb", reason!="cordoned"})
         for: 15m
