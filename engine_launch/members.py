@@ -13,7 +13,6 @@ from engine_launch.notes import Notes
 from engine_launch.plan import WorkerSpec
 from engine_launch.process import log
 from engine_launch.remote import AwayError, Listing, RemoteRouter
-from fastlb.fleet.worker import id_of
 
 REJOIN_SECS = 2.0
 
@@ -61,7 +60,8 @@ class Members:
         for worker in workers:
             self.notes.write(worker.url, cordoned=worker in cordoned)
         for worker in cordoned:
-            log.warning("%s was cordoned, and stays so until POST /workers/%s/uncordon", worker.name, id_of(worker.url))
+            command = f"fastlb uncordon {self._routers[0].url} {worker.url}"
+            log.warning("%s was cordoned, and stays so until you run: %s", worker.name, command)
 
         async def add(router: RemoteRouter) -> None:
             for worker in cordoned:
@@ -145,6 +145,8 @@ class Members:
         for router, error in outcome.failures.items():
             if router not in self._troubled:
                 log.warning("%s. It is asked again every %g s", error, REJOIN_SECS)
+        for router in self._troubled.difference(outcome.failures):
+            log.info("%s answers again", router.url)
         self._troubled = set(outcome.failures)
 
 

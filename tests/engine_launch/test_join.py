@@ -87,7 +87,7 @@ async def test_several_routers_lose_the_workers_and_get_them_back_with_the_cordo
             for each in (one, two):
                 assert (await each.workers(), await each.workers("cordoned")) == (urls, [True, False])
                 assert (await each.post("/generate", GENERATE)).status == 200
-                assert "plain-0 was cordoned" in launcher.output
+                assert "plain-0 was cordoned, and stays so until you run: fastlb uncordon http" in launcher.output
             for each in (one, two):
                 await each.cordon("uncordon")
             await launcher.stop()
@@ -138,6 +138,7 @@ async def test_a_router_that_is_down_at_the_start_or_at_the_end(join, shared):
         [url] = await http.workers()
         async with router(port, **shared) as other:
             await launcher.says(f"plain-0 has joined {late}")
+            await launcher.says(f"{late} answers again")
             assert await other.workers() == [url]
         await launcher.stop()
         assert await http.workers() == []
