@@ -63,7 +63,7 @@ class Reader:
         return re.sub(r"\d+(\.\d+){3}(:\d+)?", lambda found: self.addresses[found[0]], text)
 
     def _shell(self, script):
-        return Command.start("sh", "-ec", f"cd {self._home}; [ ! -f fastlb.env ] || . ./fastlb.env\n{script}")
+        return Command.start("sh", "-ec", f"cd {self._home}; set -a; [ ! -f fastlb.env ] || . ./fastlb.env\n{script}")
 
     async def run(self, block):
         async with self._shell(self.local(block)) as command:
@@ -123,7 +123,7 @@ async def traffic(urls, key):
 async def page(machine, cluster, monkeypatch):
     home = machine.home
     (home / "sglang/launch_server.py").write_text(LAUNCH_SERVER)
-    (home / "deploy").symlink_to(ROOT / "deploy")
+    (home / "alerts.yaml").symlink_to(ROOT / "deploy/chart/files/alerts.yaml")
     (home / "bin").mkdir()
     for name, module in {"fastlb": "fastlb", "fastlb-up": "engine_launch"}.items():
         (home / "bin" / name).write_text(f'#!/bin/sh\nexec {sys.executable} -m {module} "$@"\n')
