@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from math import inf
 from time import monotonic
 
 from xxhash import xxh3_64_intdigest
@@ -76,17 +77,18 @@ class Rescue:
                         ticket.on_evicted(failure)
 
     def abandoned(self, lease: Lease) -> None:
-        """A client has left before prefill answered. If each worker only waited for the other, their handshake hung.
+        """A client has left before prefill answered. If prefill idled while decode awaited it, their handshake hung.
 
-        An engine says so itself only after a timeout, which impatient clients never wait for.
+        An engine says so itself only after a timeout, which impatient clients never wait for. A prefill worker that is
+        busy proves nothing, since its report dates from the start of its step.
         """
-        fleet, prompt, now, beat = self._fleet, lease.main.prompt, monotonic(), outliers.SILENT_SECS / 10
+        fleet, prompt, beat = self._fleet, lease.main.prompt, outliers.SILENT_SECS / 10
         if lease.prefill is None or fleet.args.disable_health_check or fleet.gate.reasons:
             return
-        is_overdue = now - lease.since > 2 * beat + _prefill_secs(len(prompt.content))
-        only_waited = all(_only_waits(claim.worker, lease.since + beat) for claim in lease.claims)
-        if is_overdue and only_waited and not _may_be_loading(prompt):
-            fleet.outliers.missed_transfer(lease.prefill.worker, lease.main.worker, lease.since, now)
+        prefill, decode, since = lease.prefill.worker, lease.main.worker, lease.since + beat
+        has_idled = prefill.report is not None and prefill.report.idle_at > since
+        if has_idled and _only_waits(prefill, since) and _only_waits(decode, since) and not _may_be_loading(prompt):
+            fleet.outliers.missed_transfer(prefill, decode, lease.since, monotonic())
 
     def evict_from_fenced(self, workers: list[Worker]) -> None:
         """End what runs on those of `workers` that are fenced, since it would go on with the wrong weights."""
@@ -177,7 +179,7 @@ def _silence_of(worker: Worker) -> Failure:
 def _only_waits(worker: Worker, since: float) -> bool:
     """Whether it has said since this time that requests wait there for its partners, and none for the worker itself."""
     report = worker.report
-    if report is None or report.at < since or not WAIT.isdisjoint(worker.reasons):
+    if report is None or report.at < since or report.stalled_at < inf or not WAIT.isdisjoint(worker.reasons):
         return False
     return report.waiting_for_partner > 0 and not report.waiting
 
