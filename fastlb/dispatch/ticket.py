@@ -210,13 +210,17 @@ class Ticket(Waiter):
         self.give_rank(2 * self.share.class_)
         self.history().note_resume(lease.prefill)
 
-    def has_lost_its_weights(self, lease: Lease) -> bool:
-        """Whether a resumed stream's new workers were updated since it was sent, as when it waited out their pause."""
-        if self.resumes is None:
-            return False
+    def would_mix_weights(self, lease: Lease) -> bool:
+        """Whether a stream must not begin, for what is known of its workers. It may have waited out their pause.
+
+        Not every stream carries a label. A pair must be updated together, and a resumed stream's workers not at all.
+        """
         fleet = self.demand.fleet
-        is_same = all(fleet.standing(claim.worker).weights == claim.standing.weights for claim in lease.claims)
-        return not is_same or lease.updates != fleet.ledger.updates
+        main_is_updated = _is_updated(lease.main, fleet)
+        prefill_is_updated = main_is_updated if lease.prefill is None else _is_updated(lease.prefill, fleet)
+        if self.resumes is None:
+            return main_is_updated != prefill_is_updated
+        return main_is_updated or prefill_is_updated or lease.updates != fleet.ledger.updates
 
     def history(self) -> Retries:
         if self.retries is None:
@@ -267,3 +271,8 @@ class Ticket(Waiter):
     def quiet_secs(self, now: float, grain: float, is_paused: bool) -> float:
         """For how long its stream has waited for its worker. This may be too little by `grain`."""
         raise NotImplementedError
+
+
+def _is_updated(claim: Claim, fleet: Fleet) -> bool:
+    standing = fleet.lineup.standings.get(claim.worker)
+    return standing is not None and standing is not claim.standing and standing.weights != claim.standing.weights

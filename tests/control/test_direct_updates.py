@@ -67,6 +67,24 @@ async def test_labels_of_a_chat_are_compared_too(deploy, unaware, reference):
     assert replies[0].json["choices"] == replies[1].json["choices"]
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_streamed_chat_that_waited_while_one_side_was_updated_is_sent_again(deploy, brisk, reference, role):
+    fleet, chat = await deploy(2, 2, **AS_SLIME), CHAT | {"stream": True}
+    hold = fleet.prefill.inject(Hold())
+    answer = fleet.post("/v1/chat/completions", chat)
+    await hold.hit.wait()
+    updated = getattr(fleet, role)
+    await tell([updated], "/pause_generation", mode="retract")
+    await update([updated], 1)
+    await tell([updated], "/continue_generation")
+    await until(lambda: fleet.is_out(updated, "is like it"))
+    hold.release()
+    replies = await answer, await reference.post("/v1/chat/completions", chat)
+    deltas = ([event["choices"][0]["delta"] for event in each.events[:-1]] for each in replies)
+    ours, theirs = ("".join(delta.get("content") or "" for delta in each) for each in deltas)
+    assert ours == theirs and sum(len(each.generations) for each in fleet.decodes) == 2
+
+
 async def test_answer_does_not_wait_for_a_prefill_that_never_replies(pair):
     pair.prefill.inject(LateReply())
     assert is_whole(await pair.generate())
