@@ -44,12 +44,12 @@ class Rivalry:
 class Capacity:
     """Keeps requests in the router while one role's workers are full, since only here can they be put in order.
 
-    `line_for` and `due` work as the scheduler's do. While no request may wait for it, it measures only at the sweep.
+    `line_for` and `due` work as the scheduler's do. While it is not in use, it measures only at the sweep.
     """
 
     def __init__(self, chooser: Chooser, queue: Queue[Ticket], rivalry: Rivalry) -> None:
         self.gauges: dict[Target, Gauge] = {}
-        self.is_in_use = False  # Requests that may wait for it have come lately.
+        self.is_in_use = False  # Requests that may wait for it have come lately, or are being steered by it.
         self.stretch = 1.0
         self._chooser, self._queue, self._rivalry = chooser, queue, rivalry
         self._on_offer: Targets = ()
@@ -154,6 +154,8 @@ class Capacity:
                 self._with_room.clear()
             kept = tuple([each for each in targets if each not in self.gauges or self.gauges[each].spare[mark] > 0])
             known = self._with_room[id(targets), mark] = targets, kept if 0 < len(kept) < len(targets) else targets
+        if known[1] is not targets:
+            self.is_in_use = True  # Otherwise, until the next sweep, a whole burst would go to the last one with room.
         return known[1]
 
 
