@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import fields
+from math import ceil
 from typing import Final
 
 from ..args import RouterArgs
@@ -32,12 +33,8 @@ class Chooser:
         self._chosen_at: dict[Worker, int] = {}  # Each shaky worker was last chosen at this count of first tries.
 
     def within_shares(self, targets: Targets, lineup: Lineup) -> Targets:
-        """A worker that fails fast is always the emptiest, so a shaky one gets one of each round of first tries."""
-        shaky = {
-            worker: len(targets) * (_WASTEFUL if worker.engine.legs.cannot_transfer else 1) - 1
-            for worker in lineup.shaky
-            if worker.role == self.role
-        }
+        """A worker that fails fast is always the emptiest, so a shaky one gets only its ranks' share of first tries."""
+        shaky = {worker: _others_between(worker, targets) for worker in lineup.shaky if worker.role == self.role}
         self._chosen_at = {worker: self._chosen_at.get(worker, -others) for worker, others in shaky.items()}
         if not lineup.without(targets, tuple(shaky)):
             return targets
@@ -71,3 +68,8 @@ class Chooser:
             self.policy.forget(target)
         except Exception:
             log.exception("The policy failed in forget()")
+
+
+def _others_between(worker: Worker, targets: Targets) -> int:
+    """How many first tries go to other workers between two that this shaky one gets."""
+    return ceil(len(targets) / len(worker.endpoints)) * (_WASTEFUL if worker.engine.legs.cannot_transfer else 1) - 1

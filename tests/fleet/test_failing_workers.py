@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from tests.standin import Cut, FailInside, Fault, Refuse
+from tests.standin import Cut, FailInside, Fault, Refuse, Stall
 from tests.support import CHAT, GENERATE, error_message, is_whole, sampling, until
 
 SLOW = {"token_delay": 0.002}  # A healthy worker then takes longer than one that fails, as real ones do.
@@ -303,3 +303,20 @@ async def test_retries_give_a_shaky_worker_no_more_than_its_share(deploy):
     fleet.plain.inject(Refuse(500), times=None)
     assert await crowd(fleet, 200, clients=8) == 0
     assert len(fleet.plain.generations) <= 200 // 2 + 8
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+async def test_shaky_worker_gets_its_whole_share_of_a_burst(deploy, ranks):
+    fleet = await deploy(0, 0, 2, engine={"dp_size": ranks}, disable_circuit_breaker=True, retry_initial_backoff_ms=0)
+    shaky = fleet.plain
+    shaky.inject(Refuse(500), times=None)
+    assert await crowd(fleet, 20, clients=1) == 0
+    shaky.heal()
+    before = [len(engine.generations) for engine in fleet.plains]
+    stalls = [engine.inject(Stall(), times=None) for engine in fleet.plains]
+    burst = asyncio.create_task(crowd(fleet, 40, clients=40))
+    await until(lambda: sum(len(engine.generations) for engine in fleet.plains) == sum(before) + 40)
+    assert 16 <= len(shaky.generations) - before[0] <= 20
+    for stall in stalls:
+        stall.release()
+    assert await burst == 0
