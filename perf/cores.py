@@ -17,7 +17,7 @@ from pathlib import Path
 
 from perf import peers
 from perf.options import positive
-from perf.process import Process, RouterError, router_process
+from perf.process import Process, RouterError, free_port, router_process
 from perf.report import figure, table
 from perf.rig.fleet import Workers, start_workers, worker_flags
 from perf.rig.measure import HURRIED_STEP_US, outcome, start_client
@@ -66,7 +66,7 @@ def measure(processes: str, cores: int, streams: int, tokens: int) -> Cost:
 
 @contextmanager
 def _router(processes: str, cores: int, fleet: list[Workers]) -> Iterator[tuple[Process, int]]:
-    port, metrics_port = peers.free_ports(2)
+    port, metrics_port = free_port(), free_port()
     command = ["taskset", "-c", ",".join(map(str, CORES[:cores])), sys.executable, "-m", "fastlb"]
     command += ["--stream-processes", processes, *peers.listen_flags(port, metrics_port)]
     ports = [each.prefill_ports[0] for each in fleet] + [each.decode_ports[0] for each in fleet]

@@ -20,9 +20,8 @@ import uvloop
 from smg_grpc_proto import sglang_scheduler_pb2 as pb  # type: ignore[import-untyped]
 from smg_grpc_proto import sglang_scheduler_pb2_grpc as service
 
-from perf import peers
 from perf.options import names_from, positive
-from perf.process import Process, RouterError, router_process
+from perf.process import Process, RouterError, free_port, router_process
 from perf.report import figure, table
 from perf.rig.fleet import router_command
 from perf.rig.processes import ROUTER_CORE, WORKERS_CORE, cpu_seconds, hardware, on_core
@@ -81,7 +80,7 @@ async def run(model: str, names: Sequence[str], rounds: int, seconds: float) -> 
         stack.push_async_callback(server.stop, None)
         routers = []
         for name in names:
-            port, metrics_port = peers.free_ports(2)
+            port, metrics_port = free_port(), free_port()
             command = [*router_command(name, port, metrics_port), "--model-path", model, "--worker-urls", *urls]
             router = stack.enter_context(router_process(name, on_core(ROUTER_CORE, command)))
             await asyncio.to_thread(router.wait_until, partial(_serves, port))

@@ -1,10 +1,8 @@
 """The routers that fastlb is compared with. `python -m perf.peers` installs each in its own venv under .peers/."""
 
 import fcntl
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,11 +42,6 @@ def install(peer: Peer) -> Path:
 def command(name: str) -> list[str]:
     """Install the peer if need be, and return its command. The caller appends flags, `listen_flags` among them."""
     return [str(install(PEERS[name])), *PEERS[name].arguments]
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def listen_flags(port: int, metrics_port: int) -> list[str]:

@@ -2,21 +2,32 @@
 
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from random import SystemRandom
 from typing import IO
 
 Process = subprocess.Popen[bytes]
 
 _LOG_TAIL = 2000  # An error shows this many bytes from the end of the router's log.
+_PORTS = range(11_000, 29_000)  # The kernel gives none of these to a socket that asks for any port.
 
 
 class RouterError(Exception):
     """A router did not start, or did not serve."""
+
+
+def free_port() -> int:
+    """A port for a server that starts later, which no connection will take in the meantime."""
+    while True:
+        port = SystemRandom().choice(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_for(condition: Callable[[], object], seconds: float = 60) -> bool:

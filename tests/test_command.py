@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from fastlb import compiled
+from perf.process import free_port
 from tests.standin import Hold, Stall
 from tests.support import GENERATE, STREAMED, is_whole, request_bytes, until
-from tests.support.process import Command, answers, free_port
+from tests.support.process import Command, answers
 
 
 @asynccontextmanager

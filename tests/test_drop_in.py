@@ -13,8 +13,9 @@ import pytest
 from packaging.version import parse
 
 import fastlb
+from perf.process import free_port
 from tests.support import GENERATE, Client, is_whole, until
-from tests.support.process import Command, answers, free_port
+from tests.support.process import Command, answers
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,9 +10,10 @@ import sys
 import pytest
 
 import fastlb
+from perf.process import free_port
 from tests.standin import Cluster, Hold
 from tests.support import GENERATE, STREAMED, Client, Deployment, is_whole, request_bytes, stays_pending, until
-from tests.support.process import answers, free_port
+from tests.support.process import answers
 
 IMPORT_CHECK = """
 import asyncio, gc, logging, os, resource, signal, sys, threading

@@ -9,9 +9,10 @@ import pytest
 
 import fastlb
 from fastlb.http.server import Server
+from perf.process import free_port
 from tests.standin import Hold, Stall
 from tests.support import GENERATE, STREAMED, Client, is_whole, request_bytes, stays_pending, until
-from tests.support.process import Command, answers, free_port
+from tests.support.process import Command, answers
 
 
 def listens(port):

@@ -42,7 +42,7 @@ def _draw(panel: Axes, search: Search, name: str) -> None:
         panel.axvline(search.best.rate, color=_GUIDE, linestyle=":")
     panel.set(title=f"Time {name}", xlabel="requests per second", ylabel="milliseconds", yscale="log")
     panel.set_xlim(0, 1.05 * max(step.rate for step in search.steps))
-    low, high = min([limit, *medians]) / 2, max([limit, *judged]) * 2
+    low, high = min(each for each in [limit, *medians] if each > 0) / 2, max([limit, *judged]) * 2
     panel.set_ylim(low, high)
     panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
     panel.yaxis.set_major_formatter("{x:,g}")

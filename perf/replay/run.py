@@ -11,8 +11,8 @@ from statistics import fmean
 from perf.engine.server import MODEL
 from perf.engine.spec import Spec
 from perf.engine.timeline import LiveTimeline
-from perf.peers import free_ports, listen_flags
-from perf.process import RouterError, router_process
+from perf.peers import listen_flags
+from perf.process import RouterError, free_port, router_process
 from perf.streaming import Connection, RequestFailed, fetch
 
 from .clients import Clients
@@ -63,7 +63,7 @@ class Replay:
         async with AsyncExitStack() as stack:
             flags = [*await self._fleet.listen(stack), "--log-level", "error", "--worker-startup-check-interval", "1"]
             for _ in range(self._setup.replicas):
-                port, metrics_port = free_ports(2)
+                port, metrics_port = free_port(), free_port()
                 words = [*command, *flags, *listen_flags(port, metrics_port)]
                 router = stack.enter_context(router_process("the router", words))
                 # The wait has a thread of its own, because the simulated workers answer in this loop.

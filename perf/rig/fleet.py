@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perf import peers
-from perf.process import Process, router_process
+from perf.process import Process, free_port, router_process
 from perf.rig import tunnel
 from perf.rig.processes import ROUTER_CORE, WORKERS_CORE, compiled, on_core, pinned
 from perf.rig.scenarios import Fleet
@@ -76,7 +76,7 @@ def router_command(name: str, port: int, metrics_port: int) -> list[str]:
 @contextmanager
 def start_router(name: str, workers: Workers, flags: Sequence[str] = ()) -> Iterator[Router]:
     """Start one of ROUTERS, and wait until it serves. The floor speaks no TLS. Raises RouterError."""
-    port, metrics_port = peers.free_ports(2)
+    port, metrics_port = free_port(), free_port()
     command = [*router_command(name, port, metrics_port), *flags]
     scheme, ports = "http", workers.prefill_ports + workers.decode_ports
     with ExitStack() as stack:

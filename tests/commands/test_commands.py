@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from fastlb.formats.gossip import LoadAsked
+from perf.process import free_port
 from tests.standin import Hold
 from tests.support import STREAMED, is_whole, until
-from tests.support.process import Command, free_port
+from tests.support.process import Command
 from tests.support.redis import RedisServer
 
 KEY = {"admin_api_key": "secret"}

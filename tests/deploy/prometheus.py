@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, suppress
 import httpx
 import yaml
 
+from perf.process import free_port
 from tests.programs import program
 from tests.support import until
-from tests.support.process import free_port
 
 LABELS = {"namespace": "serving", "job": "fastlb"}
 

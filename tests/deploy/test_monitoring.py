@@ -10,9 +10,9 @@ import openai
 import pytest
 import yaml
 
+from perf.process import free_port
 from tests.standin import Cut, Refuse
 from tests.support import CHAT, GENERATE, STREAMED
-from tests.support.process import free_port
 from tests.support.redis import RedisServer
 
 from .chart import CHART, render, the

@@ -9,9 +9,9 @@ import pytest
 
 import fastlb
 from engine_launch import LaunchArgs, LaunchError, up
+from perf.process import free_port
 from tests.standin import Cluster
 from tests.support import Client, bearer, until
-from tests.support.process import free_port
 from tests.support.redis import RedisServer
 
 from .support import launch

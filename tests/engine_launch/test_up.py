@@ -13,8 +13,8 @@ import pytest
 
 import fastlb
 from engine_launch import LaunchArgs, LaunchError, up
+from perf.process import free_port
 from tests.support import Client, until
-from tests.support.process import free_port
 
 from .support import launch
 

@@ -8,9 +8,10 @@ from functools import partial
 import pytest
 
 from perf import cores
+from perf.process import free_port
 from tests.standin import Hold
 from tests.support import Client, expected_text, sampling, until
-from tests.support.process import Command, free_port
+from tests.support.process import Command
 
 TOKENS, WAVE = 12, 100
 FATES = ["aborted", "left", "aborted late", "left late", *["whole"] * 36]

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import socket
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -12,11 +11,6 @@ import pytest
 
 from .client import Client
 from .waiting import PATIENCE, until
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def in_own_network(module):

@@ -3,9 +3,9 @@
 import socket
 import subprocess
 
+from perf.process import free_port
 from tests.programs import program
 
-from .process import free_port
 from .waiting import wait_until
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -131,8 +130,3 @@ def in_background(function, *arguments, **options):
         yield pool.submit(function, *arguments, **options)
     finally:
         pool.shutdown(wait=False)
-
-
-def closed_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

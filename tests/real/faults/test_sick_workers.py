@@ -6,10 +6,11 @@ import time
 import pytest
 
 from fastlb.fleet.report import PROGRESS
+from perf.process import free_port
 from tests.support.waiting import wait_until
 
 from ..harness import pair_router, pd_router
-from .support import SCHEDULER, closed_port, generate, in_background, on_each, reason, request, roll_out, status
+from .support import SCHEDULER, generate, in_background, on_each, reason, request, roll_out, status
 
 FULL_SECS = 40
 
@@ -92,7 +93,7 @@ def test_an_idle_scheduler_renews_its_loads_unless_it_is_stopped(fleet, trio):
 
 def test_a_prefill_worker_whose_bootstrap_port_is_closed_is_taken_out(fleet, trio, expected, retries):
     sick, well, decode = trio
-    prefill_urls = [(sick.url, closed_port()), (well.url, None)]
+    prefill_urls = [(sick.url, free_port()), (well.url, None)]
     with pd_router(fleet, prefill_urls=prefill_urls, policy="round_robin") as http:
         assert on_each([False, True], lambda stream: roll_out(http, stream=stream)) == [expected[0]] * 2
         assert len(retries()) == 4 and all("handshake failed" in line for line in retries())
@@ -107,7 +108,7 @@ def test_a_prefill_worker_whose_bootstrap_port_is_closed_is_taken_out(fleet, tri
 def test_a_direct_abort_before_the_transfer_is_no_failed_handshake(fleet, trio, retries, order, stream):
     prefill, _, decode = trio
     with (
-        pair_router(fleet, prefill_urls=[(prefill.url, closed_port())]) as http,
+        pair_router(fleet, prefill_urls=[(prefill.url, free_port())]) as http,
         in_background(http.post, "/generate", json=request(stream=stream)) as waiting,
     ):
         wait_until(lambda: prefill.loads["num_waiting_reqs"] and decode.loads["num_waiting_reqs"], patience=10)

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-from tests.support.process import free_port
+from perf.process import free_port
 from tests.support.redis import RedisServer
 from tests.support.waiting import wait_until
 
