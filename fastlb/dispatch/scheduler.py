@@ -18,6 +18,7 @@ _ALLOWANCE: Final = 0.05  # Each worker may run ahead by this share of the waiti
 TICK_SECS: Final = 0.001  # The loop's timers are no finer than this, so no job waits for a shorter time.
 _GOSSIP_SECS: Final = 0.015  # A replica's word arrives within this time.
 _YIELD_SECS: Final = 0.1  # An open worker is left this long to replicas that have earlier jobs.
+_FLOOD_SECS: Final = 5.0  # A shorter backlog comes and goes with the chance of arrivals.
 _LAST: Final = 2**55  # The engine puts a request with no priority last. Larger priorities count as this one.
 
 
@@ -81,8 +82,7 @@ class Scheduler(Watcher, Generic[W]):
 
         That cost would make a backlog of its own, so there must be a long one already.
         """
-        chunks = sum([each.traits.chunk for each in self._everyone]) if is_wanted else 0
-        is_wanted = is_wanted and (self._waiting_work > MOST_CHUNKS * chunks or self._queue.count("capacity") > 0)
+        is_wanted = is_wanted and (self._queue.count("capacity") > 0 or (self.backlog_secs() or 0.0) > _FLOOD_SECS)
         if is_wanted != self._has_short_steps:
             self._has_short_steps = is_wanted
             self._all_changed(self._clock())
