@@ -119,6 +119,8 @@ class Dispatcher:
             self.queue.remove(ticket)
             self.scheduler.withdraw(ticket)
             self.leases[verdict] = ticket
+            if ticket.demand.split:
+                ticket.demand.begin_sample(verdict, is_retry=ticket.retries is not None)
             if ticket.demand.work:
                 ticket.demand.charge(ticket.rank)
             ticket.on_granted(verdict)

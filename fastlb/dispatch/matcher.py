@@ -270,8 +270,6 @@ class Matcher:
         capacity = self._plains if prefill is None else self._decoders
         if capacity.is_in_use:
             capacity.sent(main, demand)
-        if demand.split:
-            demand.begin_sample(lease)
         return lease
 
 

@@ -64,7 +64,8 @@ class Demand:
         self._rate: Rate | None = None
         self._length = self._tokens = 0
         self._users = 0  # This many samples run or have output.
-        self._running: dict[Lease, None] | None = None  # Most requests have one sample, and so never need this.
+        # This says of each running sample whether it `is_bound`. Most requests have one sample, and never need it.
+        self._running: dict[Lease, bool] | None = None
 
     @property
     def is_free(self) -> bool:
@@ -126,11 +127,15 @@ class Demand:
 
     # The weights of a split request
 
-    def begin_sample(self, lease: Lease) -> None:
+    def begin_sample(self, lease: Lease, is_retry: bool) -> None:
         self.weights = self._weights_of(lease.main.standing)
         self._running = self._running or {}
-        self._running[lease] = None
+        self._running[lease] = is_retry and self.has_output
         self._users += 1
+
+    def is_bound(self, lease: Lease) -> bool:
+        """Whether the router sent this sample again after others had output, so that only their weights will do."""
+        return self._running is not None and self._running.get(lease, False)
 
     def note_output(self) -> None:
         self._follow_weights()
@@ -151,7 +156,7 @@ class Demand:
         """A trainer may update the workers under a sample that runs. As on one server, its siblings follow it."""
         for lease in self._running or ():
             standing = self.fleet.standing(lease.main.worker)
-            if lease.main.worker.process is lease.main.process and not standing.is_fenced:
+            if lease.main.worker.process is lease.main.process and not (standing.is_fenced or self.is_bound(lease)):
                 self.weights = self._weights_of(standing)
                 return
 
@@ -210,15 +215,18 @@ class Ticket(Waiter):
         self.give_rank(2 * self.share.class_)
         self.history().note_resume(lease.prefill)
 
-    def would_mix_weights(self, lease: Lease) -> bool:
-        """Whether a stream must not begin, for what is known of its workers. It may have waited out their pause.
+    def would_mix_weights(self, lease: Lease, is_stream: bool) -> bool:
+        """Whether output must not begin, for what is known of its workers. It may have waited out their pause.
 
-        Not every stream carries a label. A pair must be updated together, and a resumed stream's workers not at all.
+        A retry that adds to earlier output needs workers that were not updated at all. Any other needs its pair to be
+        updated together, which is checked here only for streams, since not all of those carry a label.
         """
-        fleet = self.demand.fleet
+        fleet, adds_to_output = self.demand.fleet, self.resumes is not None or self.demand.is_bound(lease)
+        if not (is_stream or adds_to_output):
+            return False
         main_is_updated = _is_updated(lease.main, fleet)
         prefill_is_updated = main_is_updated if lease.prefill is None else _is_updated(lease.prefill, fleet)
-        if self.resumes is None:
+        if not adds_to_output:
             return main_is_updated != prefill_is_updated
         return main_is_updated or prefill_is_updated or lease.updates != fleet.ledger.updates
 

@@ -37,7 +37,7 @@ class Listener(Protocol):
     def judge(self, status: int, message: str, reply: Reply | None, claim: Claim) -> Failure: ...
     def expects_late_abort(self) -> bool: ...
     def resume_if_possible(self, failure: Failure) -> bool: ...
-    def would_mix_weights(self, lease: Lease) -> bool: ...
+    def would_mix_weights(self, lease: Lease, is_stream: bool) -> bool: ...
 
 
 class Output(LabelListener):
@@ -156,7 +156,7 @@ class Output(LabelListener):
                 if size_of(self._pending) > _MAX_PENDING:
                     connection.pause(True)
             return
-        if not self.committed and response.delimiter and self._listener.would_mix_weights(self._lease):
+        if not self.committed and self._listener.would_mix_weights(self._lease, bool(response.delimiter)):
             self._listener.on_event("failed", _MIXED)
             return
         output, self._pending = content_of(self._pending), b""

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.standin import FailInside, Hold, LateReply, Refuse
-from tests.support import CHAT, error_message, is_whole, stays_pending, tell, until
+from tests.support import CHAT, error_message, is_whole, sampling, stays_pending, tell, until
 
 from .trainer import BASE, BEGIN, DISK, END, UPDATE, Trainer, succeeded
 
@@ -83,6 +83,22 @@ async def test_streamed_chat_that_waited_while_one_side_was_updated_is_sent_agai
     deltas = ([event["choices"][0]["delta"] for event in each.events[:-1]] for each in replies)
     ours, theirs = ("".join(delta.get("content") or "" for delta in each) for each in deltas)
     assert ours == theirs and sum(len(each.generations) for each in fleet.decodes) == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_sample_that_is_sent_again_does_not_follow_an_update_away_from_its_sibling(deploy, stream):
+    fleet = await deploy(1, 1, retry_initial_backoff_ms=600, **AS_SLIME)
+    fleet.decode.inject(Refuse(503))
+    answer = fleet.generate(stream=stream, **sampling(n=2))
+    await until(lambda: sum(call.answered for call in fleet.decode.generations) == 2)
+    hold = fleet.prefill.inject(Hold())
+    await hold.hit.wait()
+    await tell(fleet.engines, "/pause_generation", mode="retract")
+    await update(fleet.engines, 1)
+    await tell(fleet.engines, "/continue_generation")
+    hold.release()
+    body = (await answer).body
+    assert b"the weights that began this answer" in body and b"/step1" not in body
 
 
 async def test_answer_does_not_wait_for_a_prefill_that_never_replies(pair):
