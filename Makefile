@@ -56,7 +56,7 @@ test-tools: install programs
 test-python: dependencies
 	FASTLB_COMPILED=0 $(BIN)/pytest -q -p tests.first_cases $(HOT_TESTS) tests/test_chaos.py
 
-# The last seeds are rare meetings of a fault with a pause, an update or impatient clients.
+# The last seeds each reach a rare case that the first 300 miss.
 SEEDS ?= 0:300 101456 101831 101985 200254 200962 300146 300170 301573 310821 401274
 test-simulation: dependencies
 	$(BIN)/python -m tests.simulation $(SEEDS)

@@ -16,6 +16,7 @@ Process = subprocess.Popen[bytes]
 
 _LOG_TAIL = 2000  # An error shows this many bytes from the end of the router's log.
 _PORTS = range(11_000, 29_000)  # The kernel gives none of these to a socket that asks for any port.
+_given: set[int] = set()  # The servers of these ports may not have started yet.
 
 
 class RouterError(Exception):
@@ -26,8 +27,10 @@ def free_port() -> int:
     """A port for a server that starts later, which no connection will take in the meantime."""
     while True:
         port = SystemRandom().choice(_PORTS)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+        if port not in _given:
+            _given.add(port)
+            with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                return port
 
 
 def wait_for(condition: Callable[[], object], seconds: float = 60) -> bool:

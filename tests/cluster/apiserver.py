@@ -1,7 +1,6 @@
 """A real kube-apiserver and etcd on loopback. There is no kubelet, so tests write each pod's status."""
 
 import secrets
-import socket
 import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +12,7 @@ import httpx
 import trustme
 import yaml
 
+from perf.process import free_port
 from tests.deploy.chart import EXAMPLE
 from tests.programs import program
 from tests.support.waiting import wait_until
@@ -64,9 +64,7 @@ def running_controllers(server):
 
 @contextmanager
 def running_apiserver(folder):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        port, store_port, peer_port = (each.getsockname()[1] for each in sockets)
+    port, store_port, peer_port = free_port(), free_port(), free_port()
     authority, token = trustme.CA(), secrets.token_hex()
     authority.cert_pem.write_to_path(folder / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
